@@ -1,0 +1,224 @@
+"""Every config key with its default; loading, overriding and checking configs."""
+
+import ast
+import difflib
+import inspect
+import math
+import pathlib
+import runpy
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ml_collections import ConfigDict, config_dict
+
+from bert_jax.errors import UserError
+from bert_jax.model.config import GELUS, POSITIONS, SIZES
+
+
+def default_config(task: str) -> ConfigDict:
+    """The keys of a task, which a config file then sets. docs/config.md explains each."""
+    config: dict[str, Any] = {
+        "task": task,
+        "name": task,
+        "mode": "train",
+        "init": "",
+        "vocab": "",
+        "lowercase": config_dict.placeholder(bool),
+        "seed": 0,
+        "model": {
+            "size": "base",
+            "layers": config_dict.placeholder(int),
+            "width": config_dict.placeholder(int),
+            "heads": config_dict.placeholder(int),
+            "mlp_width": config_dict.placeholder(int),
+            "max_positions": config_dict.placeholder(int),
+            "positions": "learned",
+            "gelu": "erf",
+            "dropout": 0.1,
+            "attention_dropout": config_dict.placeholder(float),
+        },
+        "data": {"dir": "", "train": "", "dev": ""},
+        "train": {
+            "steps": 0,
+            "epochs": 0.0,
+            "batch_size": 32,
+            "accumulation": 1,
+            "dtype": "auto",
+            "remat": False,
+        },
+        "mesh": {"fsdp": 1},
+        "optimizer": {
+            "name": "adamw",
+            "learning_rate": 1e-4,
+            "warmup": 0.1,
+            "decay_power": 1.0,
+            "bias_correction": True,
+            "beta1": 0.9,
+            "beta2": 0.999,
+            "epsilon": 1e-6,
+            "weight_decay": 0.01,
+            "clip_norm": 1.0,
+        },
+        "log": {"every": 100},
+        "eval": {"every": 0, "at_start": False},
+        "checkpoint": {"every": 1000, "keep": 3, "keep_every": 0},
+    }
+    if task == "pretrain":
+        config["data"] |= {"embedded": False}
+        config["train"] |= {"phases": (0.9, 0.1), "unigram_bias": False}
+    elif task == "glue":
+        config["data"] |= {"name": "", "test": "", "max_length": 128, "pack": True}
+    else:
+        raise UserError(f"task is {task!r}. It must be pretrain or glue.")
+    return ConfigDict(config).lock()
+
+
+def paper_recipe() -> ConfigDict:
+    """Pre-training as in the paper's appendix A.2, for the Base and Large configs to share."""
+    config = default_config("pretrain")
+    config.train.steps = 1_000_000
+    config.train.batch_size = 256
+    config.train.phases = (0.9, 0.1)  # Length 128, then 512.
+    config.optimizer.learning_rate = 1e-4
+    config.optimizer.warmup = 0.01  # 10,000 steps.
+    config.optimizer.bias_correction = False  # The original's Adam has none.
+    config.eval.every = 10_000
+    config.checkpoint.every = 2_000
+    config.checkpoint.keep_every = 100_000
+    return config
+
+
+def get_config(spec: str) -> ConfigDict:
+    """Loads `FILE.py`, or a shipped config by name. `:ARGUMENT` goes to its `get_config`."""
+    name, _, argument = spec.partition(":")
+    package = pathlib.Path(__file__).parent
+    # A wheel has the configs inside the package, a checkout beside it.
+    shipped = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    file = pathlib.Path(name).expanduser()
+    if not file.is_file() and str(file.parent) in (".", "configs"):
+        file = shipped / f"{file.name.removesuffix('.py')}.py"
+    if not file.is_file():
+        names = ", ".join(sorted(path.stem for path in shipped.glob("*.py")))
+        raise UserError(f"There is no config {name}. Name a Python file, or one of: {names}.")
+    try:
+        build = runpy.run_path(str(file))["get_config"]
+        if argument and not inspect.signature(build).parameters:
+            raise UserError(f"{file.name} takes no argument. Remove :{argument}.")
+        config = build(argument) if argument else build()
+    except UserError:
+        raise
+    except Exception as error:
+        frames = inspect.getinnerframes(error.__traceback__)  # type: ignore[arg-type]
+        lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(file)]
+        raise UserError(
+            f"{file}{''.join(lines[-1:])}: {type(error).__name__}: {error}\n"
+            "A config file defines get_config(), which returns a changed default_config(task)."
+        ) from error
+    if not isinstance(config, ConfigDict) or "task" not in config:
+        raise UserError(f"get_config() in {file} must return a changed default_config(task).")
+    return config.lock()
+
+
+def flatten(config: ConfigDict | dict[str, Any]) -> dict[str, Any]:
+    """The values by dotted key. Tuples become lists, as they do in JSON."""
+    flat = {}
+    for key, value in config.items():
+        if isinstance(value, ConfigDict | dict):
+            flat |= {f"{key}.{inner}": leaf for inner, leaf in flatten(value).items()}
+        else:
+            flat[key] = list(value) if isinstance(value, tuple) else value
+    return flat
+
+
+def override(config: ConfigDict, key: str, text: str) -> None:
+    """Sets a dotted key from the text of a command-line flag."""
+    _check_known(key, flatten(config))
+    *sections, leaf = key.split(".")
+    for section in sections:
+        config = config[section]
+    kind = config.get_type(leaf)
+    parse, expected = _PARSERS[kind]
+    try:
+        config[leaf] = parse(text)
+    except (ValueError, KeyError, SyntaxError, TypeError):
+        raise UserError(f"{key} is {text!r}. It must be {expected}.") from None
+
+
+def _whole_number(text: str) -> int:
+    if not float(text).is_integer():
+        raise ValueError(text)
+    return int(float(text))
+
+
+def _numbers(text: str) -> tuple[float, ...]:
+    value = ast.literal_eval(text)
+    return tuple(map(float, value if isinstance(value, tuple | list) else [value]))
+
+
+_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+_PARSERS: dict[type, tuple[Callable[[str], Any], str]] = {
+    str: (str, "text"),
+    bool: (lambda text: _BOOLEANS[text.lower()], "true or false"),
+    int: (_whole_number, "a whole number"),
+    float: (float, "a number"),
+    tuple: (_numbers, "numbers with commas between them"),
+}
+
+_CHOICES = {
+    "mode": ("train", "eval", "predict"),
+    "model.size": tuple(SIZES),
+    "model.positions": POSITIONS,
+    "model.gelu": GELUS,
+    "train.dtype": ("auto", "float32", "bfloat16"),
+    "optimizer.name": ("adamw", "lamb"),
+}
+# Inclusive. Any other number must be 0 or more.
+_RANGES = {
+    "seed": (0, 2**31 - 1),
+    "model.layers": (1, 1024),
+    "model.width": (1, 65536),
+    "model.heads": (1, 1024),
+    "model.mlp_width": (1, 262144),
+    "model.max_positions": (8, 65536),
+    "model.dropout": (0, 0.99),
+    "model.attention_dropout": (0, 0.99),
+    "data.max_length": (5, 65536),
+    "train.steps": (0, 2**31 - 1),
+    "train.batch_size": (1, 2**20),
+    "train.accumulation": (1, 2**16),
+    "mesh.fsdp": (-1, 2**16),
+    "optimizer.warmup": (0, 1),
+    "optimizer.beta1": (0, 0.999999),
+    "optimizer.beta2": (0, 0.999999),
+    "optimizer.epsilon": (1e-30, 1),
+    "log.every": (1, 2**31 - 1),
+    "checkpoint.keep": (1, 2**31 - 1),
+}
+
+
+def checked(config: ConfigDict) -> ConfigDict:
+    """A whole copy of the config, with defaults for keys it lacks. Refuses what cannot run."""
+    whole = default_config(config.task)
+    known = flatten(whole)
+    for key, value in flatten(config).items():
+        _check_known(key, known)
+        if key in _CHOICES and value not in _CHOICES[key]:
+            raise UserError(f"{key} is {value!r}. It must be one of: {', '.join(_CHOICES[key])}.")
+        if isinstance(value, int | float):
+            low, high = _RANGES.get(key, (0, math.inf))
+            if not (low <= value <= high and math.isfinite(value)):
+                bounds = f"from {low} to {high}" if high < math.inf else "finite, and 0 or more"
+                raise UserError(f"{key} is {value}. It must be {bounds}.")
+    whole.update(config.to_dict())
+    if whole.mode == "train" and not (whole.train.steps or whole.train.epochs):
+        raise UserError("train.steps and train.epochs are both 0. Set one of them.")
+    return whole
+
+
+def _check_known(key: str, known: Iterable[str]) -> None:
+    known = list(known)
+    if key not in known:
+        same_name = [other for other in known if other.split(".")[-1] == key.split(".")[-1]]
+        close = same_name or difflib.get_close_matches(key, known, n=2)
+        hint = f"Did you mean {' or '.join(close)}?" if close else f"Keys: {', '.join(known)}."
+        raise UserError(f"The config has no key {key}. {hint}")

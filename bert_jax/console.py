@@ -1,0 +1,40 @@
+"""What the commands share: messages on standard error, and errors without a traceback."""
+
+import logging
+import sys
+from collections.abc import Callable
+
+import tqdm
+
+from bert_jax.errors import Stopped, UserError
+
+
+class _AboveBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+
+
+def show_messages() -> None:
+    """Prints the package's log, unless the program has given the `bert_jax` logger a handler."""
+    logger = logging.getLogger("bert_jax")
+    if not logger.handlers:
+        logger.addHandler(_AboveBar())
+        logger.setLevel(logger.level or logging.INFO)
+        logger.propagate = False
+
+
+def exit_status(command: Callable[[], object]) -> int:
+    """Runs a command. A user's mistake gives 1; a stop by signal gives 128 plus its number."""
+    show_messages()
+    try:
+        command()
+    except (UserError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except Stopped as stop:
+        print(stop, file=sys.stderr)
+        return 128 + stop.signal_number
+    except KeyboardInterrupt:
+        return 130
+    return 0

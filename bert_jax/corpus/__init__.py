@@ -1,0 +1,1 @@
+"""From raw text to records: documents, sentence pairs, masks, packed rows."""

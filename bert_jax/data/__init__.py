@@ -1,0 +1,1 @@
+"""Record streams, readers of text and tables, and batching."""

@@ -1,0 +1,150 @@
+"""Says which records there are: from `prepare`'s manifest, or by reading files that have none."""
+
+import dataclasses
+import hashlib
+import json
+import logging
+from collections.abc import Sequence
+from concurrent import futures
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from bert_jax import paths
+from bert_jax.data.tfrecords import Shape, Shard, Split, read_in_order, read_shape
+from bert_jax.errors import UserError
+from bert_jax.text.wordpiece import WordPiece
+
+FORMAT_VERSION = 1
+MANIFEST_FILE = "manifest.json"
+# Marks a folder that `prepare` has begun and not finished.
+UNFINISHED_FILE = "UNFINISHED"
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Records:
+    """One split for each row length, shortest first."""
+
+    train: tuple[Split, ...] = ()
+    dev: tuple[Split, ...] = ()
+    # How often each id occurs in the training text, where that is known.
+    token_counts: np.ndarray | None = None
+
+    @property
+    def fingerprint(self) -> str:
+        """Tells one set of training records from another, wherever it is kept."""
+        sizes = [[(shard.rows, shard.bytes) for shard in split.shards] for split in self.train]
+        return hashlib.sha256(json.dumps(sizes).encode()).hexdigest()
+
+
+def write_manifest(
+    folder: epath.Path, records: Records, tokenizer: WordPiece, details: dict[str, Any]
+) -> None:
+    """Call this last: a folder is whole when it has a manifest."""
+
+    def listed(split: Split) -> dict[str, Any]:
+        shards = [vars(s) | {"path": epath.Path(s.path).name} for s in split.shards]
+        return {"shape": vars(split.shape), "shards": shards}
+
+    assert records.token_counts is not None
+    tokenizer.save(folder)
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "tokenizer": tokenizer.fingerprint,
+        **details,
+        "train": [listed(split) for split in records.train],
+        "dev": [listed(split) for split in records.dev],
+        "token_counts": records.token_counts.tolist(),
+    }
+    paths.write_json(folder / MANIFEST_FILE, manifest)
+
+
+def read_manifest(folder: epath.Path, tokenizer: WordPiece) -> Records:
+    """Also checks that the shards are all there, and were made with this tokenizer."""
+    file = folder / MANIFEST_FILE
+    manifest = paths.read_json(file)
+    paths.check_format(file, manifest.get("format_version"), FORMAT_VERSION)
+
+    def split(listed: dict[str, Any]) -> Split:
+        shards = (Shard(**(s | {"path": str(folder / s["path"])})) for s in listed["shards"])
+        return Split(Shape(**listed["shape"]), tuple(shards))
+
+    try:
+        made_with = manifest["tokenizer"]
+        train, dev = (tuple(map(split, manifest[name])) for name in ("train", "dev"))
+        records = Records(train, dev, np.array(manifest["token_counts"]))
+    except (KeyError, TypeError) as error:
+        raise UserError(f"{file} is damaged ({error!r}). Run `bert-jax prepare` again.") from None
+    if made_with != tokenizer.fingerprint:
+        raise UserError(
+            f"{file}: the records were made with another vocabulary or casing than the model's. "
+            "Make them again with `bert-jax prepare --vocab` set to the model's source."
+        )
+    with futures.ThreadPoolExecutor(32) as pool:  # A bucket answers slowly, and there are many.
+        list(pool.map(_check_size, [shard for split in train + dev for shard in split.shards]))
+    return records
+
+
+def _check_size(shard: Shard) -> None:
+    path = epath.Path(shard.path)
+    if not path.exists():
+        raise UserError(f"{path} is in the manifest but missing. Copy or prepare the folder again.")
+    if (size := path.stat().length) != shard.bytes:
+        raise UserError(
+            f"{path} is truncated or changed: it has {size:,} bytes, and the manifest says "
+            f"{shard.bytes:,}. Copy or prepare the folder again."
+        )
+
+
+def survey(files: Sequence[epath.Path], tokenizer: WordPiece, cache: epath.Path) -> Split:
+    """Counts and checks loose record files. The counts are kept in `cache` for the next start."""
+    for folder in {file.parent for file in files}:
+        if (folder / MANIFEST_FILE).exists():
+            read_manifest(folder, tokenizer)
+    kept = paths.read_json(cache) if cache.exists() else {}
+    counts = kept.get("rows", {}) if kept.get("format_version") == FORMAT_VERSION else {}
+    shape = read_shape(str(files[0]))
+    shards = []
+    for file in files:
+        stat = file.stat()
+        key = f"{file} {stat.length} {stat.mtime} {shape} {tokenizer.fingerprint[:16]}"
+        if key not in counts:
+            _log.info("Counting the records of %s", file)
+            counts[key] = _count(str(file), shape, tokenizer)
+        shards.append(Shard(str(file), counts[key], stat.length))
+    cache.parent.mkdir(parents=True, exist_ok=True)
+    paths.write_json(cache, {"format_version": FORMAT_VERSION, "rows": counts})
+    return Split(shape, tuple(shards))
+
+
+def _count(file: str, shape: Shape, tokenizer: WordPiece) -> int:
+    if (own := read_shape(file)) != shape:
+        raise UserError(
+            f"{file} has records of {own}, and the first file has {shape}. Name files of one "
+            "shape, and train on the others in a second run that has this one as its init."
+        )
+    limits = {
+        "token_ids": len(tokenizer),
+        "mlm_labels": len(tokenizer),
+        "type_ids": 2,
+        "nsp_labels": 2,
+        "mlm_places": shape.length,
+    }
+    rows = 0
+    for batch in read_in_order([file], shape, 1024):
+        for key, limit in limits.items():
+            if (bad := batch[key][(batch[key] < 0) | (batch[key] >= limit)]).size:
+                raise UserError(
+                    f"{file} has {key} of {bad[0]}, outside 0 to {limit - 1}. Give the vocabulary "
+                    "that made the records (vocab or init), or make them again."
+                )
+        if (batch["token_ids"][:, 0] != tokenizer.cls_id).any():
+            raise UserError(
+                f"{file} has rows that do not start with [CLS] (id {tokenizer.cls_id}). Give the "
+                "vocabulary that made the records (vocab or init), or make them again."
+            )
+        rows += len(batch["token_ids"])
+    return rows

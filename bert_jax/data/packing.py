@@ -1,0 +1,124 @@
+"""Puts several examples in a row. Segment ids keep them from seeing each other."""
+
+import bisect
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from bert_jax.text.wordpiece import WordPiece
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Example:
+    """[CLS] A [SEP], or [CLS] A [SEP] B [SEP]."""
+
+    ids: np.ndarray
+    # How many tokens have type 0: [CLS], A and its [SEP].
+    first_length: int
+
+
+def join(tokenizer: WordPiece, a: Sequence[int], b: Sequence[int] | None = None) -> Example:
+    ids = [tokenizer.cls_id, *a, tokenizer.sep_id]
+    if b is not None:
+        ids += [*b, tokenizer.sep_id]
+    return Example(np.array(ids, np.int32), len(a) + 2)
+
+
+def fitted_lengths(a: int, b: int, most: int) -> tuple[int, int]:
+    """What is left of a pair when the longer side (B in a tie) loses tokens until both fit."""
+    a = min(a, max(most - b, (most + 1) // 2))
+    return a, min(b, most - a)
+
+
+def pack(
+    lengths: Sequence[int],
+    row_length: int,
+    slots: int,
+    costs: Sequence[int] | None = None,
+    budget: int = 0,
+) -> list[list[int]]:
+    """Best-fit decreasing. Gives the indices of each row's examples, `slots` at most.
+
+    With `costs`, those of a row's examples also add up to `budget` at most.
+    """
+    rows: list[list[int]] = []
+    spent: list[int] = []
+    open_rows: dict[int, list[int]] = {}  # by the room left in them
+    rooms: list[int] = []  # the sorted keys of open_rows
+    for index in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
+        cost = costs[index] if costs else 0
+        at = bisect.bisect_left(rooms, lengths[index])
+        while at < len(rooms) and spent[open_rows[rooms[at]][-1]] + cost > budget:
+            at += 1
+        if at == len(rooms):
+            room, row = row_length, len(rows)
+            rows.append([])
+            spent.append(0)
+        else:
+            room = rooms[at]
+            row = open_rows[room].pop()
+            if not open_rows[room]:
+                del open_rows[room], rooms[at]
+        rows[row].append(index)
+        spent[row] += cost
+        room -= lengths[index]
+        if room and len(rows[row]) < slots:
+            if room not in open_rows:
+                bisect.insort(rooms, room)
+            open_rows.setdefault(room, []).append(row)
+    return rows
+
+
+def lay_out(
+    examples: Sequence[Example], rows: Sequence[Sequence[int]], row_length: int, slots: int
+) -> dict[str, np.ndarray]:
+    """The batch for rows of example indices.
+
+    Beside the encoder's inputs it has, for each slot of a row, the example's `cls_places`, its
+    index as `example_ids`, and `example_weights` of 1 (0 in an empty slot).
+    """
+    token_ids, type_ids, segment_ids = np.zeros((3, len(rows), row_length), np.int32)
+    example_ids = np.zeros((len(rows), slots), np.int32)
+    for r, row in enumerate(rows):
+        start = 0
+        for slot, index in enumerate(row):
+            example = examples[index]
+            stop = start + len(example.ids)
+            token_ids[r, start:stop] = example.ids
+            type_ids[r, start + example.first_length : stop] = 1
+            segment_ids[r, start:stop] = slot + 1
+            example_ids[r, slot] = index
+            start = stop
+    batch = {"token_ids": token_ids, "type_ids": type_ids, "example_ids": example_ids}
+    return batch | segment_layout(segment_ids, slots)
+
+
+def segment_layout(segment_ids: np.ndarray, slots: int) -> dict[str, np.ndarray]:
+    """The segment ids with all that follows from them."""
+    starts = np.diff(segment_ids, axis=1, prepend=0) > 0
+    places = np.arange(segment_ids.shape[1], dtype=np.int32)
+    positions = (places - np.maximum.accumulate(starts * places, axis=1)) * (segment_ids > 0)
+    cls_places = np.zeros((len(segment_ids), slots), np.int32)
+    weights = np.zeros((len(segment_ids), slots), np.float32)
+    row, place = np.nonzero(starts)
+    cls_places[row, segment_ids[row, place] - 1] = place
+    weights[row, segment_ids[row, place] - 1] = 1
+    return {
+        "segment_ids": segment_ids,
+        "positions": positions,
+        "cls_places": cls_places,
+        "example_weights": weights,
+    }
+
+
+def pad_rows(batch: dict[str, np.ndarray], rows: int) -> dict[str, np.ndarray]:
+    """Adds empty rows, which have no weight, until there are `rows`."""
+    extra = rows - len(batch["token_ids"])
+    if not extra:
+        return batch
+    return {k: np.concatenate([v, np.zeros((extra, *v.shape[1:]), v.dtype)]) for k, v in batch.items()}
+
+
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple

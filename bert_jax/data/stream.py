@@ -1,0 +1,109 @@
+"""The training order of records, as a function of the seed and the step alone.
+
+A batch is cut into lanes, whose number depends on the batch size and not on the mesh. Each epoch
+shuffles the files, lays them end to end and gives every lane an equal stretch, so that an epoch
+shows every record once. A lane shuffles its stretch in small windows. Where a lane stands at any
+step follows by arithmetic from the files' record counts, so a resume skips within one file only.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from bert_jax.data.tfrecords import Split, parse, read_in_order, tensorflow
+
+_MAX_LANES = 64
+_WINDOW = 256
+# The reading plan is a table in memory, so it is made for this many epochs at a time.
+_EPOCHS_IN_PLAN = 64
+
+
+def training_batches(
+    split: Split, batch_size: int, seed: int, start: int, stop: int
+) -> Iterator[dict[str, np.ndarray]]:
+    """The batches of steps `start` up to `stop`."""
+    tf = tensorflow()
+    stride = max(1, _EPOCHS_IN_PLAN * split.rows // batch_size)
+    try:
+        for first in range(start, stop, stride):
+            steps = min(stride, stop - first)
+            yield from parse(_records(split, batch_size, seed, first, steps), split.shape)
+    except tf.errors.OpError:
+        # tf.data does not say which file failed. Reading them one by one does.
+        for _ in read_in_order([shard.path for shard in split.shards], split.shape, 1024):
+            pass
+        raise
+
+
+def _records(split: Split, batch_size: int, seed: int, start: int, steps: int) -> Any:
+    tf = tensorflow()
+    lanes = math.gcd(batch_size, _MAX_LANES)
+    share = batch_size // lanes
+    plans = _plan(split, lanes, seed, start * share, steps * share)
+    table = tf.constant(np.concatenate(plans), tf.int64)
+    bounds = tf.constant(np.cumsum([0, *map(len, plans)]))
+    files = tf.constant([shard.path for shard in split.shards])
+
+    def read_span(span: Any) -> Any:
+        file, offset, count, epoch, done = tf.unstack(span, 5)
+
+        def shuffle(index: Any, window: Any) -> Any:
+            key = tf.stack([epoch * 2**31 + seed, file * 2**32 + offset + index * _WINDOW])
+            order = tf.argsort(tf.random.stateless_uniform(tf.shape(window), key, alg="philox"))
+            return tf.gather(window, order)
+
+        records = tf.data.TFRecordDataset(files[file], buffer_size=2**20).skip(offset).take(count)
+        return records.batch(_WINDOW).enumerate().map(shuffle).unbatch().skip(done)
+
+    def read_lane(lane: Any) -> Any:
+        spans = table[bounds[lane] : bounds[lane + 1]]
+        return tf.data.Dataset.from_tensor_slices(spans).flat_map(read_span)
+
+    interleaved = tf.data.Dataset.range(lanes).interleave(read_lane, lanes, share)
+    batches = interleaved.take(steps * batch_size).batch(batch_size, drop_remainder=True)
+    options = tf.data.Options()
+    # In TensorFlow 2.22 this pass crashes the process on a `skip` whose count is not a constant.
+    options.experimental_optimization.noop_elimination = False
+    return batches.with_options(options)
+
+
+def _plan(split: Split, lanes: int, seed: int, skip: int, need: int) -> list[list[list[int]]]:
+    """For each lane, the spans that hold its next `need` records after the first `skip`.
+
+    A span is [file, first record, record count, epoch, records of it already seen].
+    """
+    rows = np.array([shard.rows for shard in split.shards])
+    total = split.rows
+
+    @functools.cache
+    def layout(epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        order = np.random.RandomState([seed, epoch]).permutation(len(rows))
+        return order, np.cumsum(rows[order])
+
+    def spans(lane: int) -> Iterator[list[int]]:
+        # Lanes take the stretches in turn, so in `lanes` epochs each reads exactly `total` records.
+        cycles, done = divmod(skip, total)
+        left = need
+        for epoch in itertools.count(cycles * lanes):
+            turn = (lane + epoch) % lanes
+            at, end = turn * total // lanes, (turn + 1) * total // lanes
+            if done >= end - at:
+                done -= end - at
+                continue
+            order, ends = layout(epoch)
+            while at < end:
+                i = int(np.searchsorted(ends, at, side="right"))
+                count = min(end, int(ends[i])) - at
+                if done < count:
+                    yield [int(order[i]), at - int(ends[i] - rows[order[i]]), count, epoch, done]
+                    left -= count - done
+                    if left <= 0:
+                        return
+                done = max(0, done - count)
+                at += count
+
+    return [list(spans(lane)) for lane in range(lanes)]

@@ -1,0 +1,155 @@
+"""The pre-training record: one row in a `tf.train.Example`.
+
+The features are those of Google's create_pretraining_data.py. A packed row differs in two:
+`input_mask` numbers the row's examples from 1, and `next_sentence_labels` has a slot for each.
+So the original's records are packed rows with one slot, and one reader serves both.
+"""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from bert_jax.data.packing import segment_layout
+from bert_jax.errors import UserError
+
+# The record's feature for each key of a batch, and the field of `Shape` that is its size.
+_FEATURES = {
+    "token_ids": ("input_ids", "length"),
+    "segment_ids": ("input_mask", "length"),
+    "type_ids": ("segment_ids", "length"),
+    "mlm_places": ("masked_lm_positions", "predictions"),
+    "mlm_labels": ("masked_lm_ids", "predictions"),
+    "mlm_weights": ("masked_lm_weights", "predictions"),
+    "nsp_labels": ("next_sentence_labels", "slots"),  # 1 means that B is random
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    length: int
+    predictions: int
+    slots: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    path: str
+    rows: int
+    bytes: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """Files whose records have one shape."""
+
+    shape: Shape
+    shards: tuple[Shard, ...]
+
+    @property
+    def rows(self) -> int:
+        return sum(shard.rows for shard in self.shards)
+
+
+@functools.cache
+def tensorflow() -> Any:
+    """Imports TensorFlow, which takes seconds, and keeps it off the accelerators."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # Or it prints a notice.
+    import tensorflow as tf
+
+    # Looking for GPUs prints CUDA errors on a machine that has none, whatever the log level.
+    stderr = os.dup(2)
+    try:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        tf.config.set_visible_devices([], "GPU")
+    except RuntimeError:
+        pass  # The user's own TensorFlow code has already claimed the devices.
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
+    return tf
+
+
+def write_shard(path: epath.Path, batch: dict[str, np.ndarray]) -> Shard:
+    """Writes each row of the batch as a record."""
+    tf = tensorflow()
+    rows = len(batch["token_ids"])
+    with tf.io.TFRecordWriter(str(path)) as writer:
+        for row in range(rows):
+            record = tf.train.Example()
+            for key, (name, _) in _FEATURES.items():
+                feature = record.features.feature[name]
+                values = feature.float_list if key == "mlm_weights" else feature.int64_list
+                values.value.extend(batch[key][row].tolist())
+            writer.write(record.SerializeToString(deterministic=True))
+    return Shard(str(path), rows, path.stat().length)
+
+
+def parse(records: Any, shape: Shape) -> Iterator[dict[str, np.ndarray]]:
+    """Turns a tf.data set of batched, serialised records into batches."""
+    tf = tensorflow()
+    spec = {
+        name: tf.io.FixedLenFeature(
+            [getattr(shape, size)], tf.float32 if key == "mlm_weights" else tf.int64
+        )
+        for key, (name, size) in _FEATURES.items()
+    }
+    parsed = records.map(lambda batch: tf.io.parse_example(batch, spec)).prefetch(2)
+    for features in parsed.as_numpy_iterator():
+        batch = {
+            key: features[name].astype(np.float32 if key == "mlm_weights" else np.int32)
+            for key, (name, _) in _FEATURES.items()
+        }
+        yield batch | segment_layout(batch["segment_ids"], shape.slots)
+
+
+def read_in_order(
+    files: Sequence[str], shape: Shape, batch_size: int
+) -> Iterator[dict[str, np.ndarray]]:
+    """Every record once. A file that cannot be read is named in the error."""
+    tf = tensorflow()
+    for file in files:
+        try:
+            yield from parse(tf.data.TFRecordDataset(file).batch(batch_size), shape)
+        except tf.errors.InvalidArgumentError:
+            raise UserError(
+                f"{file} has a record whose features are missing or not of {shape}. All the files "
+                "of a split need one shape: remove this one, or write it again."
+            ) from None
+        except (tf.errors.OpError, IndexError) as error:
+            raise _damaged(file, error) from None
+
+
+def read_shape(file: str) -> Shape:
+    """The shape of a file's first record."""
+    tf = tensorflow()
+    from google.protobuf.message import DecodeError
+
+    try:
+        first = next(tf.data.TFRecordDataset(file).take(1).as_numpy_iterator())
+        features = tf.train.Example.FromString(first).features.feature
+    except StopIteration:
+        raise UserError(f"{file} has no records. Remove it, or write it again.") from None
+    except (tf.errors.OpError, DecodeError) as error:
+        raise _damaged(file, error) from None
+    if missing := [name for name, _ in _FEATURES.values() if name not in features]:
+        raise UserError(
+            f"{file} does not hold pre-training records: it lacks {', '.join(missing)}. "
+            "Make records with `bert-jax prepare`."
+        )
+    sized_by = ("input_ids", "masked_lm_positions", "next_sentence_labels")
+    return Shape(*(len(features[name].int64_list.value) for name in sized_by))
+
+
+def _damaged(file: str, error: Exception) -> UserError:
+    cause = str(error).split("}}")[-1].split("[Op:")[0].strip()
+    return UserError(
+        f"{file} is truncated, damaged or not an uncompressed TFRecord file ({cause}). "
+        "Copy it again, or make records from text with `bert-jax prepare`."
+    )

@@ -1,0 +1,1 @@
+"""The encoder and its heads. Knows nothing of meshes, files or losses."""

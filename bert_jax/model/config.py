@@ -1,0 +1,61 @@
+"""The encoder's shape, and the published sizes."""
+
+import dataclasses
+from typing import Any
+
+POSITIONS = ("learned", "rotary", "alibi")
+GELUS = ("erf", "tanh")
+
+# (layers, width). The names of the small ones are those of Turc et al. 2019.
+SIZES = {
+    "tiny": (2, 128),
+    "mini": (4, 256),
+    "small": (4, 512),
+    "medium": (8, 512),
+    "base": (12, 768),
+    "large": (24, 1024),
+} | {
+    f"L-{layers}_H-{width}": (layers, width)
+    for layers in range(2, 13, 2)
+    for width in (128, 256, 512, 768)
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class EncoderConfig:
+    """The defaults are the paper's BERT-Base."""
+
+    layers: int = 12
+    width: int = 768
+    heads: int = 12
+    mlp_width: int = 3072
+    vocab_size: int = 30522
+    max_positions: int = 512
+    type_count: int = 2
+    # "rotary" and "alibi" act inside attention, in addition to the learned table.
+    positions: str = "learned"
+    gelu: str = "erf"
+    norm_epsilon: float = 1e-12
+    dropout: float = 0.1
+    attention_dropout: float = 0.1
+    # How the encoder computes. The parameters are float32, in one layout, whatever these say.
+    dtype: str = "float32"
+    remat: bool = False
+
+    def __post_init__(self) -> None:
+        if self.positions not in POSITIONS:
+            raise ValueError(f"positions is {self.positions!r}, not one of {POSITIONS}")
+        if self.gelu not in GELUS:
+            raise ValueError(f"gelu is {self.gelu!r}, not one of {GELUS}")
+        if self.heads < 1 or self.width % self.heads:
+            raise ValueError(f"width {self.width} does not divide into {self.heads} heads")
+        if self.positions == "rotary" and self.width // self.heads % 2:
+            raise ValueError("rotary positions need heads of an even width")
+
+
+def preset(size: str, **changes: Any) -> EncoderConfig:
+    """The config of one of `SIZES`. Unless changed, heads are 64 wide and the MLP 4 x width."""
+    layers, width = SIZES[size]
+    width = changes.get("width", width)
+    shape = {"layers": layers, "width": width, "heads": max(1, width // 64), "mlp_width": 4 * width}
+    return EncoderConfig(**(shape | changes))

@@ -1,0 +1,52 @@
+"""Dropout from a counter-based hash.
+
+Every row of a batch has a seed of two 32-bit words, and an element's bits are a hash of that seed
+and its index in the row. So a mask depends on the run's seed, the step and the row's place in the
+global batch, and never on the mesh or on accumulation. Each chip hashes its own rows only, in a
+few integer operations that XLA fuses into the neighbouring ones.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# [rows, 2] uint32, or None for no dropout.
+Seeds = jax.Array | None
+
+# The multipliers of the "lowbias32" integer hash, and 2^32 over the golden ratio.
+_FIRST, _SECOND, _GOLDEN = np.uint32(0x7FEB352D), np.uint32(0x846CA68B), 0x9E3779B9
+
+
+def row_seeds(seed: int, step: jax.Array | int, rows: int) -> jax.Array:
+    """The seeds of a step's rows. Adding rows leaves the earlier ones as they were."""
+    key = jax.random.fold_in(jax.random.key(seed, impl="threefry2x32"), step)
+    words = jax.random.bits(key, (2,), jnp.uint32)
+    return _mix(_mix(jnp.arange(rows, dtype=jnp.uint32)[:, None] + words) ^ words[::-1])
+
+
+def fold(seeds: Seeds, site: int) -> Seeds:
+    """Independent seeds for one of several layers or dropout sites."""
+    return None if seeds is None else _mix(seeds + np.uint32((site + 1) * _GOLDEN % 2**32))
+
+
+def dropout(x: jax.Array, rate: float, seeds: Seeds) -> jax.Array:
+    """Zeroes each element of `x`, whose first axis is the rows, with probability `rate`."""
+    if seeds is None or rate == 0:
+        return x
+    index = jnp.arange(math.prod(x.shape[1:]), dtype=jnp.uint32).reshape(x.shape[1:])
+    first, second = (seeds[:, i].reshape((-1,) + (1,) * index.ndim) for i in range(2))
+    bits = index + first
+    bits = (bits ^ (bits >> 16)) * _FIRST
+    # The comparison reads the high bits, which need no last shift to be well mixed.
+    bits = (bits ^ (bits >> 15) ^ second) * _SECOND
+    keep = bits >= np.uint32(rate * 2**32)
+    # bfloat16 would round 1/0.9 by 0.16%, which would bias every activation.
+    return jnp.where(keep, x.astype(jnp.float32) * (1 / (1 - rate)), 0).astype(x.dtype)
+
+
+def _mix(x: jax.Array) -> jax.Array:
+    x = (x ^ (x >> 16)) * _FIRST
+    x = (x ^ (x >> 15)) * _SECOND
+    return x ^ (x >> 16)

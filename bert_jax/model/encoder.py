@@ -1,0 +1,85 @@
+"""The post-LayerNorm Transformer encoder of the paper's section 3.
+
+Shapes: B rows, L row length, Q places read, D width.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import flax.linen as nn
+import jax
+
+from bert_jax.model.attention import Attention
+from bert_jax.model.config import EncoderConfig
+from bert_jax.model.dropout import Seeds, dropout, fold
+from bert_jax.model.layers import INIT, dense, gather, gelu, layer_norm
+
+# Arrays of one shape for each key, with the rows first. The encoder reads four, each [B, L]:
+#   token_ids
+#   type_ids     0 for sentence A, 1 for sentence B
+#   positions    counted from the start of each example
+#   segment_ids  0 for padding, 1..n for the examples packed in the row
+# Tasks add labels, weights and the places that their heads read. A row of zeros counts for nothing.
+Batch = Mapping[str, Any]
+Params = dict[str, Any]
+
+
+class Layer(nn.Module):
+    config: EncoderConfig
+
+    @nn.compact
+    def __call__(
+        self,
+        x_BxLxD: jax.Array,
+        segments_BxL: jax.Array,
+        positions_BxL: jax.Array,
+        places_BxQ: jax.Array | None,
+        seeds: Seeds,
+    ) -> jax.Array:
+        c = self.config
+        y_BxQxD = Attention(c, name="attention")(
+            x_BxLxD, segments_BxL, positions_BxL, places_BxQ, fold(seeds, 0)
+        )
+        y_BxQxD = dropout(y_BxQxD, c.dropout, fold(seeds, 1))
+        x_BxQxD = layer_norm(c, "attention_norm")(gather(x_BxLxD, places_BxQ) + y_BxQxD)
+        y_BxQxD = dense(c, c.width, "mlp_out")(gelu(c, dense(c, c.mlp_width, "mlp_in")(x_BxQxD)))
+        y_BxQxD = dropout(y_BxQxD, c.dropout, fold(seeds, 2))
+        return layer_norm(c, "mlp_norm")(x_BxQxD + y_BxQxD)
+
+
+class Encoder(nn.Module):
+    config: EncoderConfig
+
+    @nn.compact
+    def __call__(
+        self, batch: Batch, seeds: Seeds = None, places: jax.Array | None = None
+    ) -> jax.Array:
+        """The last hidden states: [B, L, D], or [B, Q, D] at the given [B, Q] places.
+
+        With `places`, the last layer computes nothing that no head reads.
+        """
+        c = self.config
+
+        def embed(name: str, size: int, ids_BxL: jax.Array) -> jax.Array:
+            return nn.Embed(size, c.width, embedding_init=INIT, name=name)(ids_BxL)
+
+        x_BxLxD = (
+            embed("tokens", c.vocab_size, batch["token_ids"])
+            + embed("types", c.type_count, batch["type_ids"])
+            + embed("positions", c.max_positions, batch["positions"])
+        )
+        x = dropout(layer_norm(c, "embedding_norm")(x_BxLxD), c.dropout, fold(seeds, 0))
+        layer = nn.remat(Layer) if c.remat else Layer
+        for i in range(c.layers):
+            x = layer(c, name=f"layer_{i}")(
+                x,
+                batch["segment_ids"],
+                batch["positions"],
+                places if i == c.layers - 1 else None,
+                fold(seeds, i + 1),
+            )
+        return x
+
+    def token_table(self) -> jax.Array:
+        """The [vocabulary, D] embeddings, for a head that is tied to them."""
+        return self.variables["params"]["tokens"]["embedding"]

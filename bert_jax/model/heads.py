@@ -1,0 +1,81 @@
+"""The heads, and the models that join them to the encoder.
+
+Shapes: B rows, E example slots in a row, P prediction slots in a row, N = B x P, D width,
+V vocabulary.
+"""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from bert_jax.model.config import EncoderConfig
+from bert_jax.model.dropout import Seeds, dropout, fold
+from bert_jax.model.encoder import Batch, Encoder
+from bert_jax.model.layers import dense, gelu, layer_norm, precision
+
+
+class MaskedLMHead(nn.Module):
+    config: EncoderConfig
+
+    @nn.compact
+    def __call__(self, x_BxPxD: jax.Array, table_VxD: jax.Array) -> jax.Array:
+        c = self.config
+        x_BxPxD = layer_norm(c, "norm")(gelu(c, dense(c, c.width, "transform")(x_BxPxD)))
+        # With the vocabulary first, the backward pass transposes nothing of the logits' size.
+        logits_VxN = jnp.einsum(
+            "vd,nd->vn",
+            table_VxD.astype(c.dtype),
+            x_BxPxD.reshape(-1, c.width),
+            precision=precision(c),
+            preferred_element_type=jnp.float32,
+        )
+        return logits_VxN + self.param("bias", nn.initializers.zeros, (c.vocab_size,))[:, None]
+
+
+def pool(config: EncoderConfig, cls_BxExD: jax.Array) -> jax.Array:
+    """The pooler. Call it inside a compact module, which gets its weights as `pooler`."""
+    return jnp.tanh(dense(config, config.width, "pooler")(cls_BxExD))
+
+
+class MaskedLM(nn.Module):
+    """Gives [V, N] logits at `batch["mlm_places"]`."""
+
+    config: EncoderConfig
+
+    @nn.compact
+    def __call__(self, batch: Batch, seeds: Seeds = None) -> jax.Array:
+        encoder = Encoder(self.config, name="encoder")
+        masked_BxPxD = encoder(batch, seeds, batch["mlm_places"])
+        return MaskedLMHead(self.config, name="mlm")(masked_BxPxD, encoder.token_table())
+
+
+class PretrainingModel(nn.Module):
+    """Gives [V, N] MLM logits at `batch["mlm_places"]`, and [B, E, 2] NSP logits."""
+
+    config: EncoderConfig
+
+    @nn.compact
+    def __call__(self, batch: Batch, seeds: Seeds = None) -> tuple[jax.Array, jax.Array]:
+        c = self.config
+        encoder = Encoder(c, name="encoder")
+        places = jnp.concatenate([batch["mlm_places"], batch["cls_places"]], axis=1)
+        masked_BxPxD, cls_BxExD = jnp.split(
+            encoder(batch, seeds, places), [batch["mlm_places"].shape[1]], axis=1
+        )
+        mlm_VxN = MaskedLMHead(c, name="mlm")(masked_BxPxD, encoder.token_table())
+        nsp_BxEx2 = dense(c, 2, "nsp")(pool(c, cls_BxExD))
+        return mlm_VxN, nsp_BxEx2.astype(jnp.float32)
+
+
+class Classifier(nn.Module):
+    """Gives [B, E, classes] logits for the examples that start at `batch["cls_places"]`."""
+
+    config: EncoderConfig
+    classes: int
+
+    @nn.compact
+    def __call__(self, batch: Batch, seeds: Seeds = None) -> jax.Array:
+        c = self.config
+        cls_BxExD = Encoder(c, name="encoder")(batch, fold(seeds, 0), batch["cls_places"])
+        pooled_BxExD = dropout(pool(c, cls_BxExD), c.dropout, fold(seeds, 1))
+        return dense(c, self.classes, "classifier")(pooled_BxExD).astype(jnp.float32)

@@ -1,0 +1,42 @@
+"""Flax's basic layers, with BERT's settings in place of Flax's defaults."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from bert_jax.model.config import EncoderConfig
+
+INIT = nn.initializers.truncated_normal(stddev=0.02)
+
+
+def precision(config: EncoderConfig) -> str | None:
+    """Accelerators round the inputs of a float32 product unless they are told not to."""
+    return "highest" if config.dtype == "float32" else None
+
+
+def dense(config: EncoderConfig, width: int, name: str) -> nn.Dense:
+    return nn.Dense(
+        width, dtype=config.dtype, precision=precision(config), kernel_init=INIT, name=name
+    )
+
+
+def layer_norm(config: EncoderConfig, name: str) -> nn.LayerNorm:
+    # The one-pass variance cancels to nothing on a large, nearly constant input.
+    return nn.LayerNorm(
+        epsilon=config.norm_epsilon, use_fast_variance=False, dtype=config.dtype, name=name
+    )
+
+
+def gelu(config: EncoderConfig, x: jax.Array) -> jax.Array:
+    wide = x.astype(jnp.float32)
+    if config.gelu == "tanh":
+        return jax.nn.gelu(wide, approximate=True).astype(x.dtype)
+    # jax.nn.gelu goes through erfc, which costs several times as much as erf.
+    return (0.5 * wide * (1 + jax.lax.erf(wide * 0.5**0.5))).astype(x.dtype)
+
+
+def gather(x: jax.Array, places: jax.Array | None) -> jax.Array:
+    """Picks [rows, n] places along the second axis of `x`, each in its own row. None picks all."""
+    if places is None:
+        return x
+    return jnp.take_along_axis(x, places.reshape(places.shape + (1,) * (x.ndim - 2)), 1, mode="clip")

@@ -1,0 +1,109 @@
+"""Paths that may be local or remote (`gs://`), and the small files kept under them."""
+
+import contextlib
+import glob
+import json
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import filelock
+from etils import epath
+
+from bert_jax.errors import UserError
+
+PathLike = str | os.PathLike[str]
+
+
+def is_remote(path: PathLike) -> bool:
+    return "://" in os.fspath(path)
+
+
+def absolute(path: PathLike) -> epath.Path:
+    """Makes a local path absolute and leaves a remote one as it is."""
+    if is_remote(path):
+        return epath.Path(path)
+    return epath.Path(os.path.abspath(os.path.expanduser(path)))
+
+
+def root() -> epath.Path:
+    """The folder that holds the default `runs/` and `records/`."""
+    return absolute(os.environ.get("BERT_JAX_ROOT") or ".")
+
+
+def find_files(*patterns: PathLike) -> list[epath.Path]:
+    """The files that files, folders, globs or comma-separated lists of these name, each once."""
+    return list(dict.fromkeys(file for pattern in patterns for file in _expand(pattern)))
+
+
+def _expand(pattern: PathLike) -> list[epath.Path]:
+    path = absolute(pattern)
+    if path.exists():
+        matches = [path]
+    elif "," in str(pattern):
+        return find_files(*filter(None, map(str.strip, str(pattern).split(","))))
+    elif is_remote(path):
+        matches = sorted(path.parent.glob(path.name))
+    else:
+        matches = sorted(map(epath.Path, glob.glob(str(path), recursive=True)))
+    if not (found := [file for match in matches for file in _walk(match)]):
+        raise UserError(f"No file found at {path}. Check the path.")
+    return found
+
+
+def _walk(path: epath.Path) -> Iterator[epath.Path]:
+    if not path.is_dir():
+        yield path
+        return
+    for child in sorted(path.iterdir()):
+        if not child.name.startswith("."):
+            yield from _walk(child)
+
+
+def write_text(path: epath.Path, text: str) -> None:
+    """Replaces a file in one move, so that a kill leaves the old contents or the new."""
+    partial = path.parent / f".{path.name}.partial"
+    partial.write_bytes(text.encode())
+    partial.replace(path)
+
+
+def write_json(path: epath.Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def read_json(path: epath.Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise UserError(f"{path} is missing. Copy or download the folder again.") from None
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}. Restore or correct it.") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path} should hold a JSON object. Restore or correct it.")
+    return value
+
+
+def check_format(where: PathLike, found: object, supported: int) -> None:
+    """Refuses stored data of a version that this release cannot read."""
+    if found != supported:
+        raise UserError(
+            f"{where} has format version {found}, and this bert_jax reads version {supported}. "
+            "If a newer release wrote it, upgrade bert_jax."
+        )
+
+
+@contextlib.contextmanager
+def exclusive(folder: epath.Path) -> Iterator[None]:
+    """Makes the folder and keeps other writers out. A kill frees the lock. Buckets have none."""
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"{folder} is a file. Name a folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        if not is_remote(folder):
+            try:
+                stack.enter_context(filelock.FileLock(str(folder / ".lock"), timeout=0))
+            except filelock.Timeout:
+                raise UserError(
+                    f"Another process is writing to {folder}. Stop it, or name another folder."
+                ) from None
+        yield
