@@ -14,6 +14,22 @@ from ml_collections import ConfigDict, config_dict
 from bert_jax.errors import UserError
 from bert_jax.model.config import GELUS, POSITIONS, SIZES
 
+# Each fine-tuning task's own keys under `data`.
+_TASK_DATA: dict[str, dict[str, Any]] = {
+    "glue": {"name": ""},
+    "squad": {
+        "name": "v1.1",
+        "max_length": 384,
+        "stride": 128,
+        "max_question_length": 64,
+        "max_answer_length": 30,
+        "n_best": 20,
+    },
+    "swag": {},
+    "ner": {"max_length": 256, "context": 64, "column": 0},
+    "classify": {"text": "", "pair": "", "label": "", "target": "auto", "dev_share": 0.1},
+}
+
 
 def default_config(task: str) -> ConfigDict:
     """The keys of a task, which a config file then sets. docs/config.md explains each."""
@@ -58,18 +74,26 @@ def default_config(task: str) -> ConfigDict:
             "epsilon": 1e-6,
             "weight_decay": 0.01,
             "clip_norm": 1.0,
+            "layer_decay": 1.0,
         },
         "log": {"every": 100},
         "eval": {"every": 0, "at_start": False},
-        "checkpoint": {"every": 1000, "keep": 3, "keep_every": 0},
+        "checkpoint": {"every": 1000, "keep": 3, "keep_every": 0, "keep_best": True},
     }
     if task == "pretrain":
         config["data"] |= {"embedded": False}
         config["train"] |= {"phases": (0.9, 0.1), "unigram_bias": False}
-    elif task == "glue":
-        config["data"] |= {"name": "", "test": "", "max_length": 128, "pack": True}
+    elif task in _TASK_DATA:
+        config["data"] |= {"test": "", "max_length": 128, "pack": True} | _TASK_DATA[task]
+        if task == "squad":
+            config["data"]["null_threshold"] = config_dict.placeholder(float)
+        config["model"] |= {"read_layers": ()}
+        config["train"] |= {"epochs": 3.0, "freeze_encoder": False}
+        config["optimizer"] |= {"learning_rate": 3e-5}
+        config["log"] |= {"every": 50}
+        config["checkpoint"] |= {"keep": 1}
     else:
-        raise UserError(f"task is {task!r}. It must be pretrain or glue.")
+        raise UserError(f"task is {task!r}. It must be one of: pretrain, {', '.join(_TASK_DATA)}.")
     return ConfigDict(config).lock()
 
 
@@ -121,7 +145,7 @@ def get_config(spec: str) -> ConfigDict:
 
 def flatten(config: ConfigDict | dict[str, Any]) -> dict[str, Any]:
     """The values by dotted key. Tuples become lists, as they do in JSON."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in config.items():
         if isinstance(value, ConfigDict | dict):
             flat |= {f"{key}.{inner}": leaf for inner, leaf in flatten(value).items()}
@@ -170,6 +194,7 @@ _CHOICES = {
     "model.positions": POSITIONS,
     "model.gelu": GELUS,
     "train.dtype": ("auto", "float32", "bfloat16"),
+    "data.target": ("auto", "class", "number"),
     "optimizer.name": ("adamw", "lamb"),
 }
 # Inclusive. Any other number must be 0 or more.
@@ -183,6 +208,13 @@ _RANGES = {
     "model.dropout": (0, 0.99),
     "model.attention_dropout": (0, 0.99),
     "data.max_length": (5, 65536),
+    "data.stride": (1, 65536),
+    "data.max_question_length": (1, 65536),
+    "data.max_answer_length": (1, 65536),
+    "data.n_best": (1, 1000),
+    "data.null_threshold": (-1e9, 1e9),
+    "data.dev_share": (0.001, 0.5),
+    "optimizer.layer_decay": (0, 1),
     "train.steps": (0, 2**31 - 1),
     "train.batch_size": (1, 2**20),
     "train.accumulation": (1, 2**16),

@@ -63,7 +63,7 @@ def _walk(path: epath.Path) -> Iterator[epath.Path]:
 def write_text(path: epath.Path, text: str) -> None:
     """Replaces a file in one move, so that a kill leaves the old contents or the new."""
     partial = path.parent / f".{path.name}.partial"
-    partial.write_bytes(text.encode())
+    partial.write_bytes(text.encode(errors="backslashreplace"))
     partial.replace(path)
 
 

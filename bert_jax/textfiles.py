@@ -35,22 +35,22 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 _UNDECODED_RUN = re.compile("[\udc80-\udcff]{5}")
 
 
-def read_lines(path: epath.Path) -> Iterator[str]:
+def read_lines(path: epath.Path, longest: int = MAX_LINE_CHARACTERS) -> Iterator[str]:
     """Streams the lines, without their ends. Only CR and LF end a line: U+2028 does not."""
     number = 0
     seen_utf8 = seen_western = False
     try:
         with path.open("rb") as raw, _decoded(raw) as text:
-            while line := text.readline(MAX_LINE_CHARACTERS + 1):
+            while line := text.readline(longest + 1):
                 number += 1
                 if "\0" in line:
                     raise UserError(
                         f"{path}, line {number}: has a NUL byte, so the file is binary, or UTF-16 "
                         "without a byte order mark. Give plain text in UTF-8."
                     )
-                if len(line) > MAX_LINE_CHARACTERS:
+                if len(line) > longest:
                     raise UserError(
-                        f"{path}, line {number}: is over the limit of {MAX_LINE_CHARACTERS:,} "
+                        f"{path}, line {number}: is over the limit of {longest:,} "
                         "characters. Break it into lines."
                     )
                 if not line.isascii():

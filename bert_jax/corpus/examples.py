@@ -58,7 +58,9 @@ def masked_rows(
         "mlm_places": places,
         "mlm_labels": labels,
         "mlm_weights": (places > 0).astype(np.float32),
-        "nsp_labels": np.int32(random_b)[batch["example_ids"]] * (batch["example_weights"] > 0),
+        "nsp_labels": (np.take(random_b, batch["example_ids"]) * batch["example_weights"]).astype(
+            int
+        ),
     }
 
 

@@ -1,1 +1,1 @@
-"""Record streams, readers of text and tables, and batching."""
+"""Record streams, packing and batching."""

@@ -1,12 +1,13 @@
 """Batches of labelled examples that are held in memory, packed into few shapes."""
 
 import functools
+import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from bert_jax.data.packing import Example, lay_out, pack, pad_rows, round_up
+from bert_jax.data.packing import Example, lay_out, pack, pad_rows, row_length
 
 _SAMPLED_BATCHES = 256
 
@@ -19,15 +20,31 @@ class Batcher:
         examples: Sequence[Example],
         labels: np.ndarray,
         batch_size: int,
-        packed: bool = True,
+        slots: int,
         seed: int = 0,
+        group: int = 1,
     ) -> None:
+        """`labels` has an entry for each example, and a row holds `slots` examples at most.
+
+        Each run of `group` examples, such as a question's choices, counts as one and shares a row.
+        """
         self._examples, self._labels = examples, labels
-        self._batch_size, self._seed = batch_size, seed
-        self._lengths = np.array([len(example.ids) for example in examples])
-        self._row_length = round_up(int(self._lengths.max()), 16)
-        most = self._row_length // int(self._lengths.min())
-        self._slots = min(batch_size, most) if packed else 1
+        self._batch_size, self._seed, self._group = batch_size, seed, group
+        self._lengths = np.array([len(e.ids) for e in examples]).reshape(-1, group).sum(1)
+        self._row_length = row_length(int(self._lengths.max()))
+        self._slots = min(slots, batch_size, self._row_length // int(self._lengths.min()))
+
+    def __len__(self) -> int:
+        return len(self._lengths)
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(self._labels.tobytes())
+        for example in self._examples:
+            digest.update(example.ids.tobytes())
+        return digest.hexdigest()
+
+    def sample(self) -> dict[str, np.ndarray]:
+        return self._batch([[0]], 1)
 
     def training(self, start: int) -> Iterator[dict[str, np.ndarray]]:
         """Endless batches from a step on. Epochs run into each other, so every batch is full."""
@@ -38,15 +55,15 @@ class Batcher:
                 sizes.append(min(2 * sizes[-1], self._batch_size))
             yield self._batch(rows, next(size for size in sizes if size >= len(rows)))
 
-    def evaluation(self) -> Iterator[dict[str, np.ndarray]]:
-        """Every example once, in batches of one shape that hold about a training batch."""
-        rows = self._pack(np.arange(len(self._examples)))
-        size = -(-len(rows) * self._batch_size // max(len(self._examples), self._batch_size))
+    def evaluation(self, parts: int = 1) -> Iterator[dict[str, np.ndarray]]:
+        """Every example once, in batches of one shape: about one of a training batch's `parts`."""
+        rows = self._pack(np.arange(len(self)))
+        size = -(-len(rows) * min(self._batch_size, len(self)) // (len(self) * parts))
         for start in range(0, len(rows), size):
             yield self._batch(rows[start : start + size], size)
 
     def _draws(self, start: int) -> Iterator[np.ndarray]:
-        count = len(self._examples)
+        count = len(self)
 
         @functools.lru_cache(maxsize=2)
         def order(epoch: int) -> np.ndarray:
@@ -69,5 +86,8 @@ class Batcher:
         return [indices[row].tolist() for row in rows]
 
     def _batch(self, rows: Sequence[Sequence[int]], size: int) -> dict[str, np.ndarray]:
-        batch = lay_out(self._examples, rows, self._row_length, self._slots)
+        members = [[i * self._group + k for i in row for k in range(self._group)] for row in rows]
+        batch = lay_out(self._examples, members, self._row_length, self._slots * self._group)
+        # A group is weighted, and counted, at its first member.
+        batch["example_weights"][:, np.arange(self._slots * self._group) % self._group > 0] = 0
         return pad_rows(batch | {"labels": self._labels[batch["example_ids"]]}, size)

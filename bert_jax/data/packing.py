@@ -33,7 +33,7 @@ def fitted_lengths(a: int, b: int, most: int) -> tuple[int, int]:
 
 def pack(
     lengths: Sequence[int],
-    row_length: int,
+    length: int,
     slots: int,
     costs: Sequence[int] | None = None,
     budget: int = 0,
@@ -52,7 +52,7 @@ def pack(
         while at < len(rooms) and spent[open_rows[rooms[at]][-1]] + cost > budget:
             at += 1
         if at == len(rooms):
-            room, row = row_length, len(rows)
+            room, row = length, len(rows)
             rows.append([])
             spent.append(0)
         else:
@@ -71,14 +71,14 @@ def pack(
 
 
 def lay_out(
-    examples: Sequence[Example], rows: Sequence[Sequence[int]], row_length: int, slots: int
+    examples: Sequence[Example], rows: Sequence[Sequence[int]], length: int, slots: int
 ) -> dict[str, np.ndarray]:
     """The batch for rows of example indices.
 
     Beside the encoder's inputs it has, for each slot of a row, the example's `cls_places`, its
     index as `example_ids`, and `example_weights` of 1 (0 in an empty slot).
     """
-    token_ids, type_ids, segment_ids = np.zeros((3, len(rows), row_length), np.int32)
+    token_ids, type_ids, segment_ids = np.zeros((3, len(rows), length), np.int32)
     example_ids = np.zeros((len(rows), slots), np.int32)
     for r, row in enumerate(rows):
         start = 0
@@ -117,7 +117,14 @@ def pad_rows(batch: dict[str, np.ndarray], rows: int) -> dict[str, np.ndarray]:
     extra = rows - len(batch["token_ids"])
     if not extra:
         return batch
-    return {k: np.concatenate([v, np.zeros((extra, *v.shape[1:]), v.dtype)]) for k, v in batch.items()}
+    return {
+        k: np.concatenate([v, np.zeros((extra, *v.shape[1:]), v.dtype)]) for k, v in batch.items()
+    }
+
+
+def row_length(longest: int) -> int:
+    """The length of the rows for a set of labelled examples."""
+    return round_up(longest, 16)
 
 
 def round_up(number: int, multiple: int) -> int:

@@ -47,7 +47,9 @@ class Attention(nn.Module):
             preferred_element_type=jnp.float32,
         )
         if c.positions == "alibi":
-            distance_Bx1xQxL = jnp.abs(positions_BxQ[:, None, :, None] - positions_BxL[:, None, None])
+            distance_Bx1xQxL = jnp.abs(
+                positions_BxQ[:, None, :, None] - positions_BxL[:, None, None]
+            )
             scores_BxHxQxL -= _alibi_slopes(c.heads)[:, None, None] * distance_Bx1xQxL
 
         # Padding is a segment like any other, so every query has a key and no row gives NaN.

@@ -31,18 +31,26 @@ class EncoderConfig:
     mlp_width: int = 3072
     vocab_size: int = 30522
     max_positions: int = 512
+    # 0 for a model without type embeddings, such as DistilBERT.
     type_count: int = 2
     # "rotary" and "alibi" act inside attention, in addition to the learned table.
     positions: str = "learned"
     gelu: str = "erf"
     norm_epsilon: float = 1e-12
+    # "tanh", or DistilBERT's "relu".
+    pooler: str = "tanh"
+    # The layers whose states the heads read, side by side; 0 is the embeddings. Empty: the last.
+    read_layers: tuple[int, ...] = ()
     dropout: float = 0.1
     attention_dropout: float = 0.1
     # How the encoder computes. The parameters are float32, in one layout, whatever these say.
     dtype: str = "float32"
     remat: bool = False
+    # A frozen encoder has no dropout and passes no gradient.
+    frozen: bool = False
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "read_layers", tuple(self.read_layers))  # JSON gives a list.
         if self.positions not in POSITIONS:
             raise ValueError(f"positions is {self.positions!r}, not one of {POSITIONS}")
         if self.gelu not in GELUS:

@@ -8,6 +8,7 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 
 from bert_jax.model.attention import Attention
 from bert_jax.model.config import EncoderConfig
@@ -56,20 +57,23 @@ class Encoder(nn.Module):
     ) -> jax.Array:
         """The last hidden states: [B, L, D], or [B, Q, D] at the given [B, Q] places.
 
-        With `places`, the last layer computes nothing that no head reads.
+        With `places`, the last layer computes nothing that no head reads. With
+        `config.read_layers`, the states are those layers', side by side.
         """
         c = self.config
+        seeds = None if c.frozen else seeds
 
         def embed(name: str, size: int, ids_BxL: jax.Array) -> jax.Array:
             return nn.Embed(size, c.width, embedding_init=INIT, name=name)(ids_BxL)
 
-        x_BxLxD = (
-            embed("tokens", c.vocab_size, batch["token_ids"])
-            + embed("types", c.type_count, batch["type_ids"])
-            + embed("positions", c.max_positions, batch["positions"])
-        )
-        x = dropout(layer_norm(c, "embedding_norm")(x_BxLxD), c.dropout, fold(seeds, 0))
+        x = embed("tokens", c.vocab_size, batch["token_ids"])
+        if c.type_count:
+            x += embed("types", c.type_count, batch["type_ids"])
+        x += embed("positions", c.max_positions, batch["positions"])
+        x = dropout(layer_norm(c, "embedding_norm")(x), c.dropout, fold(seeds, 0))
+
         layer = nn.remat(Layer) if c.remat else Layer
+        states = [x]
         for i in range(c.layers):
             x = layer(c, name=f"layer_{i}")(
                 x,
@@ -78,7 +82,11 @@ class Encoder(nn.Module):
                 places if i == c.layers - 1 else None,
                 fold(seeds, i + 1),
             )
-        return x
+            states.append(x)
+        if c.read_layers:
+            read = [x if i == c.layers else gather(states[i], places) for i in c.read_layers]
+            x = jnp.concatenate(read, axis=-1)
+        return jax.lax.stop_gradient(x) if c.frozen else x
 
     def token_table(self) -> jax.Array:
         """The [vocabulary, D] embeddings, for a head that is tied to them."""

@@ -1,7 +1,7 @@
 """The heads, and the models that join them to the encoder.
 
-Shapes: B rows, E example slots in a row, P prediction slots in a row, N = B x P, D width,
-V vocabulary.
+Shapes: B rows, L row length, E example slots in a row, P prediction slots in a row, N = B x P,
+D width, V vocabulary, C classes.
 """
 
 import flax.linen as nn
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from bert_jax.model.config import EncoderConfig
 from bert_jax.model.dropout import Seeds, dropout, fold
 from bert_jax.model.encoder import Batch, Encoder
-from bert_jax.model.layers import dense, gelu, layer_norm, precision
+from bert_jax.model.layers import dense, gather, gelu, layer_norm, precision
 
 
 class MaskedLMHead(nn.Module):
@@ -34,7 +34,8 @@ class MaskedLMHead(nn.Module):
 
 def pool(config: EncoderConfig, cls_BxExD: jax.Array) -> jax.Array:
     """The pooler. Call it inside a compact module, which gets its weights as `pooler`."""
-    return jnp.tanh(dense(config, config.width, "pooler")(cls_BxExD))
+    activation = {"tanh": jnp.tanh, "relu": jax.nn.relu}[config.pooler]
+    return activation(dense(config, config.width, "pooler")(cls_BxExD))
 
 
 class MaskedLM(nn.Module):
@@ -72,10 +73,41 @@ class Classifier(nn.Module):
 
     config: EncoderConfig
     classes: int
+    # Where its last layer is kept. Heads that mean different things have different names.
+    head: str = "classifier"
 
     @nn.compact
     def __call__(self, batch: Batch, seeds: Seeds = None) -> jax.Array:
         c = self.config
         cls_BxExD = Encoder(c, name="encoder")(batch, fold(seeds, 0), batch["cls_places"])
         pooled_BxExD = dropout(pool(c, cls_BxExD), c.dropout, fold(seeds, 1))
-        return dense(c, self.classes, "classifier")(pooled_BxExD).astype(jnp.float32)
+        return dense(c, self.classes, self.head)(pooled_BxExD).astype(jnp.float32)
+
+
+class TokenClassifier(nn.Module):
+    """Gives [B, L, classes] logits: a word's tag, or the start and end of an answer."""
+
+    config: EncoderConfig
+    classes: int
+    head: str
+
+    @nn.compact
+    def __call__(self, batch: Batch, seeds: Seeds = None) -> jax.Array:
+        c = self.config
+        x_BxLxD = Encoder(c, name="encoder")(batch, fold(seeds, 0))
+        if self.head != "span":  # The original's SQuAD head has no dropout.
+            x_BxLxD = dropout(x_BxLxD, c.dropout, fold(seeds, 1))
+        return dense(c, self.classes, self.head)(x_BxLxD).astype(jnp.float32)
+
+
+def by_example(x_BxLxC: jax.Array, batch: Batch) -> tuple[jax.Array, jax.Array]:
+    """Unpacks rows to [B, E, L, C], each slot from its own [CLS] on, and says which are its own."""
+    (rows, slots), length = batch["cls_places"].shape, x_BxLxC.shape[1]
+    places_BxExL = batch["cls_places"][:, :, None] + jnp.arange(length)
+    x_BxExLxC, segments_BxExL = (
+        gather(x, places_BxExL.reshape(rows, -1)).reshape(rows, slots, *x.shape[1:])
+        for x in (x_BxLxC, batch["segment_ids"])
+    )
+    return x_BxExLxC, (segments_BxExL == jnp.arange(1, slots + 1)[:, None]) & (
+        places_BxExL < length
+    )

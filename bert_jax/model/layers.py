@@ -39,4 +39,6 @@ def gather(x: jax.Array, places: jax.Array | None) -> jax.Array:
     """Picks [rows, n] places along the second axis of `x`, each in its own row. None picks all."""
     if places is None:
         return x
-    return jnp.take_along_axis(x, places.reshape(places.shape + (1,) * (x.ndim - 2)), 1, mode="clip")
+    return jnp.take_along_axis(
+        x, places.reshape(places.shape + (1,) * (x.ndim - 2)), 1, mode="clip"
+    )

@@ -52,7 +52,7 @@ def _count_words(texts: Iterable[str], splitter: WordPiece) -> collections.Count
 def _alphabet(words: collections.Counter[str]) -> list[str]:
     """All but the rarest characters, so that a new word seldom becomes [UNK]."""
     counts: collections.Counter[str] = collections.Counter()
-    inside = set()
+    inside: set[str] = set()
     for word, count in words.items():
         for character in word:
             counts[character] += count

@@ -86,7 +86,9 @@ class WordPiece:
         if self.lowercase and "Σ" in text:
             # Python gives a word's last sigma its final form; the backend sees no context.
             lowered = text.replace("İ", "I").lower()  # İ alone grows when it is lowered.
-            text = "".join(new if old == "Σ" else old for old, new in zip(text, lowered, strict=True))
+            text = "".join(
+                new if old == "Σ" else old for old, new in zip(text, lowered, strict=True)
+            )
         return _SURROGATE.sub("\ufffd", text)
 
     @property

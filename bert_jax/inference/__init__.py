@@ -1,0 +1,1 @@
+"""What `bert_jax.load` returns."""

@@ -1,0 +1,1 @@
+"""Readers of labelled data: tables, SQuAD, CoNLL and tensorflow-datasets."""

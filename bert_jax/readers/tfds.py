@@ -1,0 +1,59 @@
+"""Reads a split from tensorflow-datasets, for a task whose config names no files."""
+
+import logging
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from bert_jax.data.tfrecords import tensorflow
+from bert_jax.errors import UserError
+from bert_jax.readers.tables import Row
+
+_log = logging.getLogger(__name__)
+
+
+def tensorflow_datasets() -> Any:
+    """Imports TFDS, which from here on asks neither Google's bucket nor a metadata server."""
+    os.environ.setdefault("NO_GCE_CHECK", "true")
+    tensorflow()
+    import tensorflow_datasets as tfds
+
+    tfds.core.utils.gcs_utils._is_gcs_disabled = True
+    return tfds
+
+
+def read_split(name: str, split: str) -> list[dict[str, Any]]:
+    """The examples as Python values, with class labels by name ("" where there is none).
+
+    The data set is kept in `TFDS_DATA_DIR`. It is downloaded unless `BERT_JAX_OFFLINE` is set.
+    """
+    tfds = tensorflow_datasets()
+    offline = os.environ.get("BERT_JAX_OFFLINE", "") not in ("", "0")
+    _log.info("No files are named, so %s (%s) comes from tensorflow-datasets.", name, split)
+    try:
+        dataset, info = tfds.load(name, split=split, download=not offline, with_info=True)
+        return [_plain(example, info.features, tfds) for example in tfds.as_numpy(dataset)]
+    except Exception as error:  # TFDS passes on the errors of whatever it calls.
+        raise UserError(
+            f"tensorflow-datasets did not give {name}{' (BERT_JAX_OFFLINE is set)' * offline}: "
+            f"{str(error).partition(chr(10))[0][:200]}\n"
+            "Name the task's files with --config.data.dir."
+        ) from error
+
+
+def read_rows(name: str, split: str, columns: Sequence[str]) -> list[Row]:
+    """A GLUE split in the order of its official file. TFDS stores it shuffled."""
+    examples = sorted(read_split(name, split), key=lambda example: example["idx"])
+    return [
+        Row(f"{name} {split}", e["idx"], [str(e[c]).strip() for c in columns]) for e in examples
+    ]
+
+
+def _plain(value: Any, feature: Any, tfds: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(item, feature[key], tfds) for key, item in value.items()}
+    if isinstance(feature, tfds.features.Sequence):
+        return [_plain(item, feature.feature, tfds) for item in value]
+    if isinstance(feature, tfds.features.ClassLabel):
+        return feature.int2str(value) if value >= 0 else ""
+    return value.decode() if isinstance(value, bytes) else value.item()

@@ -1,0 +1,156 @@
+"""Runs a config: finds its model and data, resumes or starts, trains or evaluates."""
+
+import dataclasses
+import logging
+
+import jax
+from etils import epath
+from jax.sharding import Mesh
+from ml_collections import ConfigDict
+
+from bert_jax import paths
+from bert_jax.config import checked, get_config
+from bert_jax.corpus.embedded import embedded_records
+from bert_jax.errors import UserError
+from bert_jax.model.encoder import Params
+from bert_jax.tasks import classify, finetuning, glue, ner, pretrain, squad, swag
+from bert_jax.training import checkpoints, devices, loop, workdir
+from bert_jax.training.evaluation import make_evaluator
+from bert_jax.training.progress import log_results
+from bert_jax.training.step import State, abstract_params, initial_params, initial_state
+from bert_jax.training.task import Results, Task
+from bert_jax.weights.initial import given_params, initial_source, with_run_settings
+from bert_jax.weights.lookup import open_source, open_tokenizer, settled
+from bert_jax.weights.source import Source
+
+_BUILDERS = {
+    "pretrain": pretrain.build,
+    "glue": glue.build,
+    "squad": squad.build,
+    "swag": swag.build,
+    "ner": ner.build,
+    "classify": classify.build,
+}
+_START_FILE = "results_at_start.json"
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Run:
+    config: ConfigDict
+    folder: epath.Path
+    mesh: Mesh
+    source: Source
+    task: Task
+    # The run that the folder holds, if this one continues it.
+    earlier: workdir.Description | None
+
+
+def default_workdir(config: ConfigDict) -> epath.Path:
+    """`runs/NAME`. Evaluating some other model gets a folder of its own."""
+    apart = config.mode != "train" and config.init
+    return paths.root() / "runs" / (f"{config.name}_{config.mode}" if apart else config.name)
+
+
+def run(config: ConfigDict | str, workdir_path: paths.PathLike | None = None) -> Results:
+    """See `bert_jax.run`."""
+    config = checked(get_config(config) if isinstance(config, str) else config)
+    folder = paths.absolute(workdir_path) if workdir_path else default_workdir(config)
+    devices.set_up()
+    mesh = devices.make_mesh(config.mesh.fsdp)
+    _resolve_locations(config)
+    with paths.exclusive(folder):
+        earlier = workdir.earlier_run(folder, config)
+        source = with_run_settings(
+            open_source(folder) if earlier else initial_source(config), config
+        )
+        if config.task != "pretrain":
+            finetuning.check_length(config, source)
+        task = _BUILDERS[config.task](config, source, folder)
+        this = _Run(config, folder, mesh, source, task, earlier)
+        results = _train(this) if config.mode == "train" else _evaluate(this)
+        paths.write_json(folder / workdir.RESULTS_FILE, results)
+    return results
+
+
+def _resolve_locations(config: ConfigDict) -> None:
+    """Fills in the default data, and makes local paths absolute."""
+    config.init, config.vocab = settled(config.init), settled(config.vocab)
+    data = config.data
+    if config.task == "pretrain" and not (data.dir or data.train or data.dev):
+        if data.embedded:
+            named = config.init or config.vocab
+            data.dir = str(
+                embedded_records(open_tokenizer(named, config.lowercase) if named else None)
+            )
+        else:
+            data.dir = str(pretrain.default_records())
+    for key in ("dir", "train", "dev", "test"):
+        if data.get(key) and "," not in data[key]:
+            data[key] = str(paths.absolute(data[key]))
+    if config.task == "pretrain":
+        pretrain.require_records(config)
+
+
+def _train(run: _Run) -> Results:
+    config, folder, task = run.config, run.folder, run.task
+    state = _resumed_state(run) if run.earlier else initial_state(_starting_params(run), run.mesh)
+    workdir.describe(folder, config, run.source.config, run.source.tokenizer, task)
+    (folder / workdir.RESULTS_FILE).unlink(missing_ok=True)  # It marks a finished run.
+    count = sum(leaf.size for leaf in jax.tree.leaves(state.params))
+    _log.info(
+        f"Training {count:,} parameters for {task.steps:,} steps on {run.mesh.size} x "
+        f"{jax.devices()[0].device_kind} in {run.source.config.dtype}. Workdir: {folder}"
+    )
+
+    evaluate = make_evaluator(task, run.mesh)
+    if not run.earlier:
+        (folder / _START_FILE).unlink(missing_ok=True)
+        if config.eval.at_start:
+            log_results(0, before := evaluate(state.params))
+            paths.write_json(folder / _START_FILE, {f"{k}_at_start": v for k, v in before.items()})
+    results = loop.train(task, state, config, run.mesh, folder, evaluate)
+
+    # The results and the prediction files are those of the checkpoint that `init` would take.
+    chosen = checkpoints.default_step(folder / workdir.CHECKPOINTS)
+    if chosen != task.steps:
+        _log.info("The best checkpoint is that of step %d.", chosen)
+        best = checkpoints.load_params(folder / workdir.CHECKPOINTS, chosen)
+        last = {f"{split}_last": scores for split, scores in results.items()}
+        results = evaluate(initial_params(task, best, [], config.seed, run.mesh)) | last
+    return results | (
+        paths.read_json(folder / _START_FILE) if (folder / _START_FILE).exists() else {}
+    )
+
+
+def _resumed_state(run: _Run) -> State:
+    assert run.earlier
+    workdir.check_same_data(run.folder, run.earlier, run.config, run.task)
+    saved = run.folder / workdir.CHECKPOINTS
+    step = checkpoints.saved_steps(saved)[-1]
+    if step > run.task.steps:
+        raise UserError(
+            f"{run.folder} is at step {step}, past the {run.task.steps} that train.steps or "
+            "train.epochs asks for. Raise that, or name another --workdir."
+        )
+    _log.info("Resuming at step %d of %d.", step, run.task.steps)
+    return checkpoints.load_state(saved, step, abstract_params(run.task), run.mesh)
+
+
+def _evaluate(run: _Run) -> Results:
+    params, kept = _starting_params(run), {}
+    if not run.earlier:
+        workdir.describe(run.folder, run.config, run.source.config, run.source.tokenizer, run.task)
+    elif (run.folder / workdir.RESULTS_FILE).exists():
+        kept = paths.read_json(run.folder / workdir.RESULTS_FILE)
+    return kept | make_evaluator(run.task, run.mesh)(params)
+
+
+def _starting_params(run: _Run) -> Params:
+    config, expected = run.config, abstract_params(run.task)
+    given: Params = {}
+    absent = list(expected)
+    if config.init or run.earlier:
+        given, absent = given_params(run.source, expected, run.task.labels, config.mode)
+    return initial_params(run.task, given, absent, config.seed, run.mesh)

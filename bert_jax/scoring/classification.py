@@ -1,0 +1,55 @@
+"""Scores of classifiers and regressions."""
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+
+# scikit-learn and SciPy's statistics take a second to import, so the functions do it.
+
+
+def class_scores(gold: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
+    """GLUE's: `f1` is that of class 1."""
+    from sklearn import metrics
+
+    with warnings.catch_warnings(action="ignore"):  # A constant prediction scores 0.
+        return {
+            "accuracy": 100 * float(np.mean(gold == predicted)),
+            "f1": 100 * float(metrics.f1_score(gold == 1, predicted == 1)),
+            "matthews": 100 * float(metrics.matthews_corrcoef(gold, predicted)),
+        }
+
+
+def scores_by_class(
+    gold: np.ndarray, predicted: np.ndarray, names: Sequence[str]
+) -> dict[str, float]:
+    """`f1/NAME` and so on for each class that occurs or is predicted, and their mean as `f1`."""
+    from sklearn import metrics
+
+    present = np.union1d(gold, predicted)
+    precision, recall, f1, count = metrics.precision_recall_fscore_support(
+        gold, predicted, labels=present, zero_division=0
+    )
+    columns = {
+        "precision": 100 * precision,
+        "recall": 100 * recall,
+        "f1": 100 * f1,
+        "examples": count,
+    }
+    return {"f1": 100 * float(f1.mean())} | {
+        f"{score}/{names[label]}": values[i].item()
+        for i, label in enumerate(present)
+        for score, values in columns.items()
+    }
+
+
+def regression_scores(gold: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
+    """`rmse` is in the target's own units. A constant has a correlation of 0."""
+    from scipy import stats
+
+    varies = np.ptp(gold) > 0 and np.ptp(predicted) > 0
+    return {
+        "pearson": 100 * float(stats.pearsonr(gold, predicted).statistic) if varies else 0.0,
+        "spearman": 100 * float(stats.spearmanr(gold, predicted).statistic) if varies else 0.0,
+        "rmse": float(np.sqrt(np.mean((gold - predicted) ** 2))),
+    }

@@ -1,0 +1,1 @@
+"""One file for each task. Each builds a `training.task.Task` from a config."""

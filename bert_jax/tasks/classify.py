@@ -1,0 +1,151 @@
+"""The user's own table: one text or a pair, with a class or a number to predict."""
+
+import collections
+import dataclasses
+import json
+import logging
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from etils import epath
+from ml_collections import ConfigDict
+
+from bert_jax import paths
+from bert_jax.errors import UserError
+from bert_jax.model.heads import Classifier
+from bert_jax.readers.columns import read_labelled_table
+from bert_jax.readers.labels import class_ids, find_classes, label_key, looks_numeric, numbers
+from bert_jax.readers.tables import Row
+from bert_jax.scoring.classification import class_scores, regression_scores, scores_by_class
+from bert_jax.tasks import finetuning, losses
+from bert_jax.training.task import Task
+from bert_jax.weights.source import Source
+
+_STEMS = {"train": ("train",), "dev": ("dev", "val", "valid", "validation"), "test": ("test",)}
+
+_log = logging.getLogger(__name__)
+
+
+def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
+    rows, labels = _rows_and_labels(config, source)
+    numeric = len(labels) == 1
+    # The head learns a target of mean 0 and spread 1, whatever its units.
+    notes = {
+        key: source.notes[key] for key in ("target_mean", "target_spread") if key in source.notes
+    }
+    if config.mode == "train":
+        values = numbers(rows["train"]) if numeric else None
+        notes = (
+            {}
+            if values is None
+            else {"target_mean": values.mean(), "target_spread": values.std() or 1}
+        )
+    mean, spread = notes.get("target_mean", 0), notes.get("target_spread", 1)
+
+    def make_split(split: str, rows: list[Row]) -> finetuning.Split:
+        texts = len(rows[0].fields) - (split != "test")
+        examples, cut = finetuning.tokenize_rows(config, source, rows, texts)
+        if split == "test":
+            gold = np.zeros(len(rows), np.int32)
+        else:
+            gold = (
+                numbers(rows) if numeric else class_ids(rows, {k: i for i, k in enumerate(labels)})
+            )
+
+        def score(output: np.ndarray) -> dict[str, float]:
+            predicted = output.astype(float) * spread + mean if numeric else output.argmax(1)
+            answers = [
+                {"value": float(p)} if numeric else {"label": labels[p], "score": float(o[p])}
+                for p, o in zip(predicted, output, strict=True)
+            ]
+            _write_predictions(folder / f"{split}_predictions.jsonl", rows, texts, answers)
+            if split == "test":
+                return {}
+            if numeric:
+                return regression_scores(gold, predicted)
+            return class_scores(gold, predicted) | scores_by_class(gold, predicted, labels)
+
+        targets = ((gold - mean) / spread).astype(np.float32) if numeric else gold
+        return finetuning.Split(examples, targets, score, int(cut.sum()))
+
+    splits = {split: make_split(split, its_rows) for split, its_rows in rows.items()}
+    loss, best_by = (losses.number, "pearson") if numeric else (losses.classes, "f1")
+    task = finetuning.make_task(
+        config, Classifier(source.config, len(labels)), loss, splits, best_by
+    )
+    return dataclasses.replace(task, labels=labels, notes=notes)
+
+
+def _rows_and_labels(
+    config: ConfigDict, source: Source
+) -> tuple[dict[str, list[Row]], tuple[str, ...]]:
+    """The rows of each split, and the names of the outputs. A regression has one."""
+    data = config.data
+
+    def read(split: str, required: bool = True) -> list[Row]:
+        patterns = [f"{stem}.*" for stem in _STEMS[split]]
+        label = None if split == "test" else data.label
+        files = finetuning.split_files(config, split, patterns, required)
+        return [row for f in files for row in read_labelled_table(f, data.text, data.pair, label)]
+
+    if config.mode != "train" and not source.labels:
+        raise UserError(f"{source.name} has no classifier. Set init to a fine-tuned model.")
+    if config.mode == "predict":
+        return {"test": read("test")}, source.labels
+    dev = read("dev", required=config.mode == "eval" and not (data.train or data.dir))
+    train = read("train") if config.mode == "train" or not dev else []
+    if any(len(row.fields) != len((train + dev)[0].fields) for row in train[-1:] + dev[:1]):
+        raise UserError("Some files have one text and others a pair. Set data.text and data.pair.")
+
+    if config.mode == "eval":
+        labels = source.labels
+    elif data.target == "number" or (data.target == "auto" and looks_numeric(train)):
+        _log.info("The target is a number. If its values are classes, set data.target=class.")
+        labels = ("score",)
+    else:
+        labels = finetuning.labels_in_use(config, source, find_classes(train))
+        _log.info("%d classes: %s", len(labels), ", ".join(labels[:20]))
+    if not dev:
+        train, dev = _hold_out(train, data.dev_share, by_class=len(labels) > 1)
+    return ({"train": train, "dev": dev} if config.mode == "train" else {"dev": dev}), labels
+
+
+def _hold_out(rows: Sequence[Row], share: float, by_class: bool) -> tuple[list[Row], list[Row]]:
+    """Takes a share of each class, by a hash of the text.
+
+    So every seed and every order of the rows has the same split, and no text is on both sides.
+    """
+    hashes = [zlib.crc32(json.dumps(row.fields[:-1]).encode()) for row in rows]
+    strata = collections.defaultdict(set)
+    for row, its_hash in zip(rows, hashes, strict=True):
+        strata[label_key(row.fields[-1]) if by_class else ""].add(its_hash)
+    held = {
+        its_hash
+        for stratum in strata.values()
+        for its_hash in sorted(stratum)[
+            : min(max(1, round(share * len(stratum))), len(stratum) - 1)
+        ]
+    }
+    train, dev = (
+        [row for row, its_hash in zip(rows, hashes, strict=True) if (its_hash in held) == side]
+        for side in (False, True)
+    )
+    if not (train and dev):
+        raise UserError(
+            f"{rows[0].origin} has too few rows of each label to make a dev split. Check that "
+            "data.label names the right column, or name a file with data.dev."
+        )
+    _log.info(f"No dev file is named, so {len(dev):,} of the {len(rows):,} rows are held out.")
+    return train, dev
+
+
+def _write_predictions(
+    file: epath.Path, rows: Sequence[Row], texts: int, answers: Sequence[dict[str, Any]]
+) -> None:
+    lines = []
+    for row, answer in zip(rows, answers, strict=True):
+        given = dict(zip(("text", "pair")[:texts] + ("gold",), row.fields, strict=False))
+        lines.append(json.dumps({"line": row.line} | given | answer, ensure_ascii=False) + "\n")
+    paths.write_text(file, "".join(lines))

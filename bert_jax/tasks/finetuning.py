@@ -1,0 +1,159 @@
+"""What the fine-tuning tasks share: finding their files, and making a `Task` of examples."""
+
+import dataclasses
+import functools
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import flax.linen as nn
+import jax
+import numpy as np
+from etils import epath
+from ml_collections import ConfigDict
+
+from bert_jax import paths
+from bert_jax.data.batching import Batcher
+from bert_jax.data.packing import Example, fitted_lengths, join
+from bert_jax.errors import UserError
+from bert_jax.model.dropout import Seeds
+from bert_jax.model.encoder import Batch, Params
+from bert_jax.readers.labels import label_key
+from bert_jax.readers.tables import Row
+from bert_jax.training.task import Arrays, Evaluation, Metrics, Task
+from bert_jax.weights.source import Source
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    examples: Sequence[Example]
+    # One entry for each example, which the batch gets as `labels`. Zeros where there are none.
+    labels: np.ndarray
+    # From the model's output for each example, in order, to scores. It also writes predictions.
+    score: Callable[[np.ndarray], dict[str, float]]
+    # How many examples lost tokens to data.max_length.
+    truncated: int = 0
+
+
+def wanted_splits(config: ConfigDict) -> tuple[str, ...]:
+    return {"train": ("train", "dev"), "eval": ("dev",), "predict": ("test",)}[config.mode]
+
+
+def names_files(config: ConfigDict) -> bool:
+    return any(config.data[key] for key in ("dir", "train", "dev", "test"))
+
+
+def split_files(
+    config: ConfigDict, split: str, patterns: Sequence[str], required: bool = True
+) -> list[epath.Path]:
+    """The files of `data.SPLIT`, or else those of the first pattern that matches in `data.dir`."""
+    if config.data.get(split):
+        return paths.find_files(config.data[split])
+    folder = paths.absolute(config.data.dir)
+    if config.data.dir:
+        if not folder.is_dir():
+            raise UserError(f"data.dir: {folder} is not a folder. Check the path.")
+        for pattern in patterns:
+            if found := sorted(file for file in folder.glob(pattern) if not file.is_dir()):
+                return found
+    if not required:
+        return []
+    lacking = f"{folder} has no {' or '.join(patterns)}" if config.data.dir else "No file is named"
+    raise UserError(f"{lacking} for the {split} split. Set data.{split} or data.dir.")
+
+
+def labels_in_use(config: ConfigDict, source: Source, own: Sequence[str]) -> tuple[str, ...]:
+    """The source's labels, in its order, if its head fits the task's own. Otherwise those."""
+    ours, theirs = set(map(label_key, own)), set(map(label_key, source.labels))
+    return (
+        source.labels
+        if ours == theirs or (config.mode != "train" and ours <= theirs)
+        else tuple(own)
+    )
+
+
+def check_length(config: ConfigDict, source: Source) -> None:
+    if config.data.max_length > source.config.max_positions:
+        raise UserError(
+            f"data.max_length is {config.data.max_length}, and {source.name} has only "
+            f"{source.config.max_positions} positions. Lower it."
+        )
+
+
+def tokenize_rows(
+    config: ConfigDict, source: Source, rows: Sequence[Row], texts: int
+) -> tuple[list[Example], np.ndarray]:
+    """Examples of each row's first one or two fields, and which of them had to be cut."""
+    if texts == 2 and source.config.type_count == 1:
+        raise UserError(f"{source.name} has one token type, and sentence pairs need two.")
+    examples, cut = [], np.zeros(len(rows), bool)
+    most = config.data.max_length - texts - 1
+    for start in range(0, len(rows), 4096):
+        chunk = rows[start : start + 4096]
+        sides = [source.tokenizer.piece_ids([r.fields[i] for r in chunk]) for i in range(texts)]
+        for i, (row, a, b) in enumerate(zip(chunk, sides[0], sides[-1], strict=True), start):
+            if not (a and b):
+                raise row.error("a text is empty. Correct or remove the line.")
+            b = b if texts == 2 else []
+            keep_a, keep_b = fitted_lengths(len(a), len(b), most)
+            examples.append(join(source.tokenizer, a[:keep_a], b[:keep_b] or None))
+            cut[i] = len(a) + len(b) > most
+    return examples, cut
+
+
+def make_task(
+    config: ConfigDict,
+    model: nn.Module,
+    loss: Callable[[jax.Array, Batch], tuple[tuple[jax.Array, jax.Array], jax.Array]],
+    splits: Mapping[str, Split],
+    best_by: str,
+    slots: int = 64,
+    group: int = 1,
+) -> Task:
+    """`loss` takes the model's logits to the loss's (total, count) and each slot's output.
+
+    Every split but "train" is evaluated. `slots` and `group` are those of `Batcher`.
+    """
+    train = config.train
+    slots = slots if config.data.pack else 1
+    batchers = {
+        name: Batcher(split.examples, split.labels, train.batch_size, slots, config.seed, group)
+        for name, split in splits.items()
+    }
+    for name, split in splits.items():
+        _log.info(f"{name}: {len(batchers[name]):,} examples, {split.truncated:,} truncated.")
+
+    def apply(params: Params, batch: Batch, seeds: Seeds) -> tuple[Metrics, dict[str, jax.Array]]:
+        logits = model.apply({"params": params}, batch, seeds)
+        assert isinstance(logits, jax.Array)
+        total_and_count, output = loss(logits, batch)
+        return {"loss": total_and_count}, {"output": output}
+
+    def score(name: str, means: dict[str, float], outputs: Arrays) -> dict[str, float]:
+        counts = {"examples": len(batchers[name]), "truncated": splits[name].truncated}
+        known = {} if config.mode == "predict" else means
+        return counts | splits[name].score(outputs["output"]) | known
+
+    first = batchers.get("train") or next(iter(batchers.values()))
+    epoch = len(first) / train.batch_size
+    return Task(
+        model=model,
+        sample=first.sample(),
+        apply=apply,
+        losses={"loss": 1},
+        steps=train.steps or math.ceil(train.epochs * epoch),
+        batches=first.training,
+        evaluations={
+            name: Evaluation(
+                functools.partial(batcher.evaluation, train.accumulation),
+                functools.partial(score, name),
+            )
+            for name, batcher in batchers.items()
+            if name != "train"
+        },
+        fingerprint=first.fingerprint(),
+        epoch_steps=math.ceil(epoch),
+        best_by=best_by if "dev" in splits else "",
+    )

@@ -1,0 +1,160 @@
+"""The nine tasks of GLUE (section 4.1), from their official files or from TFDS."""
+
+import dataclasses
+import logging
+
+import numpy as np
+from etils import epath
+from ml_collections import ConfigDict
+
+from bert_jax import paths
+from bert_jax.errors import UserError
+from bert_jax.model.heads import Classifier
+from bert_jax.readers import tfds
+from bert_jax.readers.labels import class_ids, label_key, numbers
+from bert_jax.readers.tables import Row, open_table
+from bert_jax.scoring.classification import class_scores, regression_scores
+from bert_jax.tasks import finetuning, losses
+from bert_jax.training.task import Task
+from bert_jax.weights.source import Source
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class GlueTask:
+    folder: str
+    texts: tuple[str, ...]
+    label: str
+    # From the label in the files to its name, which is TFDS's. Empty for a regression.
+    classes: dict[str, str]
+    # The first one picks the best checkpoint.
+    metrics: tuple[str, ...] = ("accuracy",)
+
+
+def _binary(no: str, yes: str) -> dict[str, str]:
+    return {"0": no, "1": yes}
+
+
+_PAIR = ("sentence1", "sentence2")
+_ENTAILMENT = {name: name for name in ("entailment", "not_entailment")}
+_INFERENCE = {name: name for name in ("entailment", "neutral", "contradiction")}
+# fmt: off
+TASKS = {
+    "cola": GlueTask("CoLA", ("sentence",), "label", _binary("unacceptable", "acceptable"),
+                     ("matthews", "accuracy")),
+    "sst2": GlueTask("SST-2", ("sentence",), "label", _binary("negative", "positive")),
+    "mrpc": GlueTask("MRPC", ("#1 String", "#2 String"), "Quality",
+                     _binary("not_equivalent", "equivalent"), ("accuracy", "f1")),
+    "stsb": GlueTask("STS-B", _PAIR, "score", {}, ("spearman", "pearson")),
+    "qqp": GlueTask("QQP", ("question1", "question2"), "is_duplicate",
+                    _binary("not_duplicate", "duplicate"), ("accuracy", "f1")),
+    "mnli": GlueTask("MNLI", _PAIR, "gold_label", _INFERENCE),
+    "qnli": GlueTask("QNLI", ("question", "sentence"), "label", _ENTAILMENT),
+    "rte": GlueTask("RTE", _PAIR, "label", _ENTAILMENT),
+    "wnli": GlueTask("WNLI", _PAIR, "label", _binary("not_entailment", "entailment")),
+}
+# fmt: on
+_TFDS_TEXTS = {"mrpc": _PAIR, "mnli": ("premise", "hypothesis")}
+_MNLI_SUBMISSIONS = {"test": "MNLI-m", "test_mismatched": "MNLI-mm", "diagnostic": "AX"}
+
+
+def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
+    name = config.data.name
+    if name not in TASKS:
+        raise UserError(
+            f"The GLUE task is {name!r}. Use glue:TASK with one of: {', '.join(TASKS)}."
+        )
+    glue = TASKS[name]
+    own = list(glue.classes.values()) or ["score"]
+    labels = finetuning.labels_in_use(config, source, own)
+    # The model's outputs for the task's classes. A fine-tuned source may have another order.
+    outputs = [list(map(label_key, labels)).index(label) for label in own]
+
+    def make_split(split: str, rows: list[Row]) -> finetuning.Split:
+        examples, cut = finetuning.tokenize_rows(config, source, rows, len(glue.texts))
+        if config.mode == "predict":
+            gold = np.zeros(len(rows), np.int32)
+        elif glue.classes:
+            spellings = {s: i for i, pair in enumerate(glue.classes.items()) for s in pair}
+            gold = class_ids(rows, spellings)
+        else:
+            gold = numbers(rows)
+
+        def score(output: np.ndarray) -> dict[str, float]:
+            predicted = output[:, outputs].argmax(1) if glue.classes else output
+            if config.mode == "predict":
+                stem = _MNLI_SUBMISSIONS[split] if name == "mnli" else glue.folder
+                _write_submission(folder / f"{stem}.tsv", glue, predicted)
+                return {}
+            scores = (class_scores if glue.classes else regression_scores)(gold, predicted)
+            return {metric: scores[metric] for metric in glue.metrics}
+
+        targets = np.array(outputs, np.int32)[gold] if glue.classes else gold.astype(np.float32)
+        return finetuning.Split(examples, targets, score, int(cut.sum()))
+
+    splits = {split: make_split(split, rows) for split, rows in read_splits(config).items()}
+    loss = losses.classes if glue.classes else losses.number
+    model = Classifier(source.config, len(labels))
+    task = finetuning.make_task(config, model, loss, splits, glue.metrics[0])
+    return dataclasses.replace(task, labels=labels)
+
+
+def read_splits(config: ConfigDict) -> dict[str, list[Row]]:
+    """The rows that the mode needs: texts, then the label unless it is predicting."""
+    name, glue = config.data.name, TASKS[config.data.name]
+    # From each split's name in the results to that of its official file.
+    stems = {split: split for split in finetuning.wanted_splits(config)}
+    if name == "mnli":
+        last = list(stems)[-1]
+        stems |= {last: f"{last}_matched", f"{last}_mismatched": f"{last}_mismatched"}
+        stems |= {"diagnostic": "diagnostic"} if config.mode == "predict" else {}
+    labelled = config.mode != "predict"
+
+    if not finetuning.names_files(config):
+        columns = (*_TFDS_TEXTS.get(name, glue.texts), *["label"] * labelled)
+        return {
+            split: tfds.read_rows("glue/ax", "test", columns)
+            if split == "diagnostic"
+            else tfds.read_rows(f"glue/{name}", stem.replace("dev", "validation"), columns)
+            for split, stem in stems.items()
+        }
+
+    splits = {}
+    for split, stem in stems.items():
+        patterns = [f"{stem}.tsv", f"{glue.folder}/{stem}.tsv"]
+        required = split in ("train", "test") or (split == "dev" and config.mode == "eval")
+        files = finetuning.split_files(config, split, patterns, required)
+        if not files and split == "diagnostic" and config.data.dir:
+            here = paths.absolute(config.data.dir)
+            places = [base / "diagnostic" / "diagnostic.tsv" for base in (here, here.parent)]
+            files = [file for file in places if file.exists()][:1]
+        if files:
+            splits[split] = [row for file in files for row in _read_file(file, name, labelled)]
+        else:
+            _log.warning("There is no %s.tsv, so the %s split is left out.", stem, split)
+    return splits
+
+
+def _read_file(file: epath.Path, name: str, labelled: bool) -> list[Row]:
+    columns = (*TASKS[name].texts, *[TASKS[name].label] * labelled)
+    table = open_table(file, lambda table: table.has(*columns))
+    if table.has(*columns):
+        return table.read(columns)
+    if (
+        name == "cola" and table.has("4") and not table.has("5")
+    ):  # Its labelled files have no header.
+        return table.read(["4", "2"][: len(columns)])
+    raise table.lacks(
+        ", ".join(map(repr, columns)), f"Check that it is a {'labelled ' * labelled}file of {name}."
+    )
+
+
+def _write_submission(file: epath.Path, glue: GlueTask, predicted: np.ndarray) -> None:
+    """The leaderboard's format, in which a score outside 0 to 5 is refused."""
+    spelled = list(glue.classes)
+    values = [spelled[p] if spelled else f"{np.clip(p, 0, 5):.3f}" for p in predicted]
+    paths.write_text(
+        file, "index\tprediction\n" + "".join(f"{i}\t{v}\n" for i, v in enumerate(values))
+    )
+    _log.info("Wrote %s", file)

@@ -1,0 +1,158 @@
+"""SQuAD 1.1 and 2.0 (sections 4.2 and 4.3)."""
+
+import functools
+import itertools
+import logging
+import re
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from etils import epath
+from ml_collections import ConfigDict
+
+from bert_jax import paths
+from bert_jax.data import spans
+from bert_jax.errors import UserError
+from bert_jax.model.encoder import Batch
+from bert_jax.model.heads import TokenClassifier, by_example
+from bert_jax.readers.squad import Question, read_questions, read_tfds_questions
+from bert_jax.scoring.squad import best_threshold, squad_scores
+from bert_jax.tasks import finetuning, losses
+from bert_jax.training.task import Task, weighted
+from bert_jax.weights.source import Source
+
+_log = logging.getLogger(__name__)
+
+
+def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
+    data = config.data
+    if data.name not in ("v1.1", "v2.0"):
+        raise UserError(f"The SQuAD version is {data.name!r}. Use squad:v1.1 or squad:v2.0.")
+    if data.max_length < data.max_question_length + 4:
+        raise UserError(
+            "data.max_length leaves no room for the context. Lower data.max_question_length."
+        )
+    splits = {}
+    for split in finetuning.wanted_splits(config):
+        if questions := _read(config, split):
+            splits[split] = _make_split(config, source, folder, split, questions)
+    model = TokenClassifier(source.config, 2, head="span")
+    return finetuning.make_task(config, model, _loss, splits, "f1", slots=8)
+
+
+def _loss(logits: jax.Array, batch: Batch) -> losses.Loss:
+    """The mean of the start's and the end's cross-entropy, each over its own example's tokens."""
+    logits, inside = by_example(logits, batch)
+    logits = jnp.where(inside[..., None], logits, -1e9)
+    both = optax.softmax_cross_entropy_with_integer_labels(logits, batch["labels"], axis=2)
+    return weighted(both.mean(-1), batch["example_weights"]), logits
+
+
+def _read(config: ConfigDict, split: str) -> list[Question]:
+    if not finetuning.names_files(config):  # The test set is not public.
+        return read_tfds_questions(config.data.name, "train" if split == "train" else "validation")
+    stems = ("test", "dev") if split == "test" else (split,)
+    patterns = [p for stem in stems for p in (f"{stem}-{config.data.name}*.json", f"{stem}.json")]
+    files = finetuning.split_files(config, split, patterns, split != "dev" or config.mode == "eval")
+    return read_questions(files) if files else []
+
+
+def _make_split(
+    config: ConfigDict, source: Source, folder: epath.Path, split: str, questions: list[Question]
+) -> finetuning.Split:
+    data, tokenizer = config.data, source.tokenizer
+    tokenize = functools.cache(functools.partial(spans.tokenize_context, tokenizer))
+    asked = tokenizer.piece_ids([question.text for question in questions])
+    windows, labels, lost = [], [], 0
+    for question, ids in zip(questions, asked, strict=True):
+        context = tokenize(question.context)
+        if not len(context.ids):
+            raise question.error("the context has no printable text. Correct or remove it.")
+        ids = ids[: data.max_question_length]
+        windows.append(spans.make_windows(tokenizer, ids, context, data.max_length, data.stride))
+        answer = _answer(question, data.name, split) if split != "test" else None
+        places = [
+            spans.answer_places(w, context, *answer) if answer else (0, 0) for w in windows[-1]
+        ]
+        lost += bool(answer) and max(places) == (0, 0)
+        labels += places
+    _log.info(f"{split}: {len(questions):,} questions in {len(labels):,} windows.")
+    if lost:
+        _log.warning("%s: %d answers lie whole in no window. Raise data.max_length.", split, lost)
+
+    def score(logits: np.ndarray) -> dict[str, float]:
+        own = np.split(logits, np.cumsum([len(its_windows) for its_windows in windows[:-1]]))
+        best = [
+            spans.best_spans(tokenize(q.context), w, x, data.n_best, data.max_answer_length)
+            for q, w, x in zip(questions, windows, own, strict=True)
+        ]
+        # No answer is [CLS], in the window that is least sure of it.
+        nulls = [spans.Span("", 0, 0, *x[x[:, 0].sum(-1).argmin(), 0].tolist()) for x in own]
+        return _decide(config, source, folder, questions, best, nulls)
+
+    examples = [window.example for window in itertools.chain.from_iterable(windows)]
+    truncated = sum(len(ids) > data.max_question_length for ids in asked)
+    return finetuning.Split(examples, np.array(labels, np.int32), score, truncated)
+
+
+def _answer(question: Question, version: str, split: str) -> tuple[int, int] | None:
+    """The characters of the first answer."""
+    if question.answers is None:
+        raise question.error("has no answers. For such a file use mode=predict and data.test.")
+    if not question.answers:
+        if version == "v1.1":
+            raise question.error("has no answer, which version 1.1 does not allow. Use squad:v2.0.")
+        return None
+    start, text = question.answers[0]
+    if not question.context.startswith(text, start):
+        # Annotation tools often count a line end or an accent differently.
+        found = [match.start() for match in re.finditer(re.escape(text), question.context)]
+        if not found and split == "train":
+            raise question.error(f"its context lacks the answer {text!r}. Correct or remove it.")
+        start = min(found, key=lambda at: abs(at - start), default=start)
+    return start, start + len(text)
+
+
+def _decide(
+    config: ConfigDict,
+    source: Source,
+    folder: epath.Path,
+    questions: Sequence[Question],
+    best: list[list[spans.Span]],
+    nulls: Sequence[spans.Span],
+) -> dict[str, float]:
+    """Picks the answers, writes the original's files, and scores."""
+    ids, answers = [q.id for q in questions], [candidates[0].text for candidates in best]
+    scores: dict[str, float] = {"examples": len(questions)}
+    if config.data.name == "v2.0":
+        odds = [null.logit - found[0].logit for null, found in zip(nulls, best, strict=True)]
+        threshold = config.data.null_threshold
+        if threshold is None and config.mode != "train":
+            threshold = source.notes.get("null_threshold")
+        if threshold is None:
+            threshold = (
+                0.0 if config.mode == "predict" else best_threshold(questions, answers, odds)
+            )
+        answers = ["" if o > threshold else text for o, text in zip(odds, answers, strict=True)]
+        best = [
+            sorted([*found, n], key=lambda s: -s.logit)
+            for found, n in zip(best, nulls, strict=True)
+        ]
+        scores["null_threshold"] = threshold
+        paths.write_json(folder / "null_odds.json", dict(zip(ids, odds, strict=True)))
+
+    predictions = dict(zip(ids, answers, strict=True))
+    paths.write_json(folder / "predictions.json", predictions)
+    paths.write_json(
+        folder / "nbest_predictions.json", dict(zip(ids, map(_listed, best), strict=True))
+    )
+    return scores if config.mode == "predict" else squad_scores(questions, predictions) | scores
+
+
+def _listed(candidates: Sequence[spans.Span]) -> list[dict[str, object]]:
+    odds = np.exp([span.logit - candidates[0].logit for span in candidates])
+    shares = (odds / odds.sum()).tolist()
+    return [vars(span) | {"probability": p} for span, p in zip(candidates, shares, strict=True)]

@@ -1,0 +1,1 @@
+"""The loop that every task shares, with its optimizer, sharding, checkpoints and logs."""

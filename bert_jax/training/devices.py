@@ -1,0 +1,77 @@
+"""The mesh, what is sharded over it, and the settings that follow from the hardware."""
+
+import ctypes
+import os
+import pathlib
+import platform
+from typing import Any
+
+import jax
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from bert_jax.errors import UserError
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From malloc.h.
+
+
+def make_mesh(fsdp: int = 1) -> Mesh:
+    """All devices split the batch. Groups of `fsdp` of them (-1: all) also split the state."""
+    count = jax.device_count()
+    fsdp = count if fsdp == -1 else fsdp
+    if fsdp < 1 or count % fsdp:
+        raise UserError(
+            f"mesh.fsdp is {fsdp}, which does not divide the {count} device(s). "
+            "Use 1 for none, -1 for all, or a divisor."
+        )
+    return jax.make_mesh((count // fsdp, fsdp), ("data", "fsdp"), (AxisType.Auto,) * 2)
+
+
+def by_rows(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec(("data", "fsdp")))
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec())
+
+
+def state_shardings(mesh: Mesh, tree: Any) -> Any:
+    """Splits each matrix along its longest axis that divides. Vectors stay whole."""
+    ways = mesh.shape["fsdp"]
+
+    def sharding(leaf: Any) -> NamedSharding:
+        axes = [axis for axis, size in enumerate(leaf.shape) if size % ways == 0]
+        if ways == 1 or leaf.ndim < 2 or not axes:
+            return replicated(mesh)
+        longest = max(axes, key=lambda axis: leaf.shape[axis])
+        return NamedSharding(mesh, PartitionSpec(*[None] * longest, "fsdp"))
+
+    return jax.tree.map(sharding, tree)
+
+
+def compute_dtype(choice: str) -> str:
+    """Resolves "auto": bfloat16 on TPUs and on GPUs from Ampere on, else float32."""
+    if choice != "auto":
+        return choice
+    device = jax.devices()[0]
+    capability = str(getattr(device, "compute_capability", "0")).partition(".")[0]
+    modern_gpu = capability.isdigit() and int(capability) >= 8
+    return "bfloat16" if device.platform == "tpu" or modern_gpu else "float32"
+
+
+def set_up() -> None:
+    """Process-wide settings. Call it before the first use of a device."""
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        home = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or pathlib.Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(home / "bert_jax" / "xla"))
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+    # On a CPU, XLA allocates its scratch memory anew for every step, and glibc gives large blocks
+    # back to the kernel, so a third of a small step goes to page faults. glibc can keep them only
+    # for the main thread, which therefore runs the steps. Accelerators are not affected.
+    if "JAX_CPU_ENABLE_ASYNC_DISPATCH" not in os.environ:
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
+        if jax.default_backend() == "cpu" and platform.libc_ver()[0] == "glibc":
+            mallopt = ctypes.CDLL(None).mallopt
+            mallopt(_M_MMAP_MAX, 0)
+            mallopt(_M_TRIM_THRESHOLD, -1)

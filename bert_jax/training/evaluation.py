@@ -1,0 +1,56 @@
+"""Exact evaluation: every example counts once, whatever the mesh and the batch size."""
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import tqdm
+from jax.sharding import Mesh
+
+from bert_jax.errors import UserError
+from bert_jax.model.encoder import Batch, Params
+from bert_jax.training import devices
+from bert_jax.training.prefetch import on_devices
+from bert_jax.training.task import Evaluation, Results, Task
+
+
+def make_evaluator(task: Task, mesh: Mesh) -> Callable[[Params], Results]:
+    """A function that runs all of the task's evaluations, and compiles once."""
+
+    def eval_step(params: Params, batch: Batch) -> Any:
+        params = jax.lax.with_sharding_constraint(params, devices.replicated(mesh))
+        metrics, outputs = task.apply(params, batch, None)
+        return metrics, outputs, batch.get("example_ids"), batch["example_weights"] > 0
+
+    step = jax.jit(eval_step, out_shardings=devices.replicated(mesh))
+
+    def evaluate(params: Params, split: str, evaluation: Evaluation) -> dict[str, float]:
+        sums: dict[str, Any] = collections.defaultdict(lambda: np.zeros(2, np.float64))
+        kept, ids = collections.defaultdict(list), []
+
+        def collect(result: Any) -> None:
+            metrics, outputs, example_ids, filled = jax.device_get(result)
+            for name, pair in metrics.items():
+                sums[name] += pair
+            for name, output in outputs.items():
+                kept[name].append(output[filled])
+            if outputs:
+                ids.append(example_ids[filled])
+
+        with on_devices(evaluation.batches(), mesh) as batches:
+            late = None  # Fetched a batch late, so that the device does not wait for the host.
+            for batch in tqdm.tqdm(batches, split, leave=False, unit=" batches", disable=None):
+                previous, late = late, step(params, batch)
+                if previous is not None:
+                    collect(previous)
+            collect(late)
+
+        means = {name: float(total / count) for name, (total, count) in sums.items() if count}
+        if not np.isfinite(list(means.values())).all():
+            raise UserError(f"The loss on {split} is not finite, so the weights are damaged.")
+        order = np.argsort(np.concatenate(ids)) if ids else None
+        return evaluation.score(means, {k: np.concatenate(v)[order] for k, v in kept.items()})
+
+    return lambda params: {k: evaluate(params, k, v) for k, v in task.evaluations.items()}

@@ -1,0 +1,124 @@
+"""The training loop of every task."""
+
+import contextlib
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from etils import epath
+from jax.sharding import Mesh
+from ml_collections import ConfigDict
+
+from bert_jax.errors import Stopped, UserError
+from bert_jax.model.encoder import Params
+from bert_jax.training.checkpoints import Saver
+from bert_jax.training.prefetch import on_devices
+from bert_jax.training.progress import Progress
+from bert_jax.training.step import State, make_train_step
+from bert_jax.training.task import Results, Task
+from bert_jax.training.workdir import CHECKPOINTS
+
+_MOST_DEFAULT_EVALUATIONS = 20
+
+
+def train(
+    task: Task,
+    state: State,
+    config: ConfigDict,
+    mesh: Mesh,
+    folder: epath.Path,
+    evaluate: Callable[[Params], Results],
+) -> Results:
+    """Runs from the state's step to the task's last, and gives the last evaluation."""
+    start = int(state.step)
+    if start == task.steps:
+        return evaluate(state.params)
+    train_step = make_train_step(task, config, mesh, state)
+    best_by = task.best_by if config.checkpoint.keep_best else ""
+    eval_every = config.eval.every
+    if not eval_every and task.epoch_steps:  # Each epoch, or every few if there are many.
+        epochs = math.ceil(task.steps / task.epoch_steps / _MOST_DEFAULT_EVALUATIONS)
+        eval_every = epochs * task.epoch_steps
+    results: Results = {}
+
+    def due(step: int, *intervals: int) -> bool:
+        return step == task.steps or any(every and step % every == 0 for every in intervals)
+
+    with (
+        _stop_signals() as signals,
+        contextlib.closing(Saver(folder / CHECKPOINTS, config.checkpoint, best_by)) as saver,
+        contextlib.closing(Progress(folder, task, start, config.log.every)) as progress,
+        on_devices(task.batches(start), mesh, config.train.accumulation) as batches,
+    ):
+        late = None  # Values are fetched a step late, so that the device never waits for them.
+        for step in range(start + 1, task.steps + 1):
+            state, values = train_step(state, next(batches))
+            if late is not None:
+                progress.advance(step - 1, _fetch(step - 1, late), {})
+            late = values
+
+            stop = bool(signals) and step < task.steps
+            save = stop or due(step, config.checkpoint.every, config.checkpoint.keep_every)
+            test = not stop and due(step, eval_every)
+            if not (save or test):
+                continue
+            fetched, late, results = _fetch(step, values), None, {}
+            if not _all_finite(state.params):
+                raise _diverged(step, "a weight is not finite")
+            if test:
+                began = time.perf_counter()
+                results = evaluate(state.params)
+                progress.leave_out(time.perf_counter() - began)
+            # Logging comes first: a resumed run does not come back to a step that was saved.
+            progress.advance(step, fetched, results)
+            if save or saver.is_best(results):
+                saver.save(step, state, results)
+            if stop:
+                raise Stopped(f"Saved step {step} and stopped. Run again to resume.", signals[0])
+    return results
+
+
+def _fetch(step: int, values: dict[str, jax.Array]) -> dict[str, float]:
+    fetched = {name: value.item() for name, value in jax.device_get(values).items()}
+    for name in ("loss", "gradient_norm"):
+        if not math.isfinite(fetched[name]):
+            raise _diverged(step, f"the {name} is not finite ({fetched[name]})")
+    return fetched
+
+
+@jax.jit
+def _all_finite(params: Params) -> jax.Array:
+    return jnp.all(jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(params)]))
+
+
+def _diverged(step: int, cause: str) -> UserError:
+    return UserError(
+        f"Training diverged at step {step}: {cause}. This step was not saved, and the earlier "
+        "checkpoints are kept. Lower optimizer.learning_rate or raise optimizer.warmup in a new "
+        "workdir; --config.init=WORKDIR@STEP starts it from one of those checkpoints."
+    )
+
+
+@contextlib.contextmanager
+def _stop_signals() -> Iterator[list[int]]:
+    """Notes a first SIGTERM or Ctrl-C, for the loop to act on. A second Ctrl-C acts at once."""
+    received: list[int] = []
+    before: dict[int, Any] = {}
+
+    def note(number: int, _: Any) -> None:
+        if number == signal.SIGINT and received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    if threading.current_thread() is threading.main_thread():
+        before = {number: signal.signal(number, note) for number in (signal.SIGTERM, signal.SIGINT)}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,60 @@
+"""What the loop needs to know about a task."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bert_jax.model.dropout import Seeds
+from bert_jax.model.encoder import Batch, Params
+
+# (total, count) by name. Totals and counts add up over rows, devices and batches, so a mean is
+# exact however the examples were split. A count may depend on the batch, not on the parameters.
+Metrics = dict[str, tuple[jax.Array, jax.Array]]
+Arrays = dict[str, np.ndarray]
+# Scores by name, for each split.
+Results = dict[str, dict[str, float]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    batches: Callable[[], Iterator[Arrays]]
+    # From the metrics' means and the model's outputs, one for each example in order, to scores.
+    score: Callable[[dict[str, float], Arrays], dict[str, float]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    model: nn.Module
+    # Any batch, to initialise the model with.
+    sample: Arrays
+    # Gives the metrics, and outputs of shape [rows, slots, ...] for `Evaluation.score`.
+    apply: Callable[[Params, Batch, Seeds], tuple[Metrics, dict[str, jax.Array]]]
+    # The loss is the sum of these metrics' means, each times its coefficient.
+    losses: Mapping[str, float]
+    steps: int
+    # The training batches from a step on.
+    batches: Callable[[int], Iterator[Arrays]]
+    evaluations: Mapping[str, Evaluation]
+    # Identifies the training data, so that a run does not resume on other data.
+    fingerprint: str
+    # The names of a classifier's outputs.
+    labels: tuple[str, ...] = ()
+    # Numbers that the head is of no use without, to keep with it.
+    notes: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    # The steps of an epoch, after which to evaluate unless `eval.every` is set.
+    epoch_steps: int = 0
+    # The dev score whose highest value marks the best checkpoint.
+    best_by: str = ""
+    # The cost of the steps up to one, in any unit, to estimate the time left by.
+    work: Callable[[int], float] = float
+    # Adjusts freshly drawn parameters.
+    initialise: Callable[[Params], Params] = lambda params: params
+
+
+def weighted(values: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The (total, count) of a metric."""
+    return jnp.sum(values * weights), jnp.sum(weights)

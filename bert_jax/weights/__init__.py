@@ -1,0 +1,1 @@
+"""Weights from elsewhere: workdirs, Hugging Face folders and Hub ids."""

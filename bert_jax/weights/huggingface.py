@@ -1,0 +1,123 @@
+"""Reads Hugging Face folders and Hub models. Only safetensors: nothing is unpickled."""
+
+import logging
+from typing import Any
+
+import safetensors.numpy
+from etils import epath
+from flax import traverse_util
+
+from bert_jax import paths
+from bert_jax.errors import UserError
+from bert_jax.model.config import EncoderConfig
+from bert_jax.model.encoder import Params
+from bert_jax.text.wordpiece import SETTINGS_FILE, VOCAB_FILE, WordPiece
+from bert_jax.weights.names import MODEL_TYPES, Names
+from bert_jax.weights.source import Source
+
+WEIGHTS_FILE = "model.safetensors"
+
+_GELUS = {"gelu": "erf", "gelu_new": "tanh", "gelu_pytorch_tanh": "tanh", "gelu_fast": "tanh"}
+# Settings that change what the model computes, with the values that we implement.
+_SUPPORTED: dict[str, tuple[Any, ...]] = {
+    "model_type": MODEL_TYPES,
+    "hidden_act": tuple(_GELUS),
+    "position_embedding_type": ("absolute",),
+    "is_decoder": (False,),
+    "tie_word_embeddings": (True,),
+}
+_DISTILBERT_KEYS = {
+    "n_layers": "num_hidden_layers",
+    "dim": "hidden_size",
+    "n_heads": "num_attention_heads",
+    "hidden_dim": "intermediate_size",
+    "activation": "hidden_act",
+}
+# What a model's `classifier` is, by the end of its class name.
+_HEADS = {"ForTokenClassification": "tagger", "ForMultipleChoice": "chooser"}
+
+
+def download(model_id: str, weights: bool = True) -> epath.Path:
+    """The folder of a Hub model in the local cache."""
+    import huggingface_hub
+
+    wanted = ["config.json", VOCAB_FILE, SETTINGS_FILE, "tokenizer.json"]
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    try:
+        folder = huggingface_hub.snapshot_download(
+            model_id, allow_patterns=[*wanted, WEIGHTS_FILE] if weights else wanted
+        )
+    except Exception as error:  # The client raises its own errors and those of its HTTP library.
+        raise UserError(
+            f"{model_id} is not a folder here, and the Hugging Face Hub did not give it "
+            f"({type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}). "
+            "Check the spelling and the network."
+        ) from None
+    return epath.Path(folder)
+
+
+def read_source(name: str, folder: epath.Path, tokenizer: WordPiece) -> Source:
+    theirs = paths.read_json(folder / "config.json")
+    config = _encoder_config(theirs, folder / "config.json")
+    file = folder / WEIGHTS_FILE
+    if not file.exists():
+        raise UserError(
+            f"{name} has no {WEIGHTS_FILE}. Pickled weights (pytorch_model.bin) are not read: "
+            "load the model in transformers and write it again with save_pretrained."
+        )
+    kind = (theirs.get("architectures") or [""])[0]
+    head = next((head for end, head in _HEADS.items() if kind.endswith(end)), "classifier")
+    names = Names(theirs.get("model_type", "bert"), head)
+    labels = _labels(theirs) if kind.endswith("Classification") else ()
+    return Source(
+        name, config, tokenizer, lambda: _read_params(file, names), labels, spell=names.their_name
+    )
+
+
+def _labels(theirs: dict[str, Any]) -> tuple[str, ...]:
+    count = theirs.get("num_labels", theirs.get("_num_labels", 2))
+    named = theirs.get("id2label") or {i: i for i in range(count)}
+    return tuple(str(named[i]).removeprefix("LABEL_") for i in sorted(named, key=int))
+
+
+def _encoder_config(theirs: dict[str, Any], file: epath.Path) -> EncoderConfig:
+    distilled = theirs.get("model_type") == "distilbert"
+    if distilled:
+        theirs = {_DISTILBERT_KEYS.get(key, key): value for key, value in theirs.items()}
+    for key, values in _SUPPORTED.items():
+        if theirs.get(key, values[0]) not in values:
+            raise UserError(
+                f"{file}: {key} is {theirs[key]!r}, and bert_jax has only "
+                f"{', '.join(map(str, values))}. Name a BERT or DistilBERT model."
+            )
+    try:
+        return EncoderConfig(
+            layers=theirs["num_hidden_layers"],
+            width=theirs["hidden_size"],
+            heads=theirs["num_attention_heads"],
+            mlp_width=theirs["intermediate_size"],
+            vocab_size=theirs["vocab_size"],
+            max_positions=theirs.get("max_position_embeddings", 512),
+            type_count=0 if distilled else theirs.get("type_vocab_size", 2),
+            pooler="relu" if distilled else "tanh",
+            gelu=_GELUS[theirs.get("hidden_act", "gelu")],
+            norm_epsilon=theirs.get("layer_norm_eps", 1e-12),
+        )
+    except (KeyError, ValueError, TypeError) as error:
+        raise UserError(f"{file} does not describe a BERT: {error!r}. Correct it.") from None
+
+
+def _read_params(file: epath.Path, names: Names) -> Params:
+    try:
+        tensors = (
+            safetensors.numpy.load_file(file)
+            if not paths.is_remote(file)
+            else (safetensors.numpy.load(file.read_bytes()))
+        )
+    except safetensors.SafetensorError as error:
+        raise UserError(f"{file} is damaged ({error}). Copy or download it again.") from None
+    params = {}
+    for name, tensor in tensors.items():
+        if path := names.our_path(name):
+            params[path] = tensor.T if path.endswith("kernel") else tensor  # torch has [out, in].
+    return traverse_util.unflatten_dict(params, sep="/")

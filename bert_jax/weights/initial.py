@@ -1,0 +1,107 @@
+"""The model that a run starts from: what `init` names, or random weights."""
+
+import dataclasses
+import logging
+
+from ml_collections import ConfigDict
+
+from bert_jax import paths
+from bert_jax.config import default_config
+from bert_jax.errors import UserError
+from bert_jax.model.config import preset
+from bert_jax.model.encoder import Params
+from bert_jax.text.wordpiece import VOCAB_FILE
+from bert_jax.training import devices
+from bert_jax.weights.lookup import open_source, open_tokenizer
+from bert_jax.weights.source import Source, take_params
+
+_SHAPE_KEYS = ("layers", "width", "heads", "mlp_width", "max_positions", "positions", "gelu")
+_LABELLED_HEADS = ("classifier", "tagger")
+
+_log = logging.getLogger(__name__)
+
+
+def initial_source(config: ConfigDict) -> Source:
+    shape = {key: config.model[key] for key in _SHAPE_KEYS if config.model[key] is not None}
+    if config.init:
+        source = open_source(config.init, config.lowercase)
+        if config.vocab and open_tokenizer(config.vocab).vocab != source.tokenizer.vocab:
+            raise UserError(f"vocab differs from the vocabulary of {config.init}. Remove vocab.")
+        defaults = default_config(config.task).model
+        for key, value in shape.items():
+            if value not in (defaults[key], getattr(source.config, key)):
+                _log.warning("model.%s=%s is not used: init brings the model's shape.", key, value)
+        return source
+    if config.mode != "train":
+        raise UserError(f"mode={config.mode} needs weights. Set init, or name a trained --workdir.")
+
+    beside_data = paths.absolute(config.data.dir or ".") / VOCAB_FILE
+    if not config.vocab and not (config.data.dir and beside_data.exists()):
+        raise UserError(
+            "The run has no model. Set init (--config.init=google-bert/bert-base-uncased), or for "
+            "random weights set vocab to a model or a vocab.txt."
+        )
+    tokenizer = open_tokenizer(config.vocab or beside_data, config.lowercase)
+    try:
+        encoder = preset(config.model.size, vocab_size=len(tokenizer), **shape)
+    except ValueError as error:
+        raise UserError(f"model: {error}. Change model.width or model.heads.") from None
+    return Source("random weights", encoder, tokenizer)
+
+
+def with_run_settings(source: Source, config: ConfigDict) -> Source:
+    """The source's shape, with this run's dropout, precision and choice of layers."""
+    model, stored = config.model, source.config
+    read_layers = stored.read_layers if config.task != "pretrain" else ()
+    if chosen := model.get("read_layers"):
+        if any(layer not in range(-stored.layers - 1, stored.layers + 1) for layer in chosen):
+            raise UserError(
+                f"model.read_layers is {chosen}. Give layers from 0 (the embeddings) to "
+                f"{stored.layers}, or count back from -1."
+            )
+        read_layers = tuple(int(layer) % (stored.layers + 1) for layer in chosen)
+        read_layers = () if read_layers == (stored.layers,) else read_layers
+    encoder = dataclasses.replace(
+        stored,
+        dropout=model.dropout,
+        attention_dropout=model.dropout
+        if model.attention_dropout is None
+        else model.attention_dropout,
+        dtype=devices.compute_dtype(config.train.dtype),
+        remat=config.train.remat,
+        frozen=config.train.get("freeze_encoder", False),
+        read_layers=read_layers,
+    )
+    if read_layers == stored.read_layers:
+        return dataclasses.replace(source, config=encoder)
+
+    def encoder_alone() -> Params:  # The source's heads were trained on other layers.
+        return {"encoder": source.read_params().get("encoder", {})}
+
+    return dataclasses.replace(source, config=encoder, read_params=encoder_alone)
+
+
+def given_params(
+    source: Source, expected: Params, labels: tuple[str, ...], mode: str
+) -> tuple[Params, list[str]]:
+    """The source's weights for a task, and the heads to draw. Only training may draw any."""
+    found = source.read_params()
+    for head in set(_LABELLED_HEADS) & set(found) & set(expected):
+        numbered = source.labels == tuple(map(str, range(len(labels))))  # So a source has no names.
+        if source.labels != labels and not numbered:
+            other = f"The {head} of {source.name} is for the labels {list(source.labels[:10])}"
+            if mode != "train":
+                raise UserError(
+                    f"{other}, not {list(labels[:10])}. Fine-tune it on this task first."
+                )
+            _log.info("%s, and is left out.", other)
+            del found[head]
+    given, absent = take_params(source, found, expected)
+    if absent and mode != "train":
+        raise UserError(
+            f"{source.name} has no weights for: {', '.join(absent)}. mode={mode} needs a model "
+            "that was trained on this task."
+        )
+    if absent:
+        _log.info("New and random, since %s has none: %s.", source.name, ", ".join(absent))
+    return given, absent

@@ -1,0 +1,65 @@
+"""A model to start from, and the strict check of its weights against what a task expects."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+import numpy as np
+from flax import traverse_util
+
+from bert_jax.errors import UserError
+from bert_jax.model.config import EncoderConfig
+from bert_jax.model.encoder import Params
+from bert_jax.text.wordpiece import WordPiece
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    name: str
+    config: EncoderConfig
+    tokenizer: WordPiece
+    # Reads all the weights it has, as NumPy arrays. Random weights have none.
+    read_params: Callable[[], Params] = dict
+    # The names of its classifier's or tagger's outputs: "0", "1" and so on if it has none.
+    labels: tuple[str, ...] = ()
+    # Numbers kept with its head, such as SQuAD's null threshold.
+    notes: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    # Spells a parameter's path as the source does, for messages.
+    spell: Callable[[str], str] = str
+
+    def __post_init__(self) -> None:
+        if len(self.tokenizer) > self.config.vocab_size:
+            raise UserError(
+                f"{self.name}: the vocabulary has {len(self.tokenizer):,} tokens, and the "
+                f"embedding table only {self.config.vocab_size:,} rows. Use the vocab.txt that "
+                "the model was trained with."
+            )
+
+
+def take_params(source: Source, found: Params, expected: Params) -> tuple[Params, list[str]]:
+    """The parts of `expected` that `found` has, and the names of the heads that it lacks.
+
+    A head is there whole or not at all. Any other missing or misshapen weight is an error.
+    """
+    absent = [name for name in expected if name not in found and name != "encoder"]
+    have = traverse_util.flatten_dict(found, sep="/")
+    wanted = traverse_util.flatten_dict(
+        {name: part for name, part in expected.items() if name not in absent}, sep="/"
+    )
+    for path, leaf in wanted.items():
+        if path not in have:
+            raise UserError(
+                f"{source.name} lacks the weight {source.spell(path)}. Copy or download the "
+                "model again, and check that its config belongs to its weights."
+            )
+        if have[path].shape != leaf.shape:
+            raise UserError(
+                f"{source.name}: the weight {source.spell(path)} has shape {have[path].shape}, "
+                f"and the model needs {leaf.shape}. Check that its config belongs to its weights."
+            )
+    if extra := [path for path in have if path.startswith("encoder/") and path not in wanted]:
+        raise UserError(
+            f"{source.name} has the weight {source.spell(extra[0])}, for which its config has no "
+            "place. Check that its config belongs to its weights."
+        )
+    taken = {path: np.asarray(have[path], np.float32) for path in wanted}
+    return traverse_util.unflatten_dict(taken, sep="/"), absent

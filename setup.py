@@ -1,0 +1,47 @@
+"""Packaging. The tools' settings are in pyproject.toml."""
+
+import pathlib
+
+from setuptools import find_packages, setup
+
+setup(
+    name="bert-jax",
+    version="0.1.0",
+    description="BERT in JAX: pre-training, fine-tuning and inference on TPU, GPU and CPU",
+    long_description=(pathlib.Path(__file__).parent / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.11",
+    # The configs sit at the top of a checkout, and inside the package once it is installed.
+    packages=[*find_packages(include=["bert_jax", "bert_jax.*"]), "bert_jax.configs"],
+    package_dir={"bert_jax": "bert_jax", "bert_jax.configs": "configs"},
+    package_data={"bert_jax": ["py.typed"]},
+    # Each lower bound is the oldest release that the tests have run on.
+    install_requires=[
+        "etils[epath]>=1.15,<2",
+        "filelock>=4.7,<5",
+        "flax>=0.12.8,<0.13",
+        "huggingface-hub>=1.0,<3",
+        "jax>=0.10.2,<0.13",
+        "ml-collections>=1.1,<2",
+        "numpy>=2.4,<3",
+        "optax>=0.2.9,<0.3",
+        "orbax-checkpoint>=0.12.13,<0.13",
+        "safetensors>=0.8,<1",
+        "scikit-learn>=1.9,<2",
+        "scipy>=1.17,<2",
+        "sentencepiece>=0.2.3,<0.3",
+        "sentencex>=1.0.32,<2",
+        "tensorboardX>=2.6.5,<3",
+        "tensorflow>=2.22,<3",
+        "tensorflow-datasets>=4.9.10,<5",
+        "tokenizers>=0.23,<1",  # 1.0 has no offsets.
+        "tqdm>=4.70,<5",
+    ],
+    extras_require={
+        "tpu": ["jax[tpu]"],
+        "cuda": ["jax[cuda12]"],
+        "dev": ["hypothesis", "import-linter", "mypy", "pytest", "ruff", "seqeval", "types-tqdm"],
+    },
+    entry_points={"console_scripts": ["bert-jax = bert_jax.cli:main"]},
+)
