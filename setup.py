@@ -22,6 +22,7 @@ setup(
         "filelock>=4.7,<5",
         "flax>=0.12.8,<0.13",
         "huggingface-hub>=1.0,<3",
+        "importlib-resources>=6",  # TFDS imports it and does not declare it.
         "jax>=0.10.2,<0.13",
         "ml-collections>=1.1,<2",
         "numpy>=2.4,<3",

@@ -57,7 +57,7 @@ class Table:
         if twice := [column for column in columns if self.names.count(plain(column)) > 1]:
             raise UserError(f"{self.path} has two columns named {twice[0]}. Rename one.")
         if not self.delimiter:
-            rows = [_pick(row, record, columns) for row, record in _json_records(self.path)]
+            rows = [self._pick(row, record, columns) for row, record in _json_records(self.path)]
         else:
             picks = [self.names.index(plain(column)) for column in columns]
             rows = []
@@ -71,6 +71,17 @@ class Table:
         if not rows:
             raise UserError(f"{self.path} has a header and no rows. Give a file with examples.")
         return rows
+
+    def _pick(self, row: Row, record: dict[str, object], columns: Sequence[str]) -> Row:
+        for column in map(plain, columns):
+            value = record.get(column)
+            if value is None or isinstance(value, dict | list):
+                raise row.error(f"has no text or number for {column}. Correct or remove the line.")
+            row.fields.append(value.strip() if isinstance(value, str) else json.dumps(value))
+            following = re.sub(r"\d+$", lambda index: str(int(index[0]) + 1), column)
+            if following in record and following not in self.names:
+                raise row.error(f"has {following}, and the first line has not. Make them alike.")
+        return row
 
     def _fits(self, row: Row) -> bool:
         width = len(self.names)
@@ -178,12 +189,3 @@ def _json_records(path: epath.Path) -> Iterator[tuple[Row, dict[str, object]]]:
         except (ValueError, AttributeError, RecursionError):
             raise row.error("is not a JSON object. Write one object on each line.") from None
         yield row, record
-
-
-def _pick(row: Row, record: dict[str, object], columns: Sequence[str]) -> Row:
-    for column in columns:
-        value = record.get(plain(column))
-        if value is None or isinstance(value, dict | list):
-            raise row.error(f"has no text or number for {column}. Correct or remove the line.")
-        row.fields.append(value.strip() if isinstance(value, str) else json.dumps(value))
-    return row

@@ -1,0 +1,27 @@
+# shellcheck shell=bash
+# Sourced by run.sh and test.sh. Installs the project in a virtual environment, unless that is
+# there and up to date, and puts it first on PATH.
+#   PYTHON           the interpreter to build on, 3.11 or newer (default: python3)
+#   BERT_JAX_VENV    where the environment goes (default: .venv in the checkout)
+#   BERT_JAX_EXTRAS  "tpu" or "cuda", for JAX's accelerator build
+
+checkout=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+venv=${BERT_JAX_VENV:-$checkout/.venv}
+extras=dev${BERT_JAX_EXTRAS:+,$BERT_JAX_EXTRAS}
+wanted="$extras $checkout $(cksum < "$checkout/setup.py")"
+
+if [[ "$(cat "$venv/installed" 2> /dev/null)" != "$wanted" ]]; then
+  python=${PYTHON:-python3}
+  if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
+    echo "error: bert_jax needs Python 3.11 or newer. Set PYTHON to such an interpreter." >&2
+    exit 1
+  fi
+  echo "Installing bert_jax in $venv" >&2
+  "$python" -m venv "$venv"
+  "$venv/bin/python" -m pip install --quiet --disable-pip-version-check uv
+  # Without byte code, imports take twice as long wherever PYTHONDONTWRITEBYTECODE is set.
+  (cd "$checkout" && "$venv/bin/uv" pip install --quiet --compile-bytecode \
+    --python "$venv/bin/python" --editable ".[$extras]")
+  echo "$wanted" > "$venv/installed"
+fi
+export PATH="$venv/bin:$PATH"

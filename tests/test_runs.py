@@ -1,0 +1,253 @@
+"""Whole runs: what they leave behind, how they resume, and how they refuse."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+from support import REFERENCE, assert_trees_close, configure, flags, logged, losses
+from tensorboardX.proto.event_pb2 import Event
+
+import bert_jax
+from bert_jax import paths
+from bert_jax.corpus.embedded import python_documents
+from bert_jax.corpus.prepare import Recipe, prepare
+from bert_jax.data.tfrecords import tensorflow
+from bert_jax.main import main
+from bert_jax.training import checkpoints, progress
+from bert_jax.weights.lookup import open_source
+
+
+def saved(workdir):
+    return checkpoints.saved_steps(paths.absolute(workdir / "checkpoints"))
+
+
+def weights(source):
+    return open_source(source).read_params()
+
+
+def start(arguments, **environment):
+    command = [sys.executable, "-m", "bert_jax.main", *arguments]
+    return subprocess.Popen(
+        command, env=os.environ | environment, stderr=subprocess.PIPE, text=True
+    )
+
+
+@pytest.fixture
+def copy(trained, tmp_path):
+    return shutil.copytree(trained, tmp_path / "copy")
+
+
+def test_a_workdir_describes_itself(trained):
+    assert saved(trained) == [6, 10, 12]
+    assert [step for step, _ in losses(trained)] == list(range(1, 13))
+    results = json.loads((trained / "results.json").read_text())["dev"]
+    assert {"mlm_loss", "mlm_accuracy", "nsp_loss", "nsp_accuracy"} < set(results)
+    assert logged(trained)[-1]["dev/mlm_loss"] == results["mlm_loss"]
+    assert json.loads((trained / "config.json").read_text())["config"]["train"]["steps"] == 12
+    stored = tensorflow().data.TFRecordDataset(
+        [str(f) for f in (trained / "tensorboard").iterdir()]
+    )
+    events = [Event.FromString(record) for record in stored.as_numpy_iterator()]
+    plotted = [(e.step, v.simple_value) for e in events for v in e.summary.value if v.tag == "loss"]
+    assert plotted == losses(trained)
+
+
+def test_a_run_killed_during_a_save_logs_the_same_losses(pretraining, trained, tmp_path):
+    process = start(flags("tiny_cpu", pretraining, tmp_path))
+    while not any((tmp_path / "checkpoints").glob("[68].*tmp*")):
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.002)
+    process.kill()
+    process.communicate()
+    assert saved(tmp_path)[-1] < 12
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 9, "lo')
+    bert_jax.run(configure("tiny_cpu", pretraining), tmp_path)
+    assert losses(tmp_path) == losses(trained)
+    assert_trees_close(weights(tmp_path), weights(trained), atol=0)
+
+
+def test_sigterm_saves_and_the_run_resumes_on_one_device(
+    pretraining, trained, tmp_path, monkeypatch
+):
+    advance = progress.Progress.advance
+
+    def signal_at_step_3(self, step, *rest):
+        if step == 3:
+            signal.raise_signal(signal.SIGTERM)
+        advance(self, step, *rest)
+
+    monkeypatch.setattr(progress.Progress, "advance", signal_at_step_3)
+    monkeypatch.chdir(tmp_path)
+    assert main(flags("tiny_cpu", pretraining | {"mesh.fsdp": 4}, "relative")) == 143
+    assert saved(tmp_path / "relative") == [2, 4]
+    resumed = start(
+        flags("tiny_cpu", pretraining | {"train.accumulation": 2}, "relative"),
+        JAX_NUM_CPU_DEVICES="1",
+    )
+    assert "Resuming at step 4" in resumed.communicate()[1]
+    assert dict(losses(tmp_path / "relative")) == pytest.approx(dict(losses(trained)), rel=1e-5)
+
+
+def test_a_finished_run_changes_nothing_and_can_be_evaluated(pretraining, trained, copy):
+    before = json.loads((trained / "results.json").read_text())
+    assert bert_jax.run(configure("tiny_cpu", pretraining), copy) == before
+    assert bert_jax.run(configure("tiny_cpu", pretraining | {"mode": "eval"}), copy) == before
+    assert (losses(copy), saved(copy)) == (losses(trained), saved(trained))
+
+
+def test_a_run_goes_on_for_more_steps_after_its_records_moved(pretraining, records, copy, tmp_path):
+    moved = shutil.copytree(records, tmp_path / "moved")
+    bert_jax.run(configure("tiny_cpu", pretraining | {"train.steps": 14, "data.dir": moved}), copy)
+    assert saved(copy) == [6, 12, 14]
+
+
+def test_one_command_runs_both_phases(pretraining, corpus, tokenizer, tmp_path):
+    prepare([corpus], tokenizer, tmp_path / "records", Recipe((16, 48), 1, 0.1))
+    settings = pretraining | {
+        "data.dir": tmp_path / "records",
+        "train.steps": 10,
+        "checkpoint.keep_every": 9,
+    }
+    results = bert_jax.run(configure("large_tpu", settings), tmp_path / "run")
+    assert list(results) == ["dev", "dev_16"]
+    assert [line["tokens"] > 8 * 16 for line in logged(tmp_path / "run")] == [False] * 9 + [True]
+    whole = losses(tmp_path / "run")
+    shutil.rmtree(tmp_path / "run" / "checkpoints" / "10")
+    bert_jax.run(configure("large_tpu", settings), tmp_path / "run")
+    assert losses(tmp_path / "run") == whole
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"optimizer.learning_rat": 1}, "Did you mean optimizer.learning_rate"),
+        ({"train.steps": "many"}, "train.steps is 'many'. It must be a whole number"),
+        ({"train.batch_size": 0}, "train.batch_size is 0"),
+        ({"model.positions": "round"}, "must be one of: learned, rotary, alibi"),
+        ({"data.dev": "nowhere.tfrecord"}, "No file found at"),
+        ({"init": "./nowhere"}, "nowhere does not exist"),
+        ({"train.batch_size": 6}, "does not divide by 4 device(s)"),
+        ({"mesh.fsdp": 3}, "mesh.fsdp is 3"),
+        ({"model.heads": 5}, "does not divide into 5 heads"),
+        ({"model.max_positions": 16}, "rows of 32"),
+        ({"lowercase": False}, "another vocabulary or casing"),
+        ({"mode": "eval"}, "needs weights"),
+    ],
+)
+def test_a_mistake_ends_with_a_message(pretraining, tmp_path, capsys, changes, message):
+    assert main(flags("tiny_cpu", pretraining | changes, tmp_path)) == 1
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["base_gpu", "configs/base_tpu.py", "large_tpu.py"])
+def test_the_papers_configs_say_how_to_make_records(name, capsys):
+    config = bert_jax.get_config(name)
+    recipe = config.train.steps, config.train.batch_size, config.optimizer.learning_rate
+    assert (*recipe, config.train.phases) == (10**6, 256, 1e-4, (0.9, 0.1))
+    assert main([f"--config={name}"]) == 1
+    assert "bert-jax prepare TEXT..." in capsys.readouterr().err
+
+
+def test_another_run_is_refused_by_key_and_nothing_is_lost(
+    pretraining, trained, copy, corpus, tokenizer, capsys
+):
+    prepare([corpus], tokenizer, copy.parent / "other", Recipe((32,), 1))
+    for changes, message in [
+        ({"seed": 5}, "seed was 0, is now 5"),
+        ({"data.dir": copy.parent / "other"}, "has other contents"),
+        ({"train.steps": 4}, "is at step 12"),
+    ]:
+        assert main(flags("tiny_cpu", pretraining | changes, copy)) == 1
+        assert message in capsys.readouterr().err
+    assert main(flags("glue:sst2", {}, copy)) == 1
+    assert "task was 'pretrain'" in capsys.readouterr().err
+    for name in "config.json", "results.json", "metrics.jsonl":
+        assert (copy / name).read_text() == (trained / name).read_text()
+    assert saved(copy) == saved(trained)
+
+
+def test_a_folder_that_is_busy_or_holds_a_model_is_refused(pretraining, tmp_path, capsys):
+    with paths.exclusive(paths.absolute(tmp_path)):
+        assert main(flags("tiny_cpu", pretraining, tmp_path)) == 1
+    assert "Another process" in capsys.readouterr().err
+    assert (
+        main(flags("tiny_cpu", pretraining, shutil.copytree(REFERENCE / "tagger", tmp_path / "m")))
+        == 1
+    )
+    assert "would overwrite its config.json" in capsys.readouterr().err
+
+
+def test_a_loss_that_is_not_finite_stops_and_keeps_the_checkpoints(pretraining, tmp_path, capsys):
+    # The first update has a rate of 0, and the second ruins the weights.
+    ruin = {
+        "optimizer.learning_rate": 1e38,
+        "optimizer.warmup": 0.2,
+        "optimizer.weight_decay": 1e30,
+    }
+    assert (
+        main(
+            flags(
+                "tiny_cpu",
+                pretraining | ruin | {"checkpoint.every": 1, "checkpoint.keep": 1},
+                tmp_path,
+            )
+        )
+        == 1
+    )
+    assert "diverged at step 2" in capsys.readouterr().err
+    assert saved(tmp_path) == [1]
+    shutil.rmtree(tmp_path)
+    assert main(flags("tiny_cpu", pretraining | ruin | {"checkpoint.every": 0}, tmp_path)) == 1
+    assert "step 3: the loss is not finite" in capsys.readouterr().err
+    assert saved(tmp_path) == []
+
+
+def test_a_background_save_that_fails_ends_the_run(pretraining, tmp_path, capsys):
+    def full_disk(source, target, *args, **keywords):
+        if str(target).endswith("checkpoints/4"):
+            raise OSError(28, "No space left on device")
+        return rename(source, target, *args, **keywords)
+
+    rename = os.rename
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "rename", full_disk)
+        assert main(flags("tiny_cpu", pretraining, tmp_path)) == 1
+    assert "Saving a checkpoint" in capsys.readouterr().err
+    assert saved(tmp_path) == [2]
+
+
+def test_a_damaged_checkpoint_is_named(pretraining, copy, capsys):
+    for file in (copy / "checkpoints" / "12" / "params").rglob("d/*"):
+        file.write_bytes(b"")
+    assert main(flags("tiny_cpu", pretraining, copy)) == 1
+    assert "checkpoints/12 cannot be read" in capsys.readouterr().err
+
+
+def test_a_terminal_gets_a_bar(pretraining, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    bert_jax.run(configure("tiny_cpu", pretraining), tmp_path)
+    last = [line for line in capsys.readouterr().err.split("\r") if "12/12" in line][-1]
+    assert all(part in last for part in ("100%|", "loss", "tokens/s", "left"))
+
+
+def test_the_embedded_default_runs_from_text_to_filled_masks(tmp_path, capsys, monkeypatch):
+    some = list(zip(range(150), python_documents(), strict=False))
+    monkeypatch.setattr("bert_jax.corpus.embedded.python_documents", lambda: (d for _, d in some))
+    monkeypatch.setenv("BERT_JAX_ROOT", str(tmp_path))
+    assert (
+        main(["--config.train.steps", "3", "--config.model.width=16", "--config.model.layers=1"])
+        == 0
+    )
+    out = capsys.readouterr().out
+    assert all(
+        part in out for part in ("before training", "alibi", "[MASK] called", "bert_jax prepare")
+    )
+    results = json.loads((tmp_path / "runs/tiny_cpu/results.json").read_text())["dev_at_start"]
+    # The output bias starts as the unigram model, so these two are computed apart and must agree.
+    assert results["mask_loss"] == pytest.approx(results["unigram_loss"], abs=0.03)
