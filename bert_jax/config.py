@@ -6,7 +6,7 @@ import inspect
 import math
 import pathlib
 import runpy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ml_collections import ConfigDict, config_dict
@@ -19,16 +19,30 @@ _TASK_DATA: dict[str, dict[str, Any]] = {
     "glue": {"name": ""},
     "squad": {
         "name": "v1.1",
-        "max_length": 384,
         "stride": 128,
         "max_question_length": 64,
         "max_answer_length": 30,
         "n_best": 20,
     },
     "swag": {},
-    "ner": {"max_length": 256, "context": 64, "column": 0},
+    "ner": {"column": 0},
     "classify": {"text": "", "pair": "", "label": "", "target": "auto", "dev_share": 0.1},
 }
+
+# Keys under `data` that `eval` and `predict` take from the model's training, unless they are set.
+INHERITED = ("max_length", "context")
+
+
+def _lengths(task: str) -> dict[str, int]:
+    own = {"squad": {"max_length": 384}, "ner": {"max_length": 256, "context": 64}}
+    return {} if task == "pretrain" else own.get(task, {"max_length": 128})
+
+
+def fill_lengths(config: ConfigDict, trained_with: Mapping[str, Any]) -> None:
+    """Sets those of `INHERITED` that are unset: as in training, or else to the task's usual."""
+    for key, usual in _lengths(config.task).items():
+        if config.data[key] is None:
+            config.data[key] = trained_with.get(key, usual)
 
 
 def default_config(task: str) -> ConfigDict:
@@ -84,7 +98,8 @@ def default_config(task: str) -> ConfigDict:
         config["data"] |= {"embedded": False}
         config["train"] |= {"phases": (0.9, 0.1), "unigram_bias": False}
     elif task in _TASK_DATA:
-        config["data"] |= {"test": "", "max_length": 128, "pack": True} | _TASK_DATA[task]
+        config["data"] |= {"test": "", "pack": True} | _TASK_DATA[task]
+        config["data"] |= {key: config_dict.placeholder(int) for key in _lengths(task)}
         if task == "squad":
             config["data"]["null_threshold"] = config_dict.placeholder(float)
         config["model"] |= {"read_layers": ()}
@@ -242,8 +257,10 @@ def checked(config: ConfigDict) -> ConfigDict:
                 bounds = f"from {low} to {high}" if high < math.inf else "finite, and 0 or more"
                 raise UserError(f"{key} is {value}. It must be {bounds}.")
     whole.update(config.to_dict())
-    if whole.mode == "train" and not (whole.train.steps or whole.train.epochs):
-        raise UserError("train.steps and train.epochs are both 0. Set one of them.")
+    if whole.mode == "train":
+        fill_lengths(whole, {})
+        if not (whole.train.steps or whole.train.epochs):
+            raise UserError("train.steps and train.epochs are both 0. Set one of them.")
     return whole
 
 

@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from bert_jax import paths
-from bert_jax.config import checked, get_config
+from bert_jax.config import checked, fill_lengths, get_config
 from bert_jax.corpus.embedded import embedded_records
 from bert_jax.errors import UserError
 from bert_jax.model.encoder import Params
@@ -59,6 +59,7 @@ def run(config: ConfigDict | str, workdir_path: paths.PathLike | None = None) ->
     folder = paths.absolute(workdir_path) if workdir_path else default_workdir(config)
     devices.set_up()
     mesh = devices.make_mesh(config.mesh.fsdp)
+    workdir.inherit_data(folder, config)
     _resolve_locations(config)
     with paths.exclusive(folder):
         earlier = workdir.earlier_run(folder, config)
@@ -66,6 +67,7 @@ def run(config: ConfigDict | str, workdir_path: paths.PathLike | None = None) ->
             open_source(folder) if earlier else initial_source(config), config
         )
         if config.task != "pretrain":
+            fill_lengths(config, source.notes)
             finetuning.check_length(config, source)
         task = _BUILDERS[config.task](config, source, folder)
         this = _Run(config, folder, mesh, source, task, earlier)

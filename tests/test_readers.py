@@ -9,12 +9,12 @@ from support import configure
 
 from bert_jax import UserError, paths
 from bert_jax.readers import labels
+from bert_jax.readers.choices import read_choices
 from bert_jax.readers.columns import read_labelled_table
 from bert_jax.readers.conll import read_conll
 from bert_jax.readers.squad import read_questions
 from bert_jax.readers.tables import Row
 from bert_jax.tasks import glue
-from bert_jax.tasks.swag import read_choices
 
 ROWS = [['He said "no", twice', "bad"], ["Très bien; merci", "good"], ['"Fine', "good"]]
 
@@ -38,6 +38,10 @@ def written(rows, **dialect):
 
 def fields(rows):
     return [row.fields for row in rows]
+
+
+def read_table(*arguments):
+    return read_labelled_table(*arguments)[0]
 
 
 def labelled(*values):
@@ -64,7 +68,7 @@ TABLE = [["text", "label"], *ROWS]
     ids=["csv", "semicolons", "tsv", "bars", "bare quotes", "title", "other names", "jsonl"],
 )
 def test_a_table_reads_the_same_however_it_was_saved(save, content):
-    assert fields(read_labelled_table(save(content), "", "", "")) == ROWS
+    assert fields(read_table(save(content), "", "", "")) == ROWS
 
 
 CELL = st.text(st.sampled_from('ab",;| \né'), min_size=1, max_size=8).map(str.strip).filter(bool)
@@ -76,15 +80,15 @@ CELL = st.text(st.sampled_from('ab",;| \né'), min_size=1, max_size=8).map(str.s
 )
 def test_what_a_csv_writer_wrote_comes_back(save, rows, delimiter):
     file = save(written([["text", "label"], *rows], delimiter=delimiter))
-    assert fields(read_labelled_table(file, "", "", "")) == rows
+    assert fields(read_table(file, "", "", "")) == rows
 
 
 def test_columns_by_name_by_number_and_in_pairs(save):
     file = save("id,premise,hypothesis,note,label\n1,a,b,c,d\n")
-    assert fields(read_labelled_table(file, "", "", "")) == [["a", "b", "d"]]
-    assert fields(read_labelled_table(file, "", "", None)) == [["a", "b"]]
-    assert fields(read_labelled_table(file, "Note", "", "id")) == [["c", "1"]]
-    assert fields(read_labelled_table(save("x,a\ny,b\n"), "2", "", "1")) == [["a", "x"], ["b", "y"]]
+    assert fields(read_table(file, "", "", "")) == [["a", "b", "d"]]
+    assert fields(read_table(file, "", "", None)) == [["a", "b"]]
+    assert fields(read_table(file, "Note", "", "id")) == [["c", "1"]]
+    assert fields(read_table(save("x,a\ny,b\n"), "2", "", "1")) == [["a", "x"], ["b", "y"]]
 
 
 @pytest.mark.parametrize(
@@ -97,6 +101,8 @@ def test_columns_by_name_by_number_and_in_pairs(save):
         ("text,label\n", "no rows"),
         ("\n", "is empty"),
         ("nice film,good\ndull film,bad\n", "no header.*data.text"),
+        ("msg,kind\nhello,greeting\nwhy,question\nbye,end\n", "no header"),
+        ("nice,n\nfine,y\ndull,n\n", "no header"),
         ("text,score,rating\na,1,2\n", "no header with one clear"),
         ('{"text": "a", "label": 1}\n{"text": "b"}\n', "line 2: has no text or number for label"),
         ('{"text": "a", "label": 1}\n' + "[" * 100_000, "line 2: is not a JSON object"),
@@ -105,7 +111,7 @@ def test_columns_by_name_by_number_and_in_pairs(save):
 )
 def test_a_bad_table_is_refused_by_line(save, content, message):
     with pytest.raises(UserError, match=message):
-        read_labelled_table(save(content), "", "", "")
+        read_table(save(content), "", "", "")
 
 
 def test_labels_are_classes_or_numbers():
@@ -161,10 +167,11 @@ def test_glue_has_the_official_row_counts_and_its_texts_whole(real_data, task, f
             configure(f"glue:{task}", {"mode": mode, "data.dir": real_data / folder})
         )[split]
         assert len(rows) == count
-        lines = paths.absolute(rows[0].origin).read_text().split("\n")
-        assert all(
-            set(r.fields) <= set(map(str.strip, lines[r.line - 1].split("\t"))) for r in rows
-        )
+        # QQP alone was written with CSV's quoting.
+        with open(rows[0].origin, encoding="utf-8-sig", newline="") as file:
+            quoting = csv.QUOTE_MINIMAL if task == "qqp" else csv.QUOTE_NONE
+            lines = list(csv.reader(file, delimiter="\t", quoting=quoting))
+        assert all(set(r.fields) <= set(map(str.strip, lines[r.line - 1])) for r in rows)
 
 
 def test_the_other_real_files_have_their_row_counts(real_data):
@@ -239,3 +246,33 @@ def test_conll_documents_sentences_and_columns(save):
 def test_a_bad_squad_file_is_refused_by_place(save, content, message):
     with pytest.raises(UserError, match=message):
         read_questions([save(content)])
+
+
+def test_a_header_is_never_an_example(save):
+    with pytest.raises(UserError, match="line 1: is a header"):
+        read_table(save("Text,Label\na,b\n"), "1", "", "2")
+    with pytest.raises(UserError, match="no header with startphrase"):
+        read_choices(save("q,w,x,y,z,answer\nS,a,b,c,d,2\n"), labelled=False)
+
+
+def test_a_quoted_line_end_in_a_single_column(save):
+    assert fields(read_table(save('text\n"a\nb"\nc\n'), "", "", None)) == [["a\nb"], ["c"]]
+
+
+def test_many_consecutive_whole_numbers_are_ambiguous():
+    with pytest.raises(UserError, match="Set data.target"):
+        labels.looks_numeric(labelled(*map(str, range(77))))
+
+
+def test_a_choice_keeps_its_passage_and_its_question(save):
+    file = save("context,question,A,B,C,D,answer\nP,Q,a,b,c,d,C\n")
+    assert fields(read_choices(file, True)) == [["P", "Q a", "Q b", "Q c", "Q d", "C"]]
+
+
+@pytest.mark.parametrize(
+    ("content", "column"),
+    [("#\turl\n1\tAl\tB-PER\tO\n2\tran\tO\tO\n", 3), ("B-PER Al\nO ran\n", 0)],
+)
+def test_conll_words_that_are_not_in_the_first_column(save, content, column):
+    [[sentence]] = read_conll([save(content)], column)
+    assert fields(sentence) == [["Al", "B-PER"], ["ran", "O"]]

@@ -123,5 +123,6 @@ def test_fill_mask_ranks_real_tokens_only(bert):
 
 
 def test_inference_does_not_import_tensorflow(trained):
-    code = "import sys, bert_jax; bert_jax.load(sys.argv[1]).encode(['a']); print('tensorflow' in sys.modules)"
+    code = "import sys, bert_jax; bert_jax.load(sys.argv[1]).encode(['a'])"
+    code += "; print('tensorflow' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code, trained], text=True) == "False\n"

@@ -10,19 +10,22 @@ from support import REFERENCE, assert_trees_close, configure, logged
 
 import bert_jax
 from bert_jax import UserError, paths
-from bert_jax.tasks import glue
+from bert_jax.config import checked
+from bert_jax.tasks import glue, ner
 from bert_jax.training import checkpoints
 from bert_jax.weights.lookup import open_source
 
 SMALL = {
     "vocab": REFERENCE / "pretraining",
     "model.layers": 1,
-    "model.width": 32,
+    "model.width": 64,
+    "model.heads": 4,
     "model.dropout": 0,
+    "model.attention_dropout": 0.2,  # Without it, attention fixes on one token and stays there.
     "data.max_length": 32,
     "train.steps": 300,
-    "train.batch_size": 16,
-    "optimizer.learning_rate": 3e-3,
+    "train.batch_size": 32,
+    "optimizer.learning_rate": 2e-3,
     "eval.every": 1000,
 }
 _RANDOM = random.Random(0)
@@ -45,7 +48,7 @@ def learn(spec, file, settings=None):
 
 def reuse(spec, folder, mode, settings):
     """Runs the model that `learn` made, knowing nothing but its workdir."""
-    shared = {"init": folder / "run", "mode": mode, "data.max_length": 32, "train.batch_size": 16}
+    shared = {"init": folder / "run", "mode": mode, "train.batch_size": 16}
     return bert_jax.run(configure(spec, shared | settings), folder / mode)
 
 
@@ -98,7 +101,7 @@ def test_classify_with_named_classes(tmp_path):
         1,
     )
     assert reuse("classify", tmp_path, "eval", {"data.dev": file})["dev"] == pytest.approx(dev)
-    new = table(tmp_path / "new.tsv", "text", [row[:1] for row in rows[:3]])
+    new = table(tmp_path / "new.tsv", "text review", [("z", row[0]) for row in rows[:3]])
     reuse("classify", tmp_path, "predict", {"data.test": new})
     predicted = [json.loads(line) for line in lines(tmp_path / "predict/test_predictions.jsonl")]
     assert [(p["text"], p["label"]) for p in predicted] == rows[:3]
@@ -304,3 +307,26 @@ def test_a_bad_row_is_named_by_file_and_line(sst2, tmp_path, row, message):
     table(tmp_path / "SST-2/train.tsv", "sentence label", [("a", 1), row])
     with pytest.raises(UserError, match=f"train.tsv, line 3: {message}"):
         bert_jax.run(configure("glue:sst2", SMALL | sst2), tmp_path / "run")
+
+
+def test_a_workdir_evaluates_on_its_own_data_and_no_other(sst2, tmp_path):
+    trained = bert_jax.run(configure("glue:sst2", SMALL | sst2), tmp_path / "run")
+    again = {"mode": "eval", "train.batch_size": 16}
+    assert bert_jax.run(configure("glue:sst2", again), tmp_path / "run") == trained
+    with pytest.raises(UserError, match="data.dev was"):
+        bert_jax.run(
+            configure("glue:sst2", again | {"data.dev": tmp_path / "SST-2/train.tsv"}),
+            tmp_path / "run",
+        )
+
+
+@pytest.mark.parametrize(("tags", "kind"), [("B I O O O", "ENTITY"), ("gene gene O O O", "gene")])
+def test_tags_without_a_type_or_without_a_prefix(tmp_path, tags, kind):
+    (tmp_path / "train.txt").write_text("".join(f"a {tag}\n" for tag in tags.split()))
+    config = checked(configure("ner", {"data.dir": tmp_path}))
+    task = ner.build(config, open_source(REFERENCE / "pretraining"), paths.absolute(tmp_path))
+    assert task.labels == ("O", f"B-{kind}", f"I-{kind}")
+    assert task.sample["labels"][0, 0, 1:4].tolist() == [1, 2, 0]
+    (tmp_path / "train.txt.bak").touch()
+    with pytest.raises(UserError, match="several train files"):
+        ner.build(config, open_source(REFERENCE / "pretraining"), paths.absolute(tmp_path))

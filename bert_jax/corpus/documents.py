@@ -4,6 +4,7 @@ import collections
 import html
 import itertools
 import json
+import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -20,6 +21,8 @@ _SAMPLE_CHARACTERS = 200_000
 _BOOK_START = re.compile(r"\*\*\* ?START OF TH(E|IS) PROJECT GUTENBERG")
 _BOOK_END = re.compile(r"\*\*\* ?END OF TH(E|IS) PROJECT GUTENBERG|End of (the )?Project Gutenberg")
 _SENTENCE_END = re.compile(r"[.!?。！？][\"'”’)\]\s]*$")
+
+_log = logging.getLogger(__name__)
 
 # Its sentences.
 Document = list[str]
@@ -60,6 +63,10 @@ def _documents(file: epath.Path, counts: collections.Counter[str]) -> Iterator[I
 
     if first.startswith(("<mediawiki", "<?xml")):
         raise UserError(f"{file} is XML. For a Wikipedia dump, give WikiExtractor's output of it.")
+    if {".csv", ".tsv"} & set(file.suffixes) or re.match(r"\[\s*\{|\{\n", "\n".join(sample[:2])):
+        raise UserError(
+            f'{file} is a table or one JSON value. Give JSON Lines with a "text" field.'
+        )
     if first.startswith("<doc "):
         yield from _wikiextractor(file, lines)
     elif re.match(r'\{\s*"', first):
@@ -71,6 +78,12 @@ def _documents(file: epath.Path, counts: collections.Counter[str]) -> Iterator[I
     else:
         filled = [line for line in sample if line]
         is_prose = sum(1 for _ in split_sentences(filled)) > 1.5 * len(filled)
+        if is_prose and len(filled) > 100 and len(filled) == len(sample):
+            _log.warning(
+                "%s starts with no blank lines, so that part is read as one document. If each "
+                'line is a document, give JSON Lines with a "text" field.',
+                file,
+            )
         if is_prose and sum(1 for _ in _blocks(sample)) > len(filled) / 2:
             yield split_sentences(lines)  # Blank lines part paragraphs here, not documents.
         else:

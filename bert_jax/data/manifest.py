@@ -35,8 +35,10 @@ class Records:
 
     @property
     def fingerprint(self) -> str:
-        """Tells one set of training records from another, wherever it is kept."""
-        sizes = [[(shard.rows, shard.bytes) for shard in split.shards] for split in self.train]
+        """Tells one set of records from another, wherever it is kept."""
+        sizes = [
+            [(shard.rows, shard.bytes) for shard in split.shards] for split in self.train + self.dev
+        ]
         return hashlib.sha256(json.dumps(sizes).encode()).hexdigest()
 
 

@@ -1,5 +1,8 @@
 """Finds the text and label columns of a table that the user brought."""
 
+import logging
+from collections.abc import Sequence
+
 from etils import epath
 
 from bert_jax.readers.tables import Row, Table, open_table, plain
@@ -7,7 +10,12 @@ from bert_jax.readers.tables import Row, Table, open_table, plain
 _PAIRS = (
     *(("sentence1", "sentence2"), ("text1", "text2"), ("texta", "textb"), ("text", "textpair")),
     *(("text", "pair"), ("premise", "hypothesis"), ("question1", "question2")),
-    *(("question", "sentence"), ("query", "passage"), ("#1string", "#2string")),
+    *(
+        ("question", "sentence"),
+        ("question", "answer"),
+        ("query", "passage"),
+        ("#1string", "#2string"),
+    ),
 )
 _TEXTS = (
     *("text", "sentence", "review", "comment", "content", "body", "message", "tweet"),
@@ -20,16 +28,33 @@ _LABELS = (
 _SURE_LABELS = ("label", "labels", "goldlabel")
 _INDEXES = ("", "id", "idx", "index", "unnamed:0")
 
+_log = logging.getLogger(__name__)
 
-def read_labelled_table(path: epath.Path, text: str, pair: str, label: str | None) -> list[Row]:
-    """Rows of one or two texts and a label. An empty name is looked for; None means no label.
 
-    In a file without a header, the names are the columns' numbers, from 1.
+def read_labelled_table(
+    path: epath.Path, text: str, pair: str, label: str | None, usual: Sequence[str] = ()
+) -> tuple[list[Row], list[str]]:
+    """Rows of one or two texts and a label, and the names of those columns.
+
+    An empty name is looked for, first among the `usual` texts; None means no label. In a file
+    without a header, the names are the columns' numbers, from 1.
     """
-    numbered = text.isdecimal()
-    table = open_table(path, lambda table: not numbered and _columns(table, text, pair, label))
-    if columns := _columns(table, text, pair, label):
-        return table.read(columns)
+
+    def choose(table: Table) -> list[str] | None:
+        if usual and not text and table.has(*usual):
+            return _columns(table, usual[0], "".join(usual[1:]), label)
+        return _columns(table, text, pair, label)
+
+    table = open_table(path, lambda table: not text.isdecimal() and choose(table))
+    if columns := choose(table):
+        rows = table.read(columns)
+        if columns[0].isdecimal() and plain(rows[0].fields[0]) in _TEXTS:
+            raise rows[0].error("is a header. Give the columns' names in place of their numbers.")
+        others = [name for name in table.names if name not in map(plain, columns)]
+        _log.info(
+            "%s: reading %s%s.", path, ", ".join(columns), f"; not {others[:9]}" * bool(others)
+        )
+        return rows, columns
     named = [repr(name) for name in (text, pair, label) if name]
     raise table.lacks(
         f"the columns {', '.join(named)}" if named else "one clear text column and label column",
@@ -56,6 +81,8 @@ def _columns(table: Table, text: str, pair: str, label: str | None) -> list[str]
     if label == "":
         labels = [n for n in free if n in _SURE_LABELS] or [n for n in free if n in _LABELS]
 
+    if table.doubtful:  # A label such as "question" in a row of data is no header.
+        return [*texts, *labels] if texts and len(labels) == 1 else None
     # Where one side is known and a single column is left, that is the other.
     left = [name for name in free if name not in (*texts, *labels)]
     if len(left) == 1 and labels and not texts:

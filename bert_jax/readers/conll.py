@@ -18,6 +18,8 @@ Sentence = list[Row]
 Document = list[Sentence]
 
 _DOCUMENT_START = "-DOCSTART-"
+_NUMBER = re.compile(r"\d+([-.]\d+)?")
+_LEADING_TAG = re.compile(r"O|[BIES]-.+")
 _TFDS_COLUMNS = {0: "ner", 2: "pos", 3: "chunks", 4: "ner"}
 
 
@@ -51,14 +53,10 @@ def _read_file(file: epath.Path, column: int | None) -> list[Document]:
     if not widths:
         raise UserError(f"{file} is empty. Give a file with a word on each line.")
     width = widths.most_common(1)[0][0]
-    universal = tabs and width == 10  # CoNLL-U: ID, FORM, LEMMA, UPOS and six more.
-    word_at = int(universal)
-    picks = [word_at] if column is None else [word_at, (column or (4 if universal else width)) - 1]
-    if column is not None and not word_at < picks[1] < width:
-        raise UserError(
-            f"{file} has {width} column(s), so column {column or 2} holds no tags. Give a word and "
-            "its tag on each line, with a space or a tab between them, or set data.column."
-        )
+    full = [row for row in rows if len(row.fields) == width and row.fields[0][0] not in "#-"]
+    # CoNLL-U and others number the words of each sentence in a first column.
+    numbered = width > 1 and all(_NUMBER.fullmatch(row.fields[0]) for row in full)
+    picks = _picks(file, full, width, numbered, column)
 
     documents: list[list[Row]] = [[]]
     for row, line in zip(rows, lines, strict=True):
@@ -66,14 +64,14 @@ def _read_file(file: epath.Path, column: int | None) -> list[Document]:
             documents.append([])
         elif not line:
             documents[-1].append(row)
-        elif line.startswith("# ") and (tabs or len(row.fields) != width) and "\t" not in line:
+        elif line.startswith("#") and (numbered or (line[1:2] == " " and len(row.fields) != width)):
             continue  # A comment.
         elif len(row.fields) != width:
             raise row.error(
                 f"has {len(row.fields)} column(s), where the other lines have {width}. Correct or "
                 "remove the line."
             )
-        elif not universal or row.fields[0].isdecimal():  # Others repeat the words that follow.
+        elif not numbered or row.fields[0].isdecimal():  # A range repeats the words after it.
             documents[-1].append(dataclasses.replace(row, fields=[row.fields[i] for i in picks]))
 
     split = [
@@ -84,3 +82,21 @@ def _read_file(file: epath.Path, column: int | None) -> list[Document]:
     if not found:
         raise UserError(f"{file} has no words. Give a file with a word on each line.")
     return found
+
+
+def _picks(
+    file: epath.Path, rows: Sequence[Row], width: int, numbered: bool, column: int | None
+) -> list[int]:
+    """The index of the word and, unless `column` is None, that of its tag."""
+    word_at, tag_at = int(numbered), 3 if numbered and width == 10 else width - 1
+    if width == 2 and len(rows) > 1 and all(_LEADING_TAG.fullmatch(r.fields[0]) for r in rows):
+        word_at, tag_at = 1, 0
+    if column is None:
+        return [word_at]
+    tag_at = column - 1 if column else tag_at
+    if tag_at == word_at or tag_at >= width:
+        raise UserError(
+            f"{file} has {width} column(s), and column {tag_at + 1} holds no tags. Give a word and "
+            "its tag on each line, with a space or a tab between them, or set data.column."
+        )
+    return [word_at, tag_at]

@@ -51,10 +51,19 @@ def class_ids(rows: Sequence[Row], ids: Mapping[str, int]) -> np.ndarray:
 def looks_numeric(rows: Sequence[Row]) -> bool:
     """Whether the labels measure something. A few whole numbers are classes."""
     values = [v for row in rows if math.isfinite(v := _number(row.fields[-1]))]
-    graded = len(set(values)) > _MOST_WHOLE_NUMBER_CLASSES or not all(
-        v.is_integer() for v in values
-    )
-    return graded and len(values) > len(rows) / 2
+    distinct = set(values)
+    if len(values) <= len(rows) / 2:
+        return False
+    if not all(value.is_integer() for value in distinct):
+        return True
+    if len(distinct) <= _MOST_WHOLE_NUMBER_CLASSES:
+        return False
+    if min(distinct) in (0, 1) and len(distinct) > 0.9 * max(distinct):
+        raise UserError(
+            f"{rows[0].origin} has whole numbers up to {max(distinct):.0f} as labels, which may be "
+            "classes or measures. Set data.target to class or number."
+        )
+    return True
 
 
 def numbers(rows: Sequence[Row]) -> np.ndarray:

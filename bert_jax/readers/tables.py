@@ -5,6 +5,7 @@ import csv
 import dataclasses
 import itertools
 import json
+import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 
@@ -15,6 +16,8 @@ from bert_jax.textfiles import MAX_LINE_CHARACTERS, read_lines
 
 _HEADER_SEARCH_LINES = 50
 _QUOTED = re.compile(r'"[^"]*(""[^"]*)*"')
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -43,6 +46,8 @@ class Table:
     # The line of the header, or 0.
     header_line: int
     first_line: str
+    # Whether a line above the header is as wide as it, so that the header may be a row of data.
+    doubtful: bool = False
 
     def has(self, *columns: str) -> bool:
         return all(plain(column) in self.names for column in columns)
@@ -101,7 +106,7 @@ class Table:
                 if '"' in field:
                     whole = bool(_QUOTED.fullmatch(field))
                     wrapped, bare = wrapped or whole, bare or not whole
-        if not ragged:
+        if not ragged and not (bare and len(self.names) == 1):
             return wrapped and not bare
         try:  # Quoted fields may hold line ends. One that holds tabs too has swallowed a row.
             return all(
@@ -151,7 +156,13 @@ def open_table(path: epath.Path, is_header: Callable[[Table], object]) -> Table:
     for number, line in enumerate(head, 1):
         for delimiter in sorted(delimiters, key=lambda mark: mark not in line):
             names = tuple(map(plain, _fields(line, delimiter)))
-            if is_header(table := Table(path, delimiter, names, number, filled[0])):
+            above = [len(_fields(x, delimiter)) for x in head[: number - 1] if x.strip()]
+            table = Table(path, delimiter, names, number, filled[0], len(names) in above)
+            if is_header(table):
+                if above:
+                    _log.warning(
+                        "%s: the header is line %d; the rest above is a title.", path, number
+                    )
                 return table
 
     def commonest_width(delimiter: str) -> tuple[int, int]:

@@ -5,6 +5,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from bert_jax.data.tfrecords import tensorflow
 from bert_jax.errors import UserError
 from bert_jax.readers.tables import Row
@@ -52,8 +54,9 @@ def read_rows(name: str, split: str, columns: Sequence[str]) -> list[Row]:
 def _plain(value: Any, feature: Any, tfds: Any) -> Any:
     if isinstance(value, dict):
         return {key: _plain(item, feature[key], tfds) for key, item in value.items()}
-    if isinstance(feature, tfds.features.Sequence):
-        return [_plain(item, feature.feature, tfds) for item in value]
+    if np.ndim(value):
+        inner = feature.feature if isinstance(feature, tfds.features.Sequence) else feature
+        return [_plain(item, inner, tfds) for item in value]
     if isinstance(feature, tfds.features.ClassLabel):
         return feature.int2str(value) if value >= 0 else ""
     return value.decode() if isinstance(value, bytes) else value.item()

@@ -23,29 +23,21 @@ from bert_jax.tasks import finetuning, losses
 from bert_jax.training.task import Task
 from bert_jax.weights.source import Source
 
-_STEMS = {"train": ("train",), "dev": ("dev", "val", "valid", "validation"), "test": ("test",)}
-
 _log = logging.getLogger(__name__)
 
 
 def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
-    rows, labels = _rows_and_labels(config, source)
+    rows, labels, text_columns = _read(config, source)
     numeric = len(labels) == 1
     # The head learns a target of mean 0 and spread 1, whatever its units.
-    notes = {
-        key: source.notes[key] for key in ("target_mean", "target_spread") if key in source.notes
-    }
-    if config.mode == "train":
-        values = numbers(rows["train"]) if numeric else None
-        notes = (
-            {}
-            if values is None
-            else {"target_mean": values.mean(), "target_spread": values.std() or 1}
-        )
-    mean, spread = notes.get("target_mean", 0), notes.get("target_spread", 1)
+    mean, spread = source.notes.get("target_mean", 0), source.notes.get("target_spread", 1)
+    if config.mode == "train" and numeric:
+        values = numbers(rows["train"])
+        mean, spread = values.mean(), values.std() or 1
+    notes = {"text_columns": text_columns, "target_mean": mean, "target_spread": spread}
+    texts = len(text_columns)
 
     def make_split(split: str, rows: list[Row]) -> finetuning.Split:
-        texts = len(rows[0].fields) - (split != "test")
         examples, cut = finetuning.tokenize_rows(config, source, rows, texts)
         if split == "test":
             gold = np.zeros(len(rows), np.int32)
@@ -75,41 +67,51 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
     task = finetuning.make_task(
         config, Classifier(source.config, len(labels)), loss, splits, best_by
     )
-    return dataclasses.replace(task, labels=labels, notes=notes)
+    return dataclasses.replace(task, labels=labels, notes={**task.notes, **notes})
 
 
-def _rows_and_labels(
+def _read(
     config: ConfigDict, source: Source
-) -> tuple[dict[str, list[Row]], tuple[str, ...]]:
-    """The rows of each split, and the names of the outputs. A regression has one."""
+) -> tuple[dict[str, list[Row]], tuple[str, ...], list[str]]:
+    """The rows of each split, the names of the outputs (a regression has one), the text columns."""
     data = config.data
+    # The first file, or the data that the model was trained on, sets the columns of the rest.
+    texts = [] if config.mode == "train" else list(source.notes.get("text_columns", []))
 
     def read(split: str, required: bool = True) -> list[Row]:
-        patterns = [f"{stem}.*" for stem in _STEMS[split]]
-        label = None if split == "test" else data.label
-        files = finetuning.split_files(config, split, patterns, required)
-        return [row for f in files for row in read_labelled_table(f, data.text, data.pair, label)]
+        rows, label = [], None if split == "test" else data.label
+        for file in finetuning.split_files(config, split, required=required):
+            its_rows, columns = read_labelled_table(file, data.text, data.pair, label, texts)
+            its_texts = columns[: len(columns) - (label is not None)]
+            if texts and len(texts) != len(its_texts):
+                raise UserError(
+                    f"{file} gives the texts {its_texts}, and the training data has {texts}. "
+                    "Set data.text and data.pair."
+                )
+            texts[:] = texts or its_texts
+            rows += its_rows
+        return rows
 
     if config.mode != "train" and not source.labels:
         raise UserError(f"{source.name} has no classifier. Set init to a fine-tuned model.")
     if config.mode == "predict":
-        return {"test": read("test")}, source.labels
+        return {"test": read("test")}, source.labels, texts
+    train = read("train") if config.mode == "train" else []
     dev = read("dev", required=config.mode == "eval" and not (data.train or data.dir))
-    train = read("train") if config.mode == "train" or not dev else []
-    if any(len(row.fields) != len((train + dev)[0].fields) for row in train[-1:] + dev[:1]):
-        raise UserError("Some files have one text and others a pair. Set data.text and data.pair.")
+    if not (train or dev):
+        train = read("train")
 
     if config.mode == "eval":
         labels = source.labels
     elif data.target == "number" or (data.target == "auto" and looks_numeric(train)):
         _log.info("The target is a number. If its values are classes, set data.target=class.")
-        labels = ("score",)
+        labels = ("value",)
     else:
         labels = finetuning.labels_in_use(config, source, find_classes(train))
         _log.info("%d classes: %s", len(labels), ", ".join(labels[:20]))
     if not dev:
         train, dev = _hold_out(train, data.dev_share, by_class=len(labels) > 1)
-    return ({"train": train, "dev": dev} if config.mode == "train" else {"dev": dev}), labels
+    return ({"train": train, "dev": dev} if config.mode == "train" else {"dev": dev}), labels, texts
 
 
 def _hold_out(rows: Sequence[Row], share: float, by_class: bool) -> tuple[list[Row], list[Row]]:
@@ -121,13 +123,10 @@ def _hold_out(rows: Sequence[Row], share: float, by_class: bool) -> tuple[list[R
     strata = collections.defaultdict(set)
     for row, its_hash in zip(rows, hashes, strict=True):
         strata[label_key(row.fields[-1]) if by_class else ""].add(its_hash)
-    held = {
-        its_hash
-        for stratum in strata.values()
-        for its_hash in sorted(stratum)[
-            : min(max(1, round(share * len(stratum))), len(stratum) - 1)
-        ]
-    }
+    held: set[int] = set()
+    for stratum in strata.values():
+        count = min(max(1, round(share * len(stratum))), len(stratum) - 1)
+        held.update(sorted(stratum)[:count])
     train, dev = (
         [row for row, its_hash in zip(rows, hashes, strict=True) if (its_hash in held) == side]
         for side in (False, True)

@@ -13,6 +13,7 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from bert_jax import paths
+from bert_jax.config import INHERITED
 from bert_jax.data.batching import Batcher
 from bert_jax.data.packing import Example, fitted_lengths, join
 from bert_jax.errors import UserError
@@ -22,6 +23,8 @@ from bert_jax.readers.labels import label_key
 from bert_jax.readers.tables import Row
 from bert_jax.training.task import Arrays, Evaluation, Metrics, Task
 from bert_jax.weights.source import Source
+
+STEMS = {"train": ("train",), "dev": ("dev", "val", "valid", "validation"), "test": ("test",)}
 
 _log = logging.getLogger(__name__)
 
@@ -46,18 +49,29 @@ def names_files(config: ConfigDict) -> bool:
 
 
 def split_files(
-    config: ConfigDict, split: str, patterns: Sequence[str], required: bool = True
+    config: ConfigDict, split: str, patterns: Sequence[str] = (), required: bool | None = None
 ) -> list[epath.Path]:
-    """The files of `data.SPLIT`, or else those of the first pattern that matches in `data.dir`."""
+    """The files of `data.SPLIT`, or else the one in `data.dir` with the first pattern that matches.
+
+    Without `patterns`, it has one of the usual names. Unless `required` says otherwise, only
+    training's dev split may be missing.
+    """
     if config.data.get(split):
         return paths.find_files(config.data[split])
+    patterns = patterns or [f"{stem}.*" for stem in STEMS[split]]
     folder = paths.absolute(config.data.dir)
     if config.data.dir:
         if not folder.is_dir():
             raise UserError(f"data.dir: {folder} is not a folder. Check the path.")
         for pattern in patterns:
-            if found := sorted(file for file in folder.glob(pattern) if not file.is_dir()):
+            found = sorted(file for file in folder.glob(pattern) if not file.is_dir())
+            if len(found) > 1:
+                names = ", ".join(file.name for file in found)
+                raise UserError(f"{folder} has several {split} files: {names}. Set data.{split}.")
+            if found:
                 return found
+    if required is None:
+        required = split != "dev" or config.mode == "eval"
     if not required:
         return []
     lacking = f"{folder} has no {' or '.join(patterns)}" if config.data.dir else "No file is named"
@@ -125,6 +139,9 @@ def make_task(
     for name, split in splits.items():
         _log.info(f"{name}: {len(batchers[name]):,} examples, {split.truncated:,} truncated.")
 
+    if config.mode == "train" and "dev" not in splits:
+        _log.warning("There is no dev split, so no scores and no best checkpoint. Set data.dev.")
+
     def apply(params: Params, batch: Batch, seeds: Seeds) -> tuple[Metrics, dict[str, jax.Array]]:
         logits = model.apply({"params": params}, batch, seeds)
         assert isinstance(logits, jax.Array)
@@ -153,7 +170,8 @@ def make_task(
             for name, batcher in batchers.items()
             if name != "train"
         },
-        fingerprint=first.fingerprint(),
+        fingerprint=" ".join(batcher.fingerprint() for batcher in batchers.values()),
+        notes={key: config.data[key] for key in INHERITED if key in config.data},
         epoch_steps=math.ceil(epoch),
         best_by=best_by if "dev" in splits else "",
     )

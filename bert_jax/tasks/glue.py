@@ -123,15 +123,16 @@ def read_splits(config: ConfigDict) -> dict[str, list[Row]]:
     splits = {}
     for split, stem in stems.items():
         patterns = [f"{stem}.tsv", f"{glue.folder}/{stem}.tsv"]
-        required = split in ("train", "test") or (split == "dev" and config.mode == "eval")
-        files = finetuning.split_files(config, split, patterns, required)
+        files = finetuning.split_files(
+            config, split, patterns, None if split in finetuning.STEMS else False
+        )
         if not files and split == "diagnostic" and config.data.dir:
             here = paths.absolute(config.data.dir)
             places = [base / "diagnostic" / "diagnostic.tsv" for base in (here, here.parent)]
             files = [file for file in places if file.exists()][:1]
         if files:
             splits[split] = [row for file in files for row in _read_file(file, name, labelled)]
-        else:
+        elif split != "dev":
             _log.warning("There is no %s.tsv, so the %s split is left out.", stem, split)
     return splits
 

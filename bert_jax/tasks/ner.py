@@ -25,11 +25,8 @@ from bert_jax.tasks import finetuning, losses
 from bert_jax.training.task import Task, weighted
 from bert_jax.weights.source import Source
 
-_PATTERNS = {
-    "train": ("train.*", "*train*"),
-    "dev": ("dev.*", "valid.*", "*testa*", "*dev*", "*valid*"),
-    "test": ("test.*", "*testb*", "*test*"),
-}
+# Parts of a file's name that are tried after the usual names. CoNLL-2003 has testa and testb.
+_PARTS = {"train": ("train",), "dev": ("testa", "dev", "valid"), "test": ("testb", "test")}
 
 _log = logging.getLogger(__name__)
 
@@ -42,9 +39,8 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
         tags = find_classes(
             [word for sentence in _sentences(documents["train"]) for word in sentence]
         )
-        if all(
-            map(is_entity_tag, tags)
-        ):  # Dev may have a long entity of a type that train has not.
+        # Dev may have a long entity of a type that is always one word in train.
+        if all(map(is_entity_tag, tags)):
             tags = ("O", *sorted({f"{p}-{tag[2:]}" for tag in tags if tag != "O" for p in "BI"}))
         labels = finetuning.labels_in_use(config, source, tags)
     elif not (labels := source.labels):
@@ -73,23 +69,32 @@ def _read(config: ConfigDict, split: str) -> list[Document]:
     """Entity tags come back as BIO, whatever their scheme in the file."""
     column = None if split == "test" else config.data.column
     if finetuning.names_files(config):
-        required = split != "dev" or config.mode == "eval"
-        documents = read_conll(
-            finetuning.split_files(config, split, _PATTERNS[split], required), column
-        )
+        patterns = [f"{stem}.*" for stem in finetuning.STEMS[split]]
+        patterns += [f"*{part}*{end}" for part in _PARTS[split] for end in (".conllu", "")]
+        documents = read_conll(finetuning.split_files(config, split, patterns), column)
     else:
         documents = read_tfds_conll(split, column)
-    words = [word for sentence in _sentences(documents) for word in sentence]
-    others = [word for word in words if not is_entity_tag(word.fields[-1])]
-    if column is not None and len(others) < len(words) / 2:
-        for word in others[:1]:
-            raise word.error(
-                f"the tag {word.fields[-1]!r} is neither O nor like B-PER. Correct it."
-            )
-        for sentence in _sentences(documents):
-            for word, tag in zip(sentence, to_bio([w.fields[-1] for w in sentence]), strict=True):
-                word.fields[-1] = tag
+    if column is not None:
+        _entities_to_bio(_sentences(documents))
     return documents
+
+
+def _entities_to_bio(sentences: Sequence[Sentence]) -> None:
+    """Tags mark entities if most are O or have a prefix. Others are left as they are."""
+    words = [word for sentence in sentences for word in sentence]
+    others = [word for word in words if not is_entity_tag(word.fields[-1])]
+    if len(others) >= len(words) / 2:
+        return
+    prefixed = len(words) - len(others) - sum(word.fields[-1].upper() == "O" for word in words)
+    for word in others:
+        tag = word.fields[-1]
+        if prefixed:
+            raise word.error(f"the tag {tag!r} is neither O nor like B-PER. Correct it.")
+        # A bare prefix has one nameless type, and a bare type has the IO scheme.
+        word.fields[-1] = f"{tag}-ENTITY" if tag in ("B", "I", "E", "S") else f"I-{tag}"
+    for sentence in sentences:
+        for word, tag in zip(sentence, to_bio([w.fields[-1] for w in sentence]), strict=True):
+            word.fields[-1] = tag
 
 
 def _make_split(

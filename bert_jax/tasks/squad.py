@@ -54,9 +54,9 @@ def _loss(logits: jax.Array, batch: Batch) -> losses.Loss:
 def _read(config: ConfigDict, split: str) -> list[Question]:
     if not finetuning.names_files(config):  # The test set is not public.
         return read_tfds_questions(config.data.name, "train" if split == "train" else "validation")
-    stems = ("test", "dev") if split == "test" else (split,)
+    stems = finetuning.STEMS[split] + ("dev",) * (split == "test")
     patterns = [p for stem in stems for p in (f"{stem}-{config.data.name}*.json", f"{stem}.json")]
-    files = finetuning.split_files(config, split, patterns, split != "dev" or config.mode == "eval")
+    files = finetuning.split_files(config, split, patterns)
     return read_questions(files) if files else []
 
 

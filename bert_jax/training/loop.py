@@ -64,7 +64,8 @@ def train(
 
             stop = bool(signals) and step < task.steps
             save = stop or due(step, config.checkpoint.every, config.checkpoint.keep_every)
-            test = not stop and due(step, eval_every)
+            # A stop is in a hurry, but must not change which checkpoint is the best.
+            test = due(step, eval_every) and (best_by or not stop)
             if not (save or test):
                 continue
             fetched, late, results = _fetch(step, values), None, {}

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -39,12 +40,12 @@ class Task:
     # The training batches from a step on.
     batches: Callable[[int], Iterator[Arrays]]
     evaluations: Mapping[str, Evaluation]
-    # Identifies the training data, so that a run does not resume on other data.
+    # Identifies the data, so that a run does not resume on other data.
     fingerprint: str
     # The names of a classifier's outputs.
     labels: tuple[str, ...] = ()
-    # Numbers that the head is of no use without, to keep with it.
-    notes: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    # What `eval` and `predict` must know about the head's training, as JSON values.
+    notes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     # The steps of an epoch, after which to evaluate unless `eval.every` is set.
     epoch_steps: int = 0
     # The dev score whose highest value marks the best checkpoint.

@@ -27,7 +27,7 @@ _FREE = (
     *("train.steps", "train.epochs", "train.accumulation", "train.remat"),
 )
 # These may change if the data is the same: a folder can move.
-_LOCATIONS = ("data.dir", "data.train")
+_LOCATIONS = ("data.dir", "data.train", "data.dev")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Description:
     config: dict[str, Any]
     encoder: EncoderConfig
     labels: tuple[str, ...]
-    notes: dict[str, float]
+    notes: dict[str, Any]
     data_fingerprint: str
 
 
@@ -80,14 +80,28 @@ def earlier_run(folder: epath.Path, config: ConfigDict) -> Description | None:
         return None
     if not checkpoints.saved_steps(folder / CHECKPOINTS):
         return None
-    ignored: tuple[str, ...] = _FREE + _LOCATIONS
-    if config.mode != "train" and config.init in ("", str(folder)):
-        ignored += ("init",)
     if earlier.config["task"] != config.task:
         _refuse(folder, [f"task was {earlier.config['task']!r}, is now {config.task!r}"])
-    if changes := [v for k, v in _changes(earlier, config).items() if not k.startswith(ignored)]:
-        _refuse(folder, changes)
+    changes = {k: v for k, v in _changes(earlier, config).items() if not k.startswith(_FREE)}
+    if config.mode == "train":
+        changes = {key: change for key, change in changes.items() if key not in _LOCATIONS}
+    else:
+        # How it was trained no longer matters. Its dev scores must stay those of its own data.
+        binding = ("init", "model.read_layers", "data." if config.mode == "eval" else "data.name")
+        given = {key for key, value in flatten(config).items() if value and value != str(folder)}
+        changes = {k: v for k, v in changes.items() if k.startswith(binding) and k in given}
+    if changes:
+        _refuse(folder, list(changes.values()))
     return earlier
+
+
+def inherit_data(folder: epath.Path, config: ConfigDict) -> None:
+    """`eval` and `predict` in a trained workdir use its data settings where they have none."""
+    earlier = read_description(folder) if config.mode != "train" else None
+    if earlier and earlier.config["task"] == config.task and earlier.config["mode"] == "train":
+        for key, value in earlier.config["data"].items():
+            if config.data.get(key) in ("", None) or key == "column" and not config.data.column:
+                config.data[key] = value
 
 
 def check_same_data(
@@ -95,17 +109,17 @@ def check_same_data(
 ) -> None:
     if task.fingerprint != earlier.data_fingerprint:
         moved = [v for k, v in _changes(earlier, config).items() if k in _LOCATIONS]
-        _refuse(folder, ["the training data (data.dir, data.train) has other contents", *moved])
+        _refuse(folder, ["the data has other contents", *moved])
 
 
 def _changes(earlier: Description, config: ConfigDict) -> dict[str, str]:
     # A key that the stored config lacks is newer than it, and its default is what that run did.
     before = flatten(default_config(config.task)) | flatten(earlier.config)
-    return {
-        key: f"{key} was {before[key]!r}, is now {value!r}"
-        for key, value in flatten(config).items()
-        if value != before[key]
-    }
+    now = flatten(config)
+    for key in "init", "vocab":  # Once its folder is deleted, a name is no longer made absolute.
+        if now[key] and str(paths.absolute(now[key])) == before[key]:
+            now[key] = before[key]
+    return {k: f"{k} was {before[k]!r}, is now {v!r}" for k, v in now.items() if v != before[k]}
 
 
 def _refuse(folder: epath.Path, changes: list[str]) -> None:

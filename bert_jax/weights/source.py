@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 from flax import traverse_util
@@ -21,8 +22,8 @@ class Source:
     read_params: Callable[[], Params] = dict
     # The names of its classifier's or tagger's outputs: "0", "1" and so on if it has none.
     labels: tuple[str, ...] = ()
-    # Numbers kept with its head, such as SQuAD's null threshold.
-    notes: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    # What is kept with its head, such as its input length and SQuAD's null threshold.
+    notes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     # Spells a parameter's path as the source does, for messages.
     spell: Callable[[str], str] = str
 
