@@ -27,7 +27,7 @@ HERE = pathlib.Path(__file__).parent
 LENGTH = 128
 # Size: (rows in a batch, steps in a turn).
 WORK = {"tiny": (32, 8), "base": (8, 1)}
-SETTINGS = ["eager", "compiled", "eager+onednn", "compiled+onednn"]
+SETTINGS = ["eager", "compiled", "eager+onednn"]  # The last does not compile.
 
 
 def peer_python():

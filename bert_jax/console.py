@@ -1,5 +1,6 @@
 """What the commands share: messages on standard error, and errors without a traceback."""
 
+import io
 import logging
 import sys
 from collections.abc import Callable
@@ -27,6 +28,10 @@ def show_messages() -> None:
 def exit_status(command: Callable[[], object]) -> int:
     """Runs a command. A user's mistake gives 1; a stop by signal gives 128 plus its number."""
     show_messages()
+    if isinstance(
+        sys.stdout, io.TextIOWrapper
+    ):  # A label may not exist in the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         command()
     except (UserError, OSError) as error:

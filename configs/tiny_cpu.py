@@ -16,11 +16,11 @@ def get_config() -> ConfigDict:
     config.model.dropout = 0.0
     config.train.unigram_bias = True
 
-    config.train.steps = 1500
+    config.train.steps = 1200
     config.train.batch_size = 32
     config.optimizer.learning_rate = 2e-3
     config.optimizer.warmup = 0.05
 
     config.eval.at_start = True
-    config.checkpoint.every = 500
+    config.checkpoint.every = 400
     return config

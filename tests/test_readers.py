@@ -59,13 +59,24 @@ TABLE = [["text", "label"], *ROWS]
         written(TABLE, delimiter="\t").encode("utf-16"),
         written(TABLE, delimiter="|", quoting=csv.QUOTE_ALL),
         "\ufeff" + "\r\n".join(map("\t".join, TABLE)) + "\r\n\t\r\n\r\n",
+        written([["text", "label", ""], *([*row, i] for i, row in enumerate(ROWS))]),
         written([["Sentiment", ""], [], [" Text ", "LABEL", ""], ["", ""], *ROWS]),
         written(
             [["", "sentiment", "what they wrote"], *([i, y, x] for i, (x, y) in enumerate(ROWS))]
         ),
         "".join(json.dumps({"Label": y, "text": x, "more": None}) + "\n\n" for x, y in ROWS),
     ],
-    ids=["csv", "semicolons", "tsv", "bars", "bare quotes", "title", "other names", "jsonl"],
+    ids=[
+        "csv",
+        "semicolons",
+        "tsv",
+        "bars",
+        "bare quotes",
+        "unnamed last",
+        "title",
+        "other names",
+        "jsonl",
+    ],
 )
 def test_a_table_reads_the_same_however_it_was_saved(save, content):
     assert fields(read_table(save(content), "", "", "")) == ROWS
@@ -115,7 +126,7 @@ def test_a_bad_table_is_refused_by_line(save, content, message):
 
 
 def test_labels_are_classes_or_numbers():
-    rows = labelled("Good", "good", "good", "10", "2.0", "2", "2")
+    rows = labelled("Ｇood.", "good", "good", "10", "2.0", "2", "2")
     assert labels.find_classes(rows) == ("2", "10", "good")
     assert labels.class_ids(rows, {"2": 0, "10": 1, "GOOD": 2}).tolist() == [2, 2, 2, 1, 0, 0, 0]
     assert not labels.looks_numeric(labelled("1.0", "5", "3"))

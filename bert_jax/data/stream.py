@@ -64,11 +64,7 @@ def _records(split: Split, batch_size: int, seed: int, start: int, steps: int) -
         return tf.data.Dataset.from_tensor_slices(spans).flat_map(read_span)
 
     interleaved = tf.data.Dataset.range(lanes).interleave(read_lane, lanes, share)
-    batches = interleaved.take(steps * batch_size).batch(batch_size, drop_remainder=True)
-    options = tf.data.Options()
-    # In TensorFlow 2.22 this pass crashes the process on a `skip` whose count is not a constant.
-    options.experimental_optimization.noop_elimination = False
-    return batches.with_options(options)
+    return interleaved.take(steps * batch_size).batch(batch_size, drop_remainder=True)
 
 
 def _plan(split: Split, lanes: int, seed: int, skip: int, need: int) -> list[list[list[int]]]:

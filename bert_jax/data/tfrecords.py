@@ -58,7 +58,6 @@ class Split:
 @functools.cache
 def tensorflow() -> Any:
     """Imports TensorFlow, which takes seconds, and keeps it off the accelerators."""
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # Or it prints a notice.
     import tensorflow as tf
 
@@ -100,7 +99,12 @@ def parse(records: Any, shape: Shape) -> Iterator[dict[str, np.ndarray]]:
         )
         for key, (name, size) in _FEATURES.items()
     }
-    parsed = records.map(lambda batch: tf.io.parse_example(batch, spec)).prefetch(2)
+    options = tf.data.Options()
+    # In TensorFlow 2.22 this pass crashes the process on a `skip` whose count is not a constant.
+    options.experimental_optimization.noop_elimination = False
+    # The loop prefetches to the devices. A second buffer would only warn whenever a step is slow.
+    options.experimental_optimization.inject_prefetch = False
+    parsed = records.map(lambda batch: tf.io.parse_example(batch, spec)).with_options(options)
     for features in parsed.as_numpy_iterator():
         batch = {
             key: features[name].astype(np.float32 if key == "mlm_weights" else np.int32)

@@ -3,6 +3,7 @@
 import collections
 import math
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -16,8 +17,9 @@ _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 
 def label_key(label: str) -> str:
-    """Equal for spellings of one label: "Good" and "good", "1" and "1.0"."""
-    return re.sub(r"^(-?\d+)[.,]0$", r"\1", " ".join(label.split()).casefold())
+    """Equal for spellings of one label: "Good", "good" and "good."; "1" and "1.0"."""
+    key = " ".join(unicodedata.normalize("NFKC", label).split()).casefold()
+    return re.sub(r"^(-?\d+)[.,]0$|(?<=\w\w)\.$", r"\1", key)
 
 
 def find_classes(rows: Sequence[Row]) -> tuple[str, ...]:
@@ -85,6 +87,6 @@ def numbers(rows: Sequence[Row]) -> np.ndarray:
 
 def _number(text: str) -> float:
     try:
-        return float(text.replace(",", ".").replace("−", "-"))
+        return float(unicodedata.normalize("NFKC", text).replace(",", ".").replace("−", "-"))
     except ValueError:
         return math.nan

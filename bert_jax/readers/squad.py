@@ -51,7 +51,7 @@ def read_questions(files: Sequence[epath.Path]) -> list[Question]:
                     questions += [
                         _question(str(file), qa, paragraph["context"]) for qa in paragraph["qas"]
                     ]
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
+        except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
             problem = f"lacks {error}" if isinstance(error, KeyError) else f"is malformed ({error})"
             raise UserError(
                 f"{file}: {place} {problem}. SQuAD's layout is data > paragraphs > context and "

@@ -48,6 +48,8 @@ class Table:
     first_line: str
     # Whether a line above the header is as wide as it, so that the header may be a row of data.
     doubtful: bool = False
+    # How many columns after the last named one have an empty name.
+    unnamed: int = 0
 
     def has(self, *columns: str) -> bool:
         return all(plain(column) in self.names for column in columns)
@@ -90,7 +92,7 @@ class Table:
 
     def _fits(self, row: Row) -> bool:
         width = len(self.names)
-        return len(row.fields) >= width and not "".join(row.fields[width:]).strip()
+        return len(row.fields) >= width and not "".join(row.fields[width + self.unnamed :]).strip()
 
     def _is_quoted(self) -> bool:
         """GLUE's quotation marks are bare text, and a CSV reader would join rows at them.
@@ -157,7 +159,8 @@ def open_table(path: epath.Path, is_header: Callable[[Table], object]) -> Table:
         for delimiter in sorted(delimiters, key=lambda mark: mark not in line):
             names = tuple(map(plain, _fields(line, delimiter)))
             above = [len(_fields(x, delimiter)) for x in head[: number - 1] if x.strip()]
-            table = Table(path, delimiter, names, number, filled[0], len(names) in above)
+            unnamed = len(line.rstrip(" ")) - len(line.rstrip(" ").rstrip(delimiter))
+            table = Table(path, delimiter, names, number, filled[0], len(names) in above, unnamed)
             if is_header(table):
                 if above:
                     _log.warning(
