@@ -42,3 +42,10 @@ def test_base_on_the_originals_records(real_data, tmp_path):
     dev = bert_jax.run(configure("base_tpu", settings), tmp_path)["dev"]
     assert (dev["mlm_loss"], dev["nsp_loss"]) == pytest.approx((3.07431, 0.48286), abs=1e-4)
     assert (dev["mlm_accuracy"], dev["nsp_accuracy"]) == pytest.approx((49.892, 88.333), abs=1e-3)
+
+
+def test_the_fine_tuned_distilbert_gets_794_of_872(real_data, tmp_path):
+    model = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    settings = {"init": model, "mode": "eval", "data.dir": real_data / "glue"}
+    dev = bert_jax.run(configure("glue:sst2", settings), tmp_path)["dev"]
+    assert dev["accuracy"] == pytest.approx(100 * 794 / 872)
