@@ -19,9 +19,10 @@ import tempfile
 import numpy as np
 
 from bert_jax import paths
-from bert_jax.corpus.prepare import Recipe, prepare
+from bert_jax.corpus.prepare import prepare
+from bert_jax.corpus.recipe import Recipe
 from bert_jax.data import manifest, tfrecords
-from bert_jax.weights.lookup import open_tokenizer
+from bert_jax.weights.locations import open_tokenizer
 
 HERE = pathlib.Path(__file__).parent
 LENGTH = 128

@@ -95,7 +95,21 @@ def default_config(task: str) -> ConfigDict:
         "checkpoint": {"every": 1000, "keep": 3, "keep_every": 0, "keep_best": True},
     }
     if task == "pretrain":
-        config["data"] |= {"embedded": False}
+        config["data"] |= {
+            "embedded": False,
+            "redraw_masks": False,
+            "mask_rate": config_dict.placeholder(float),
+            "mask_shares": (),
+            "whole_word": config_dict.placeholder(bool),
+            "raw_text": False,
+            "max_length": 128,
+            "nsp": config_dict.placeholder(bool),
+            "dev_share": 0.05,
+            "text_field": "text",
+            "language": "en",
+            "document": "auto",
+        }
+        config["model"] |= {"add_tokens": ""}
         config["train"] |= {"phases": (0.9, 0.1), "unigram_bias": False}
     elif task in _TASK_DATA:
         config["data"] |= {"test": "", "pack": True} | _TASK_DATA[task]
@@ -210,6 +224,7 @@ _CHOICES = {
     "model.gelu": GELUS,
     "train.dtype": ("auto", "float32", "bfloat16"),
     "data.target": ("auto", "class", "number"),
+    "data.document": ("auto", "line", "file"),
     "optimizer.name": ("adamw", "lamb"),
 }
 # Inclusive. Any other number must be 0 or more.

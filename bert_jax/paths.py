@@ -60,6 +60,25 @@ def _walk(path: epath.Path) -> Iterator[epath.Path]:
             yield from _walk(child)
 
 
+def stamp(file: epath.Path) -> str:
+    """Differs once the file has changed."""
+    if is_remote(file):
+        return "{0.length} {0.mtime}".format(file.stat())
+    return "{0.st_size} {0.st_mtime_ns}".format(os.stat(file))
+
+
+@contextlib.contextmanager
+def writing(path: PathLike) -> Iterator[None]:
+    """Names the place and the remedy in the error of a failed write."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"{path} cannot be written: {error.strerror or error}. Finished work is kept. Make "
+            "room or mend the permissions, and run the command again."
+        ) from None
+
+
 def write_text(path: epath.Path, text: str) -> None:
     """Replaces a file in one move, so that a kill leaves the old contents or the new."""
     partial = path.parent / f".{path.name}.partial"

@@ -13,14 +13,15 @@ from bert_jax.config import checked, fill_lengths, get_config
 from bert_jax.corpus.embedded import embedded_records
 from bert_jax.errors import UserError
 from bert_jax.model.encoder import Params
-from bert_jax.tasks import classify, finetuning, glue, ner, pretrain, squad, swag
+from bert_jax.tasks import classify, finetuning, glue, ner, pretrain, records, squad, swag
 from bert_jax.training import checkpoints, devices, loop, workdir
 from bert_jax.training.evaluation import make_evaluator
 from bert_jax.training.progress import log_results
 from bert_jax.training.step import State, abstract_params, initial_params, initial_state
 from bert_jax.training.task import Results, Task
 from bert_jax.weights.initial import given_params, initial_source, with_run_settings
-from bert_jax.weights.lookup import open_source, open_tokenizer, settled
+from bert_jax.weights.locations import open_tokenizer, settled
+from bert_jax.weights.lookup import open_source
 from bert_jax.weights.source import Source
 
 _BUILDERS = {
@@ -86,13 +87,15 @@ def _resolve_locations(config: ConfigDict) -> None:
             data.dir = str(
                 embedded_records(open_tokenizer(named, config.lowercase) if named else None)
             )
+        elif data.raw_text:
+            raise UserError("There is no text. Name files or a folder with --config.data.train.")
         else:
-            data.dir = str(pretrain.default_records())
+            data.dir = str(records.default_folder())
     for key in ("dir", "train", "dev", "test"):
-        if data.get(key) and "," not in data[key]:
+        if data.get(key) and "," not in data[key] and not data[key].startswith("tfds:"):
             data[key] = str(paths.absolute(data[key]))
-    if config.task == "pretrain":
-        pretrain.require_records(config)
+    if config.task == "pretrain" and not data.raw_text:
+        records.require(config)
 
 
 def _train(run: _Run) -> Results:

@@ -2,26 +2,37 @@
 
 import bz2
 import codecs
+import contextlib
 import gzip
 import io
 import logging
 import lzma
 import re
+import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from etils import epath
 
 from bert_jax.errors import UserError
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 MAX_LINE_CHARACTERS = 2**26
+# What a failed read raises, with or without compression.
+READ_ERRORS = (OSError, EOFError, UnicodeError, lzma.LZMAError, zlib.error, zstd.ZstdError)
 
 _log = logging.getLogger(__name__)
-_ARCHIVES: dict[bytes, Callable[[Any], Any]] = {
+_PIECE_CHARACTERS = 2**18
+_COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
-    rb"BZh\d1AY": bz2.open,
+    rb"BZh\d(1AY|\x17rE)": bz2.open,
     b"\xfd7zXZ": lzma.open,
+    b"\\(\xb5/\xfd": zstd.open,
 }
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _MARKS = {
@@ -35,53 +46,100 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 _UNDECODED_RUN = re.compile("[\udc80-\udcff]{5}")
 
 
+class Peeked(io.RawIOBase):
+    """A stream that shows its first bytes as `head`. It needs only `read` of the one it wraps."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self.head: bytes = stream.read(512)
+        self._unread = self.head
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._unread[: len(buffer)] or self._stream.read(len(buffer))
+        self._unread = self._unread[len(data) :]
+        buffer[: len(data)] = data
+        return len(data)
+
+
+def decompressed(stream: Any) -> Peeked:
+    peeked = Peeked(stream)
+    for magic, unpack in _COMPRESSIONS.items():
+        if re.match(magic, peeked.head):
+            return Peeked(unpack(io.BufferedReader(peeked)))
+    return peeked
+
+
+@contextlib.contextmanager
+def reading(name: object, errors: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+    """Names the file in the error of a failed read."""
+    try:
+        yield
+    except READ_ERRORS + errors as error:
+        raise _unreadable(name, error) from None
+
+
+def _unreadable(name: object, error: Exception, where: str = "") -> UserError:
+    return UserError(
+        f"{name} cannot be read{where}: {error}. Check that the file is there, not truncated or "
+        "damaged, and in UTF-8."
+    )
+
+
 def read_lines(path: epath.Path, longest: int = MAX_LINE_CHARACTERS) -> Iterator[str]:
     """Streams the lines, without their ends. Only CR and LF end a line: U+2028 does not."""
-    number = 0
+    with reading(path), path.open("rb") as stream:
+        yield from whole_lines(path, read_pieces(path, decompressed(stream)), longest)
+
+
+def read_pieces(name: object, stream: Peeked) -> Iterator[str]:
+    """Streams the lines with a newline at their ends, a long one in several pieces."""
+    encoding = next((n for mark, n in _MARKS.items() if stream.head.startswith(mark)), "utf-8-sig")
+    text = io.TextIOWrapper(io.BufferedReader(stream, 2**16), encoding, errors="surrogateescape")
+    number = 1
     seen_utf8 = seen_western = False
     try:
-        with path.open("rb") as raw, _decoded(raw) as text:
-            while line := text.readline(longest + 1):
-                number += 1
-                if "\0" in line:
+        while piece := text.readline(_PIECE_CHARACTERS):
+            if "\0" in piece:
+                raise UserError(
+                    f"{name}, line {number}: has a NUL byte, so the file is binary, or UTF-16 "
+                    "without a byte order mark. Give plain text in UTF-8."
+                )
+            if not piece.isascii():
+                western = bool(_UNDECODED.search(piece))
+                if western and not (seen_utf8 or seen_western):
+                    _log.warning("%s is not UTF-8: reading it as Windows-1252/Latin-1.", name)
+                seen_western |= western
+                seen_utf8 |= not western
+                if western and _UNDECODED_RUN.search(piece) or (seen_utf8 and seen_western):
                     raise UserError(
-                        f"{path}, line {number}: has a NUL byte, so the file is binary, or UTF-16 "
-                        "without a byte order mark. Give plain text in UTF-8."
+                        f"{name}, line {number}: the file is neither UTF-8 nor Latin-1 "
+                        "throughout. Convert it to UTF-8, with iconv for example."
                     )
-                if len(line) > longest:
-                    raise UserError(
-                        f"{path}, line {number}: is over the limit of {longest:,} "
-                        "characters. Break it into lines."
-                    )
-                if not line.isascii():
-                    western = bool(_UNDECODED.search(line))
-                    if western and not (seen_utf8 or seen_western):
-                        _log.warning("%s is not UTF-8: reading it as Windows-1252/Latin-1.", path)
-                    seen_western |= western
-                    seen_utf8 |= not western
-                    if (seen_utf8 and seen_western) or _UNDECODED_RUN.search(line):
-                        raise UserError(
-                            f"{path}, line {number}: the file is neither UTF-8 nor Latin-1 "
-                            "throughout. Convert it to UTF-8, with iconv for example."
-                        )
-                    if western:
-                        line = line.encode("utf-8", "surrogateescape").decode("cp1252")
-                yield line.removesuffix("\n")
-    except (OSError, EOFError, UnicodeError, lzma.LZMAError, zlib.error) as error:
-        raise UserError(
-            f"{path} cannot be read, near line {max(number, 1)}: {error}. "
-            "Check that the file is there, whole, and in UTF-8."
-        ) from None
+                if western:
+                    piece = piece.encode("utf-8", "surrogateescape").decode("cp1252")
+            yield piece
+            number += piece[-1] == "\n"
+    except READ_ERRORS as error:
+        raise _unreadable(name, error, f", near line {number}") from None
 
 
-def _decoded(stream: Any) -> io.TextIOWrapper:
-    start = stream.read(8)
-    stream.seek(0)
-    for magic, unpack in _ARCHIVES.items():
-        if re.match(magic, start):
-            stream = unpack(stream)
-            start = stream.read(8)
-            stream.seek(0)
-            break
-    encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig")
-    return io.TextIOWrapper(stream, encoding, errors="surrogateescape")
+def whole_lines(
+    name: object, pieces: Iterable[str], longest: int = MAX_LINE_CHARACTERS
+) -> Iterator[str]:
+    begun: list[str] = []
+    number, size = 1, 0
+    for piece in pieces:
+        if (size := size + len(piece)) > longest:
+            raise UserError(
+                f"{name}, line {number}: is over the limit of {longest:,} characters. "
+                "Break it into lines."
+            )
+        begun.append(piece)
+        if piece[-1] == "\n":
+            yield "".join(begun)[:-1]
+            begun, number, size = [], number + 1, 0
+    if begun:
+        yield "".join(begun)

@@ -27,9 +27,10 @@ import pytest  # noqa: E402
 from support import REFERENCE, WORDS, configure  # noqa: E402
 
 import bert_jax  # noqa: E402
-from bert_jax.corpus.prepare import Recipe, prepare  # noqa: E402
+from bert_jax.corpus.prepare import prepare  # noqa: E402
+from bert_jax.corpus.recipe import Recipe  # noqa: E402
 from bert_jax.training import devices  # noqa: E402
-from bert_jax.weights.lookup import open_tokenizer  # noqa: E402
+from bert_jax.weights.locations import open_tokenizer  # noqa: E402
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60)
 hypothesis.settings.load_profile("quick")

@@ -8,6 +8,7 @@ import numpy as np
 
 import bert_jax
 from bert_jax.config import override
+from bert_jax.data import tfrecords
 from bert_jax.data.packing import Example, lay_out
 
 REFERENCE = pathlib.Path(__file__).parent / "reference"
@@ -64,3 +65,8 @@ def reference_batch(rows):
         "mlm_weights": np.repeat(weights, 2, axis=1),
         "nsp_labels": known["next_sentence_label"][ids],
     }
+
+
+def all_rows(split):
+    batches = list(tfrecords.read_in_order([s.path for s in split.shards], split.shape, 4096))
+    return {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}

@@ -15,7 +15,8 @@ from tensorboardX.proto.event_pb2 import Event
 import bert_jax
 from bert_jax import paths
 from bert_jax.corpus.embedded import python_documents
-from bert_jax.corpus.prepare import Recipe, prepare
+from bert_jax.corpus.prepare import prepare
+from bert_jax.corpus.recipe import Recipe
 from bert_jax.data.tfrecords import tensorflow
 from bert_jax.main import main
 from bert_jax.training import checkpoints, progress

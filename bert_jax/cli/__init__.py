@@ -4,10 +4,10 @@ import argparse
 from collections.abc import Sequence
 
 from bert_jax import __version__
-from bert_jax.cli import prepare, score, vocab
+from bert_jax.cli import prepare, score, show, vocab
 from bert_jax.console import exit_status
 
-_VERBS = {"prepare": prepare, "vocab": vocab, "score": score}
+_VERBS = {"prepare": prepare, "show": show, "vocab": vocab, "score": score}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,9 +1,17 @@
 """Turn text into pre-masked pre-training records."""
 
 import argparse
+import importlib.util
 import os
+import shlex
 
-from bert_jax.corpus.prepare import Recipe, prepare
+from bert_jax.cli import corpus_flags
+from bert_jax.cli.show import print_summary
+from bert_jax.corpus.prepare import prepare
+from bert_jax.corpus.recipe import Recipe
+from bert_jax.data.masking import Masking
+from bert_jax.errors import UserError
+from bert_jax.weights.locations import open_tokenizer
 
 
 def lengths(text: str) -> tuple[int, ...]:
@@ -11,24 +19,53 @@ def lengths(text: str) -> tuple[int, ...]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    corpus_flags.add_arguments(parser)
     add, default = parser.add_argument, Recipe()
-    add("inputs", nargs="+", metavar="INPUT", help="text files, folders or globs")
     add("--vocab", required=True, metavar="SOURCE", help="a model, a vocab.txt, or its folder")
-    add("--output", required=True, metavar="DIR", help="a new folder")
+    add("--output", required=True, metavar="DIR", help="a new folder, or an unfinished one")
     add("--max-length", type=lengths, default=default.max_lengths, help="default: 128,512")
     add("--dupe-factor", type=int, default=default.dupe_factor, help="passes; default: %(default)s")
     add("--held-out", type=float, default=default.held_out, help="a share; default: %(default)s")
     add("--no-pack", action="store_true", help="one example in a row, as the original writes")
     add("--lowercase", action=argparse.BooleanOptionalAction, help="default: as the vocabulary")
     add("--seed", type=int, default=default.seed)
-    add("--workers", type=int, default=min(os.cpu_count() or 1, 16), help="default: %(default)s")
+    add("--workers", type=int, default=min(os.cpu_count() or 1, 32), help="default: %(default)s")
+    add("--beam", metavar="FLAGS", help="run on Apache Beam: --beam='--runner=DataflowRunner ...'")
+    add = parser.add_argument_group("objective").add_argument
+    add("--no-nsp", action="store_true", help="single stretches of text, not sentence pairs")
+    add("--whole-word", action="store_true", help="mask all the pieces of a word together")
+    add("--mask-rate", type=float, default=default.masking.rate, help="default: %(default)s")
+    add(
+        "--mask-shares",
+        type=corpus_flags.numbers,
+        default=default.masking.shares,
+        help="of [MASK], kept and random; default: 0.8,0.1,0.1",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
-    from bert_jax.weights.lookup import open_tokenizer  # It imports JAX, which workers do not need.
-
-    recipe = Recipe(args.max_length, args.dupe_factor, args.held_out, not args.no_pack, args.seed)
+    recipe = Recipe(
+        max_lengths=args.max_length,
+        dupe_factor=args.dupe_factor,
+        held_out=args.held_out,
+        packed=not args.no_pack,
+        seed=args.seed,
+        nsp=not args.no_nsp,
+        masking=Masking(args.mask_rate, args.mask_shares, args.whole_word),
+        mixture=corpus_flags.mixture(args),
+        reading=corpus_flags.reading(args),
+    )
     tokenizer = open_tokenizer(args.vocab, args.lowercase)
-    for name, count in prepare(args.inputs, tokenizer, args.output, recipe, args.workers).items():
-        print(f"{count:>15,}  {name}")
-    print(f"Train on them with --config.data.dir={args.output}")
+    if args.beam is None:
+        summary = prepare(args.inputs, tokenizer, args.output, recipe, args.workers)
+    elif "--runner" not in args.beam:
+        raise UserError("--beam names no runner. To try it here, use --beam=--runner=FnApiRunner.")
+    elif not importlib.util.find_spec("apache_beam"):
+        raise UserError('--beam needs Apache Beam. In a clone, run pip install ".[beam]".')
+    else:
+        from bert_jax.corpus import beam
+
+        summary = beam.prepare(args.inputs, tokenizer, args.output, recipe, shlex.split(args.beam))
+    print_summary(summary)
+    output = shlex.quote(args.output)
+    print(f"See some with bert-jax show {output}. Train on them with --config.data.dir={output}")

@@ -1,27 +1,41 @@
 """Learn a WordPiece vocabulary from text."""
 
 import argparse
+import shlex
+
+import tqdm
 
 from bert_jax import paths
+from bert_jax.cli import corpus_flags
 from bert_jax.corpus.documents import read_documents
+from bert_jax.corpus.inputs import find_units
 from bert_jax.errors import UserError
-from bert_jax.text.learn import learn_wordpiece
+from bert_jax.text.learn import learn_mixture
 from bert_jax.text.wordpiece import VOCAB_FILE
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    corpus_flags.add_arguments(parser)
     add = parser.add_argument
-    add("inputs", nargs="+", metavar="INPUT", help="text files, folders or globs")
     add("--size", type=int, required=True, metavar="N", help="the number of tokens")
     add("--output", required=True, metavar="DIR", help="the folder for vocab.txt")
     add("--lowercase", action=argparse.BooleanOptionalAction, default=True, help="default: yes")
+    add("--sample", type=float, default=1, metavar="SHARE", help="of the documents; default: all")
 
 
 def run(args: argparse.Namespace) -> None:
-    files, folder = paths.find_files(*args.inputs), paths.absolute(args.output)
+    folder, reading = paths.absolute(args.output), corpus_flags.reading(args)
+    mixture = corpus_flags.mixture(args)
+    if not 0 < args.sample <= 1:
+        raise UserError(f"--sample is {args.sample}. It must be above 0, and 1 at most.")
+    find_units(args.inputs)  # A mistyped last input should not wait for the others to be read.
+    mixed = mixture.weights or mixture.exponent != 1
+    groups = [[given] for given in args.inputs] if mixed else [args.inputs]
     with paths.exclusive(folder):
         if (folder / VOCAB_FILE).exists():
             raise UserError(f"{folder / VOCAB_FILE} exists. Name another --output, or delete it.")
-        texts = (" ".join(document) for document in read_documents(files))
-        learn_wordpiece(texts, args.size, args.lowercase).save(folder)
-    print(f"Wrote {args.size:,} tokens. Use them with bert-jax prepare --vocab {args.output}")
+        documents = (read_documents(group, None, reading, args.sample) for group in groups)
+        sources = (map(" ".join, tqdm.tqdm(d, unit=" documents", disable=None)) for d in documents)
+        learn_mixture(sources, mixture.weight, args.size, args.lowercase).save(folder)
+    output = shlex.quote(args.output)
+    print(f"Wrote {args.size:,} tokens. Use them with bert-jax prepare --vocab {output}")

@@ -12,8 +12,10 @@ from collections.abc import Iterator
 from etils import epath
 
 from bert_jax import paths
-from bert_jax.corpus.documents import Document, split_sentences
-from bert_jax.corpus.prepare import Recipe, prepare
+from bert_jax.corpus.cleaning import split_sentences
+from bert_jax.corpus.documents import Document
+from bert_jax.corpus.prepare import prepare
+from bert_jax.corpus.recipe import Recipe
 from bert_jax.data.manifest import MANIFEST_FILE
 from bert_jax.text.learn import learn_wordpiece
 from bert_jax.text.wordpiece import WordPiece

@@ -1,66 +1,41 @@
-"""Turns documents into a folder of records, in memory that does not grow with the corpus.
+"""Turns a corpus into a folder of records on one machine, in bounded memory.
 
-First the documents are dealt into buckets on disk by a seeded hash, which shuffles the corpus.
-Then each bucket, on its own, becomes one shard for each length and pass. Nothing depends on which
-worker takes a bucket, so the records are the same for any number of workers.
+Workers clean and tokenize chunks of it (`parts`). The parts are dealt into buckets on disk by a
+hash, which shuffles the corpus and brings duplicates together (`plan`). Workers then write each
+bucket's shards (`shards`). Every piece of work leaves a file behind, so a second start skips it.
 """
 
 import collections
-import dataclasses
+import contextlib
+import functools
 import hashlib
 import json
 import logging
-import multiprocessing
+import os
 import pathlib
-import random
+import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent import futures
+from collections.abc import Iterator, Sequence
 
-import numpy as np
 import tqdm
 from etils import epath
 
 from bert_jax import paths
-from bert_jax.corpus.documents import Document, read_documents
-from bert_jax.corpus.examples import masked_rows, row_shape
-from bert_jax.data.manifest import MANIFEST_FILE, UNFINISHED_FILE, Records, write_manifest
-from bert_jax.data.tfrecords import Shard, Split, tensorflow, write_shard
+from bert_jax.corpus.inputs import Unit, find_units
+from bert_jax.corpus.parts import Chunk, Tally, add_tallies, read_chunks, read_parts, tokenize_chunk
+from bert_jax.corpus.plan import HELD_OUT_BUCKET, Plan, make_plan
+from bert_jax.corpus.recipe import Recipe
+from bert_jax.corpus.shards import Job, Writer, jobs_of
+from bert_jax.corpus.workers import in_parallel
+from bert_jax.data.manifest import MANIFEST_FILE, UNFINISHED_FILE
 from bert_jax.errors import UserError
 from bert_jax.text.wordpiece import WordPiece
 
-_BUCKET_BYTES = 8 * 2**20
-_BUFFER_BYTES = 32 * 2**20
+# Part of every name in the scratch folder, so that work in an older layout is done again.
+_SCRATCH_VERSION = 1
+_BUFFER_BYTES = 2**25
 
 _log = logging.getLogger(__name__)
-
-
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    max_lengths: tuple[int, ...] = (128, 512)
-    dupe_factor: int = 10
-    # The share of the text for the held-out split, which stops growing at half a bucket.
-    held_out: float = 0.01
-    packed: bool = True
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        if not self.max_lengths or not all(8 <= n <= 65536 for n in self.max_lengths):
-            raise UserError(f"--max-length is {self.max_lengths}. Give lengths from 8 to 65536.")
-        if not 1 <= self.dupe_factor <= 1000:
-            raise UserError(f"--dupe-factor is {self.dupe_factor}. It must be from 1 to 1000.")
-        if not 0 <= self.held_out <= 0.5:
-            raise UserError(f"--held-out is {self.held_out}. It must be a share from 0 to 0.5.")
-
-
-@dataclasses.dataclass(frozen=True)
-class _Job:
-    bucket: pathlib.Path
-    split: str
-    number: int
-    tokenizer: WordPiece
-    output: epath.Path
-    recipe: Recipe
 
 
 def prepare(
@@ -69,165 +44,151 @@ def prepare(
     output: paths.PathLike,
     recipe: Recipe | None = None,
     workers: int = 1,
-) -> dict[str, int]:
-    """Writes records for the text in files, folders or globs. Gives counts of what it found."""
-    files = paths.find_files(*inputs)
-    folder, recipe = paths.absolute(output), recipe or Recipe()
-    counts: collections.Counter[str] = collections.Counter()
-    with paths.exclusive(folder), tempfile.TemporaryDirectory() as scratch:
-        _check_free(folder)
-        documents = read_documents(files, counts)
-        buckets = _deal(documents, pathlib.Path(scratch), tokenizer, recipe.seed, counts)
-        jobs = [_Job(b, "train", i, tokenizer, folder, recipe) for i, b in enumerate(buckets)]
-        if held_out := _hold_out(buckets, recipe.held_out):
-            jobs.append(_Job(held_out, "dev", 0, tokenizer, folder, recipe))
+) -> dict[str, float]:
+    """Writes records for files, folders, globs or `tfds:NAME`. Gives the summary."""
+    folder, recipe, names = paths.absolute(output), recipe or Recipe(), tuple(map(str, inputs))
+    units = corpus_units(inputs, folder, recipe)
+    with claimed(folder):
+        scratch = _scratch(folder)
+        work = scratch / f"buckets-{signature(units, tokenizer, recipe)}"
+        if (work / "tally.json").exists():
+            _log.info("The text has been read before. Going on with the shards.")
+            tally = Tally(**json.loads((work / "tally.json").read_bytes()))
+            plan = make_plan(tally, recipe, names)
+        else:
+            for stale in scratch.glob("buckets-*"):
+                shutil.rmtree(stale)
+            remove_shards(folder)
+            chunks = _tokenize(units, tokenizer, recipe, scratch / "chunks", workers)
+            tally = add_tallies(Tally(**json.loads(_beside(c).read_bytes())) for c in chunks)
+            plan = make_plan(tally, recipe, names)
+            _deal(chunks, plan, work)
+            _store(work / "tally.json", json.dumps(vars(tally)).encode())
+        shutil.rmtree(scratch / "chunks", ignore_errors=True)
 
-        paths.write_text(folder / UNFINISHED_FILE, "bert-jax prepare has not finished here.\n")
-        for stale in folder.glob("*.tfrecord"):
-            stale.unlink()
-        records = _write_records(jobs, workers)
-        assert records.token_counts is not None
-        counts["training tokens"] = int(records.token_counts.sum())
-        counts["training tokens that are [UNK]"] = int(records.token_counts[tokenizer.unk_id])
-        for name, splits in (("training", records.train), ("held-out", records.dev)):
-            counts.update({f"{name} rows of {s.shape.length}": s.rows for s in splits})
-        write_manifest(folder, records, tokenizer, {"recipe": vars(recipe), "summary": counts})
+        writer = Writer(str(folder), names, tokenizer, recipe, plan)
+        buckets = [*range(plan.buckets), *[HELD_OUT_BUCKET] * bool(plan.held_out)]
+        jobs = [job for bucket in buckets for job in jobs_of(bucket, recipe)]
+        left = [job for job in jobs if not (work / f"{job.name}.json").exists()]
+        with _bar("Writing", total=len(jobs), initial=len(jobs) - len(left), unit="shard") as bar:
+            for _ in in_parallel(functools.partial(_write, writer, work), left, workers):
+                bar.update()
+        reports = (json.loads((work / f"{job.name}.json").read_bytes()) for job in jobs)
+        summary = writer.finish(tally, reports)
+        shutil.rmtree(scratch)
+    return summary
+
+
+def corpus_units(
+    inputs: Sequence[paths.PathLike], output: epath.Path, recipe: Recipe
+) -> list[Unit]:
+    """The output may lie in a folder of the input, and is no part of it."""
+    recipe.mixture.check(inputs)
+    units = find_units(inputs)
+    return [unit for unit in units if not unit.name.startswith(f"{output}/")] or units
+
+
+def signature(units: Sequence[Unit], tokenizer: WordPiece, recipe: Recipe) -> str:
+    """Equal for calls that write the same records."""
+    return _digest(units, tokenizer.fingerprint, recipe)
+
+
+@contextlib.contextmanager
+def claimed(folder: epath.Path) -> Iterator[None]:
+    """Takes a new or an unfinished folder, and marks it as unfinished until the block ends well."""
+    with paths.exclusive(folder):
+        names = {path.name for path in folder.iterdir() if not path.name.startswith(".")}
+        if MANIFEST_FILE in names:
+            raise UserError(f"{folder} already holds records. Name another --output, or delete it.")
+        if names and UNFINISHED_FILE not in names:
+            raise UserError(f"{folder} is not empty. Name a new folder as --output.")
+        with paths.writing(folder):
+            paths.write_text(folder / UNFINISHED_FILE, "Run bert-jax prepare again to finish.\n")
+        yield
         (folder / UNFINISHED_FILE).unlink()
-    return dict(counts)
 
 
-def _check_free(folder: epath.Path) -> None:
-    names = {path.name for path in folder.iterdir() if not path.name.startswith(".")}
-    if MANIFEST_FILE in names:
-        raise UserError(f"{folder} already holds records. Name another --output, or delete it.")
-    if names and UNFINISHED_FILE not in names:
-        raise UserError(f"{folder} is not empty. Name a new folder as --output.")
+def remove_shards(folder: epath.Path) -> None:
+    """Those that an unfinished `prepare` of other text or settings left."""
+    for pattern in "train-*-*-*.tfrecord", "dev-*-*-*.tfrecord":
+        for shard in folder.glob(pattern):
+            shard.unlink()
 
 
-def _deal(
-    documents: Iterable[Document],
-    scratch: pathlib.Path,
-    tokenizer: WordPiece,
-    seed: int,
-    counts: collections.Counter[str],
+def _scratch(folder: epath.Path) -> pathlib.Path:
+    if paths.is_remote(folder):  # A bucket cannot append.
+        return pathlib.Path(tempfile.gettempdir(), f"bert_jax_{_digest(str(folder))}")
+    return pathlib.Path(folder, ".scratch")
+
+
+def _tokenize(
+    units: Sequence[Unit], tokenizer: WordPiece, recipe: Recipe, folder: pathlib.Path, workers: int
 ) -> list[pathlib.Path]:
-    """Writes buckets of lines, each a document's hash and its sentences in JSON."""
-    whole = scratch / "corpus"
-    parts = single_sentences = 0
-    with whole.open("wb") as file:
-        for document in tqdm.tqdm(documents, "Reading", unit=" documents", disable=None):
-            if not any(tokenizer.words(sentence) for sentence in document):
-                counts["dropped: documents without a printable character"] += 1
-                continue
-            line = json.dumps(document, ensure_ascii=False).encode()
-            key = hashlib.sha256(b"%d %d" % (seed, parts)).hexdigest()[:16].encode()
-            file.write(b"%b %b\n" % (key, line))
-            parts += 1
-            single_sentences += len(document) == 1
-    _check_pairs_make_sense(counts["documents"], parts, single_sentences)
+    """Gives a file of parts for each chunk. It is named by its text, so mended input reuses it."""
+    files, settings = [], (tokenizer.fingerprint, recipe.seed, recipe.reading)
 
-    buckets = [scratch / str(i) for i in range(-(-whole.stat().st_size // _BUCKET_BYTES))]
-    with whole.open("rb") as file:
-        while lines := file.readlines(_BUFFER_BYTES):
-            dealt = collections.defaultdict(list)
-            for line in lines:
-                dealt[buckets[int(line[:16], 16) % len(buckets)]].append(line)
-            for bucket, its_lines in dealt.items():
-                with bucket.open("ab") as out:
-                    out.writelines(its_lines)
-    whole.unlink()
-    return buckets
+    def new_chunks(bar: tqdm.tqdm) -> Iterator[tuple[pathlib.Path, Chunk]]:
+        for chunk in read_chunks(units, recipe):
+            texts = hashlib.sha256("\0".join(raw.text for _, raw in chunk).encode()).hexdigest()
+            files.append(folder / _digest(settings, texts, [(s, raw.kind) for s, raw in chunk]))
+            if not _beside(files[-1]).exists():
+                yield files[-1], chunk
+            bar.update(sum(len(raw.text) for _, raw in chunk))
+
+    with _bar("Reading", unit=" characters", unit_scale=True) as bar:
+        task = functools.partial(_tokenize_chunk, tokenizer, recipe)
+        collections.deque(in_parallel(task, new_chunks(bar), workers), maxlen=0)
+    return files
 
 
-def _check_pairs_make_sense(documents: int, parts: int, single_sentences: int) -> None:
-    if single_sentences > 0.9 * parts:
-        raise UserError(
-            "Nearly every document has one sentence, so no sentence has a next one and sentence "
-            "pairs would be meaningless. Keep blank lines only between documents."
-        )
-    if documents == 1 or parts < 2:
-        cause = "The corpus is one document, so a random second sentence has no other to come from"
-        if parts < 2:
-            raise UserError(
-                f"{cause} and sentence pairs would be meaningless. Give several files, or put a "
-                "blank line between documents."
-            )
-        _log.warning("%s. Its %d parts stand in for documents, which weakens NSP.", cause, parts)
+def _tokenize_chunk(tokenizer: WordPiece, recipe: Recipe, job: tuple[pathlib.Path, Chunk]) -> None:
+    parts, tally = tokenize_chunk(job[1], tokenizer, recipe)
+    _store(job[0], b"".join(part.to_bytes() for part in parts))
+    _store(_beside(job[0]), json.dumps(vars(tally)).encode())
 
 
-def _lines(bucket: pathlib.Path) -> list[bytes]:
-    with bucket.open("rb") as file:
-        return sorted(file)
+def _deal(chunks: Sequence[pathlib.Path], plan: Plan, work: pathlib.Path) -> None:
+    waiting: dict[int, list[bytes]] = {b: [] for b in range(HELD_OUT_BUCKET, plan.buckets)}
+    size = 0
+    for number, chunk in enumerate(_bar("Shuffling", iterable=chunks, unit="chunk"), 1):
+        with chunk.open("rb") as file:
+            for part in read_parts(file):
+                for bucket in plan.buckets_of(part):
+                    waiting[bucket].append(part.to_bytes())
+            size += file.tell()
+        if size > _BUFFER_BYTES or number == len(chunks):
+            with paths.writing(work):
+                work.mkdir(exist_ok=True)
+                for bucket, contents in waiting.items():
+                    with (work / str(bucket)).open("ab") as out:
+                        out.writelines(contents)
+                    contents.clear()
+            size = 0
 
 
-def _hold_out(buckets: Sequence[pathlib.Path], share: float) -> pathlib.Path | None:
-    """Moves whole documents out of the first bucket, which is a random sample of the corpus."""
-    if not share:
-        return None
-    lines = _lines(buckets[0])
-    if len(lines) < 4:
-        _log.warning("No held-out split: each side needs two documents, and there are too few.")
-        return None
-    wanted = share * sum(bucket.stat().st_size for bucket in buckets)
-    reached = np.searchsorted(np.cumsum([len(line) for line in lines]), wanted) + 1
-    count = int(np.clip(reached, 2, len(lines) // 2))
-    held_out = buckets[0].with_name("held_out")
-    held_out.write_bytes(b"".join(lines[:count]))
-    buckets[0].write_bytes(b"".join(lines[count:]))
-    return held_out
+def _write(writer: Writer, work: pathlib.Path, job: Job) -> None:
+    with (work / str(job.bucket)).open("rb") as file:
+        parts, duplicates = writer.distinct(job.bucket, read_parts(file))
+    _store(work / f"{job.name}.json", json.dumps(writer.write(job, parts, duplicates)).encode())
 
 
-def _write_records(jobs: Sequence[_Job], workers: int) -> Records:
-    shards = collections.defaultdict(list)
-    token_counts = np.zeros(len(jobs[0].tokenizer), np.int64)
-    results = tqdm.tqdm(_map(jobs, workers), "Writing", len(jobs), unit=" buckets", disable=None)
-    for (written, its_counts), job in zip(results, jobs, strict=True):
-        for length, shard in written:
-            shards[job.split, length].append(shard)
-        if job.split == "train":
-            token_counts += its_counts
-    train, dev = (
-        tuple(
-            Split(row_shape(length, jobs[0].recipe.packed), tuple(shards[split, length]))
-            for split, length in sorted(shards)
-            if split == name
-        )
-        for name in ("train", "dev")
-    )
-    return Records(train, dev, token_counts)
+def _store(file: pathlib.Path, content: bytes) -> None:
+    """Whole or not at all, also when two workers are given equal chunks."""
+    with paths.writing(file):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        partial = file.with_name(f"{file.name}.{os.getpid()}.partial")
+        partial.write_bytes(content)
+        partial.replace(file)
 
 
-_Written = tuple[list[tuple[int, Shard]], np.ndarray]
+def _beside(chunk: pathlib.Path) -> pathlib.Path:
+    """The chunk's tally, which is written last."""
+    return chunk.with_suffix(".json")
 
 
-def _map(jobs: Sequence[_Job], workers: int) -> Iterator[_Written]:
-    workers = min(workers, sum(job.split == "train" for job in jobs))
-    if workers <= 1:
-        yield from map(_write_bucket, jobs)
-        return
-    # A fork would copy the locks of JAX's and TensorFlow's threads.
-    with futures.ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        yield from pool.map(_write_bucket, jobs)
+def _digest(*values: object) -> str:
+    return hashlib.sha256(repr((_SCRATCH_VERSION, values)).encode()).hexdigest()[:24]
 
 
-def _write_bucket(job: _Job) -> _Written:
-    documents = []
-    token_counts = np.zeros(len(job.tokenizer), np.int64)
-    for line in _lines(job.bucket):
-        sentences = [ids for ids in job.tokenizer.piece_ids(json.loads(line[17:])) if ids]
-        np.add.at(token_counts, np.concatenate(sentences), 1)
-        documents.append(sentences)
-    written = []
-    for length in sorted(set(job.recipe.max_lengths)):
-        for turn in range(job.recipe.dupe_factor if job.split == "train" else 1):
-            name = f"{job.split}-{length}-{job.number:05d}-{turn:03d}"
-            rng = random.Random(f"{job.recipe.seed} {name}")
-            rows = masked_rows(documents, job.tokenizer, row_shape(length, job.recipe.packed), rng)
-            path = job.output / f"{name}.tfrecord"
-            try:
-                written.append((length, write_shard(path, rows)))
-            except tensorflow().errors.OpError as error:
-                raise UserError(
-                    f"{path} cannot be written: {error}. Mend that and run the command again."
-                ) from None
-    return written, token_counts
+def _bar(title: str, **settings: object) -> tqdm.tqdm:
+    return tqdm.tqdm(desc=title, disable=None, **settings)  # type: ignore[call-overload]

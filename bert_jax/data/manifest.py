@@ -12,6 +12,7 @@ import numpy as np
 from etils import epath
 
 from bert_jax import paths
+from bert_jax.data.masking import Masking
 from bert_jax.data.tfrecords import Shape, Shard, Split, read_in_order, read_shape
 from bert_jax.errors import UserError
 from bert_jax.text.wordpiece import WordPiece
@@ -32,6 +33,8 @@ class Records:
     dev: tuple[Split, ...] = ()
     # How often each id occurs in the training text, where that is known.
     token_counts: np.ndarray | None = None
+    # How they were masked. Where that is not recorded, it is taken to be the paper's way.
+    masking: Masking = Masking()
 
     @property
     def fingerprint(self) -> str:
@@ -77,7 +80,8 @@ def read_manifest(folder: epath.Path, tokenizer: WordPiece) -> Records:
     try:
         made_with = manifest["tokenizer"]
         train, dev = (tuple(map(split, manifest[name])) for name in ("train", "dev"))
-        records = Records(train, dev, np.array(manifest["token_counts"]))
+        masking = Masking(**manifest["recipe"].get("masking", {}))
+        records = Records(train, dev, np.array(manifest["token_counts"]), masking)
     except (KeyError, TypeError) as error:
         raise UserError(f"{file} is damaged ({error!r}). Run `bert-jax prepare` again.") from None
     if made_with != tokenizer.fingerprint:

@@ -8,6 +8,8 @@ import numpy as np
 
 from bert_jax.text.wordpiece import WordPiece
 
+Ids = Sequence[int] | np.ndarray
+
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Example:
@@ -18,11 +20,12 @@ class Example:
     first_length: int
 
 
-def join(tokenizer: WordPiece, a: Sequence[int], b: Sequence[int] | None = None) -> Example:
-    ids = [tokenizer.cls_id, *a, tokenizer.sep_id]
+def join(tokenizer: WordPiece, a: Ids, b: Ids | None = None) -> Example:
+    ids = np.full(len(a) + 2 + (0 if b is None else len(b) + 1), tokenizer.sep_id, np.int32)
+    ids[0], ids[1 : len(a) + 1] = tokenizer.cls_id, a
     if b is not None:
-        ids += [*b, tokenizer.sep_id]
-    return Example(np.array(ids, np.int32), len(a) + 2)
+        ids[len(a) + 2 : -1] = b
+    return Example(ids, len(a) + 2)
 
 
 def fitted_lengths(a: int, b: int, most: int) -> tuple[int, int]:

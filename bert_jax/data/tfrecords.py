@@ -8,9 +8,11 @@ So the original's records are packed rows with one slot, and one reader serves b
 import dataclasses
 import functools
 import os
-from collections.abc import Iterator, Sequence
+import struct
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import google_crc32c
 import numpy as np
 from etils import epath
 
@@ -59,6 +61,7 @@ class Split:
 def tensorflow() -> Any:
     """Imports TensorFlow, which takes seconds, and keeps it off the accelerators."""
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # Or it prints a notice.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
     import tensorflow as tf
 
     # Looking for GPUs prints CUDA errors on a machine that has none, whatever the log level.
@@ -75,19 +78,34 @@ def tensorflow() -> Any:
     return tf
 
 
-def write_shard(path: epath.Path, batch: dict[str, np.ndarray]) -> Shard:
-    """Writes each row of the batch as a record."""
-    tf = tensorflow()
-    rows = len(batch["token_ids"])
-    with tf.io.TFRecordWriter(str(path)) as writer:
-        for row in range(rows):
-            record = tf.train.Example()
-            for key, (name, _) in _FEATURES.items():
-                feature = record.features.feature[name]
-                values = feature.float_list if key == "mlm_weights" else feature.int64_list
-                values.value.extend(batch[key][row].tolist())
-            writer.write(record.SerializeToString(deterministic=True))
+def write_shard(path: epath.Path, batches: Iterable[dict[str, np.ndarray]]) -> Shard:
+    """Writes each row as a record, without TensorFlow, which would cost each worker 800 MB."""
+    from tensorflow_datasets.proto import tf_example_pb2
+
+    record = tf_example_pb2.Example()
+    lists = [
+        getattr(record.features.feature[name], "float_list" if "weights" in key else "int64_list")
+        for key, (name, _) in _FEATURES.items()
+    ]
+    rows = 0
+    with path.open("wb") as file:
+        for batch in batches:
+            framed: list[bytes] = []
+            for row in zip(*(batch[key].tolist() for key in _FEATURES), strict=True):
+                for values, numbers in zip(lists, row, strict=True):
+                    del values.value[:]
+                    values.value.extend(numbers)
+                content = record.SerializeToString(deterministic=True)
+                framed += _with_checksum(struct.pack("<Q", len(content))), _with_checksum(content)
+            file.write(b"".join(framed))
+            rows += len(batch["token_ids"])
     return Shard(str(path), rows, path.stat().length)
+
+
+def _with_checksum(content: bytes) -> bytes:
+    """TFRecord follows a length, and then its record, with a rotated and offset CRC-32C."""
+    crc = google_crc32c.value(content)
+    return content + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
 def parse(records: Any, shape: Shape) -> Iterator[dict[str, np.ndarray]]:

@@ -1,8 +1,9 @@
-"""Reads a split from tensorflow-datasets, for a task whose config names no files."""
+"""Reads from tensorflow-datasets: a corpus, or the split of a task that names no files."""
 
+import contextlib
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ import numpy as np
 from bert_jax.data.tfrecords import tensorflow
 from bert_jax.errors import UserError
 from bert_jax.readers.tables import Row
+
+_CORPUS_REMEDY = "Check the name and the split, or give files."
 
 _log = logging.getLogger(__name__)
 
@@ -24,23 +27,41 @@ def tensorflow_datasets() -> Any:
     return tfds
 
 
-def read_split(name: str, split: str) -> list[dict[str, Any]]:
-    """The examples as Python values, with class labels by name ("" where there is none).
-
-    The data set is kept in `TFDS_DATA_DIR`. It is downloaded unless `BERT_JAX_OFFLINE` is set.
-    """
-    tfds = tensorflow_datasets()
+@contextlib.contextmanager
+def _builder(name: str, remedy: str) -> Iterator[Any]:
+    """It is kept in `TFDS_DATA_DIR`, and downloaded unless `BERT_JAX_OFFLINE` is set."""
     offline = os.environ.get("BERT_JAX_OFFLINE", "") not in ("", "0")
-    _log.info("No files are named, so %s (%s) comes from tensorflow-datasets.", name, split)
     try:
-        dataset, info = tfds.load(name, split=split, download=not offline, with_info=True)
-        return [_plain(example, info.features, tfds) for example in tfds.as_numpy(dataset)]
+        builder = tensorflow_datasets().builder(name)
+        if not offline:
+            builder.download_and_prepare()
+        elif not builder.is_prepared():
+            raise FileNotFoundError(f"it is not in {builder.data_dir}")
+        yield builder
     except Exception as error:  # TFDS passes on the errors of whatever it calls.
         raise UserError(
             f"tensorflow-datasets did not give {name}{' (BERT_JAX_OFFLINE is set)' * offline}: "
-            f"{str(error).partition(chr(10))[0][:200]}\n"
-            "Name the task's files with --config.data.dir."
+            f"{str(error).partition(chr(10))[0][:200]}\n{remedy}"
         ) from error
+
+
+def count_shards(name: str, split: str) -> int:
+    with _builder(name, _CORPUS_REMEDY) as builder:
+        return builder.info.splits[split].num_shards
+
+
+def stream_split(name: str, split: str, remedy: str = _CORPUS_REMEDY) -> Iterator[dict[str, Any]]:
+    """The examples as Python values, with class labels by name ("" where there is none)."""
+    tfds = tensorflow_datasets()
+    with _builder(name, remedy) as builder:
+        uncached = tfds.ReadConfig(try_autocache=False, skip_prefetch=True)
+        for example in tfds.as_numpy(builder.as_dataset(split=split, read_config=uncached)):
+            yield _plain(example, builder.info.features, tfds)
+
+
+def read_split(name: str, split: str) -> list[dict[str, Any]]:
+    _log.info("No files are named, so %s (%s) comes from tensorflow-datasets.", name, split)
+    return list(stream_split(name, split, "Name the task's files with --config.data.dir."))
 
 
 def read_rows(name: str, split: str, columns: Sequence[str]) -> list[Row]:

@@ -1,8 +1,11 @@
 """Learns a WordPiece vocabulary with sentencepiece's BPE."""
 
 import collections
+import heapq
 import io
-from collections.abc import Iterable
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 import sentencepiece
 
@@ -10,16 +13,41 @@ from bert_jax.errors import UserError
 from bert_jax.text.wordpiece import SPECIAL_TOKENS, WordPiece
 
 MAX_SIZE = 1_000_000
-_MAX_WORDS = 2_000_000
+# Bounds on memory: the rarest words are forgotten, and spellings are normalised in batches.
+_MAX_WORDS = 500_000
+_MAX_SPELLING_CHARACTERS = 4_000_000
+_MAX_WORD_CHARACTERS = 50
 _CHARACTER_COVERAGE = 0.9999
 _WORD_START = "▁"
 
 
 def learn_wordpiece(texts: Iterable[str], size: int, lowercase: bool = True) -> WordPiece:
     """A tokenizer of exactly `size` tokens: the special ones, the characters, then the merges."""
+    return learn_mixture([texts], lambda _, words: words, size, lowercase)
+
+
+def learn_mixture(
+    sources: Iterable[Iterable[str]],
+    weight: Callable[[int, float], float],
+    size: int,
+    lowercase: bool = True,
+) -> WordPiece:
+    """Each source counts by the `weight` of its number and its count of words."""
     if not 0 < size <= MAX_SIZE:
         raise UserError(f"--size is {size}. It must be between 1 and {MAX_SIZE:,}.")
-    words = _count_words(texts, WordPiece(SPECIAL_TOKENS, lowercase))
+    shares: dict[str, float] = {}
+    all_words = all_weights = 0.0
+    for number, texts in enumerate(sources):
+        counts = _count_words(texts, WordPiece(SPECIAL_TOKENS, lowercase))
+        if total := counts.total():
+            its_weight = weight(number, total)
+            for word, count in counts.items():
+                shares[word] = shares.get(word, 0) + count * its_weight / total
+            shares = _commonest(shares)
+            all_words, all_weights = all_words + total, all_weights + its_weight
+    words = collections.Counter(
+        {word: max(1, round(share * all_words / all_weights)) for word, share in shares.items()}
+    )
     if not words:
         raise UserError("The input has no words to learn a vocabulary from.")
     vocab = dict.fromkeys([*SPECIAL_TOKENS, *_alphabet(words)])
@@ -37,16 +65,31 @@ def learn_wordpiece(texts: Iterable[str], size: int, lowercase: bool = True) -> 
 
 def _count_words(texts: Iterable[str], splitter: WordPiece) -> collections.Counter[str]:
     """sentencepiece sees BERT's own words, so that no piece crosses a boundary BERT would cut."""
-    spaced: collections.Counter[str] = collections.Counter()
-    for text in texts:
-        spaced.update(text.split())
-        if len(spaced) > _MAX_WORDS:
-            spaced = collections.Counter(dict(spaced.most_common(_MAX_WORDS // 2)))
     words: collections.Counter[str] = collections.Counter()
-    for text, count in spaced.items():  # Normalising is slow, so each spelling has it once.
-        for word in splitter.words(text):
-            words[word] += count
+    for spellings in _count_spellings(texts):  # Normalising is slow, so each has it once.
+        for text, count in spellings.items():
+            for word in splitter.words(text):
+                words[word[:_MAX_WORD_CHARACTERS]] += count
+        if len(words) > 2 * _MAX_WORDS:
+            words = collections.Counter(_commonest(words))
     return words
+
+
+def _count_spellings(texts: Iterable[str]) -> Iterator[collections.Counter[str]]:
+    spellings: collections.Counter[str] = collections.Counter()
+    held = 0
+    for text in texts:
+        before = len(spellings)
+        spellings.update(text.split())
+        held += sum(map(len, itertools.islice(reversed(spellings), len(spellings) - before)))
+        if held > _MAX_SPELLING_CHARACTERS:
+            yield spellings
+            spellings, held = collections.Counter(), 0
+    yield spellings
+
+
+def _commonest(counts: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(heapq.nlargest(_MAX_WORDS, counts.items(), key=lambda item: item[1]))
 
 
 def _alphabet(words: collections.Counter[str]) -> list[str]:

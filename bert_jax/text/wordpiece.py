@@ -1,10 +1,13 @@
 """BERT's WordPiece tokenizer, cased or uncased, with character offsets."""
 
 import dataclasses
+import functools
 import hashlib
+import itertools
 import re
 from collections.abc import Sequence
 
+import numpy as np
 import tokenizers
 from etils import epath
 
@@ -73,6 +76,18 @@ class WordPiece:
             chunk = [self._clean(text) for text in texts[start : start + 1024]]
             ids += [encoding.ids for encoding in self._backend.encode_batch_fast(chunk)]
         return ids
+
+    def corpus_ids(self, texts: Sequence[str]) -> list[list[int]]:
+        """The same ids, sooner for running text: each spelling between spaces is looked up once."""
+        spaced = [text.split(" ") for text in texts]
+        spellings = list(dict.fromkeys(itertools.chain.from_iterable(spaced)))
+        known = dict(zip(spellings, self.piece_ids(spellings), strict=True))
+        return [[i for spelling in text for i in known[spelling]] for text in spaced]
+
+    @functools.cached_property
+    def continues_word(self) -> np.ndarray:
+        """For each id, whether it is a later piece of a word."""
+        return np.array([token.startswith("##") for token in self.vocab])
 
     def words(self, text: str) -> list[str]:
         """The normalised words and punctuation marks that WordPiece would split further."""

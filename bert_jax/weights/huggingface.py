@@ -1,6 +1,5 @@
 """Reads Hugging Face folders and Hub models. Only safetensors: nothing is unpickled."""
 
-import logging
 from typing import Any
 
 import safetensors.numpy
@@ -11,11 +10,10 @@ from bert_jax import paths
 from bert_jax.errors import UserError
 from bert_jax.model.config import EncoderConfig
 from bert_jax.model.encoder import Params
-from bert_jax.text.wordpiece import SETTINGS_FILE, VOCAB_FILE, WordPiece
+from bert_jax.text.wordpiece import WordPiece
+from bert_jax.weights.locations import WEIGHTS_FILE
 from bert_jax.weights.names import MODEL_TYPES, Names
 from bert_jax.weights.source import Source
-
-WEIGHTS_FILE = "model.safetensors"
 
 _GELUS = {"gelu": "erf", "gelu_new": "tanh", "gelu_pytorch_tanh": "tanh", "gelu_fast": "tanh"}
 # Settings that change what the model computes, with the values that we implement.
@@ -35,25 +33,6 @@ _DISTILBERT_KEYS = {
 }
 # What a model's `classifier` is, by the end of its class name.
 _HEADS = {"ForTokenClassification": "tagger", "ForMultipleChoice": "chooser"}
-
-
-def download(model_id: str, weights: bool = True) -> epath.Path:
-    """The folder of a Hub model in the local cache."""
-    import huggingface_hub
-
-    wanted = ["config.json", VOCAB_FILE, SETTINGS_FILE, "tokenizer.json"]
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    try:
-        folder = huggingface_hub.snapshot_download(
-            model_id, allow_patterns=[*wanted, WEIGHTS_FILE] if weights else wanted
-        )
-    except Exception as error:  # The client raises its own errors and those of its HTTP library.
-        raise UserError(
-            f"{model_id} is not a folder here, and the Hugging Face Hub did not give it "
-            f"({type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}). "
-            "Check the spelling and the network."
-        ) from None
-    return epath.Path(folder)
 
 
 def read_source(name: str, folder: epath.Path, tokenizer: WordPiece) -> Source:

@@ -12,7 +12,9 @@ from bert_jax.model.config import preset
 from bert_jax.model.encoder import Params
 from bert_jax.text.wordpiece import VOCAB_FILE
 from bert_jax.training import devices
-from bert_jax.weights.lookup import open_source, open_tokenizer
+from bert_jax.weights.added_tokens import with_tokens
+from bert_jax.weights.locations import open_tokenizer
+from bert_jax.weights.lookup import open_source
 from bert_jax.weights.source import Source, take_params
 
 _SHAPE_KEYS = ("layers", "width", "heads", "mlp_width", "max_positions", "positions", "gelu")
@@ -31,7 +33,9 @@ def initial_source(config: ConfigDict) -> Source:
         for key, value in shape.items():
             if value not in (defaults[key], getattr(source.config, key)):
                 _log.warning("model.%s=%s is not used: init brings the model's shape.", key, value)
-        return source
+        return with_tokens(source, config.model.get("add_tokens", ""))
+    if config.model.get("add_tokens"):
+        raise UserError("model.add_tokens adds to the vocabulary of init. Set init.")
     if config.mode != "train":
         raise UserError(f"mode={config.mode} needs weights. Set init, or name a trained --workdir.")
 

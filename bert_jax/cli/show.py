@@ -1,0 +1,58 @@
+"""Print the summary of prepared records, and a few examples with their masks."""
+
+import argparse
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from bert_jax import paths
+from bert_jax.data import manifest, tfrecords
+from bert_jax.errors import UserError
+from bert_jax.text.wordpiece import WordPiece
+from bert_jax.weights.locations import open_tokenizer
+
+_MUCH_UNKNOWN_PERCENT = 5
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("records", metavar="RECORDS", help="a folder that prepare wrote, or one .tfrecord file")
+    add("--rows", type=int, default=3, metavar="N", help="default: %(default)s")
+    add("--vocab", metavar="SOURCE", help="default: the vocab.txt beside the records")
+
+
+def run(args: argparse.Namespace) -> None:
+    file = paths.absolute(args.records)
+    if not 1 <= args.rows <= 10_000:
+        raise UserError(f"--rows is {args.rows}. It must be from 1 to 10,000.")
+    if not file.exists() or (file.is_dir() and not (file / manifest.MANIFEST_FILE).exists()):
+        raise UserError(f"There are no whole records in {file}. Make them with bert-jax prepare.")
+    tokenizer = open_tokenizer(args.vocab or (file if file.is_dir() else file.parent))
+    if file.is_dir():
+        print_summary(paths.read_json(file / manifest.MANIFEST_FILE)["summary"])
+        file = paths.absolute(manifest.read_manifest(file, tokenizer).train[0].shards[0].path)
+    batch = next(tfrecords.read_in_order([str(file)], tfrecords.read_shape(str(file)), args.rows))
+    if batch["token_ids"].max() >= len(tokenizer):
+        raise UserError(f"{file} was made with a larger vocabulary. Name that one with --vocab.")
+    print("\nA prediction is written ⟦what the model sees→what it must predict⟧.")
+    for text in _examples(batch, tokenizer):
+        print(f"\n{text}")
+
+
+def print_summary(summary: Mapping[str, float]) -> None:
+    for name, value in summary.items():
+        print(f"{value:>15,{'.2f' if isinstance(value, float) else ''}}  {name}")
+    if summary.get("% [UNK]", 0) > _MUCH_UNKNOWN_PERCENT:
+        print("Much of the text is [UNK]. Use a multilingual vocabulary, or learn one: vocab.")
+
+
+def _examples(batch: dict[str, np.ndarray], tokenizer: WordPiece) -> Iterator[str]:
+    for row, slot in zip(*np.nonzero(batch["example_weights"]), strict=True):
+        tokens = np.array([tokenizer.vocab[i] for i in batch["token_ids"][row]], object)
+        for k in np.flatnonzero(batch["mlm_weights"][row]):
+            place, label = batch["mlm_places"][row, k], batch["mlm_labels"][row, k]
+            tokens[place] = f"⟦{tokens[place]}→{tokenizer.vocab[label]}⟧"
+        inside = batch["segment_ids"][row] == slot + 1
+        second = ("B follows A", "B is random")[batch["nsp_labels"][row, slot]]
+        about = f", {second}" if batch["type_ids"][row, inside].any() else ""
+        yield f"Row {row + 1}, example {slot + 1}{about}:\n{' '.join(tokens[inside])}"

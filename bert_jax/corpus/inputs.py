@@ -1,0 +1,113 @@
+"""Opens what `prepare` and `vocab` are given: text files, archives, Parquet and TFDS data sets."""
+
+import dataclasses
+import io
+import re
+import tarfile
+import zipfile
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from bert_jax import paths, textfiles
+from bert_jax.corpus import layouts
+from bert_jax.corpus.layouts import Raw, Reading
+from bert_jax.errors import UserError
+from bert_jax.readers import tfds
+
+_TFDS = re.compile(r"tfds:([^:]+)(?::(\w+))?")
+
+
+@dataclasses.dataclass(frozen=True)
+class Unit:
+    """A file, or a shard of a TFDS data set, which one reader takes from start to end."""
+
+    name: str
+    # Which of the inputs it belongs to.
+    source: int
+    # Differs once the contents have changed.
+    stamp: str = ""
+
+
+def find_units(inputs: Sequence[paths.PathLike]) -> list[Unit]:
+    """A file that several inputs name belongs to the first."""
+    units: dict[str, Unit] = {}
+    for source, given in enumerate(inputs):
+        if named := _TFDS.fullmatch(str(given)):
+            name, split = named[1], named[2] or "train"
+            shards = range(tfds.count_shards(name, split))
+            found = [Unit(f"tfds:{name}:{split}[{i}shard]", source) for i in shards]
+        else:
+            found = [Unit(str(f), source, paths.stamp(f)) for f in paths.find_files(given)]
+        for unit in found:
+            units.setdefault(unit.name, unit)
+    return list(units.values())
+
+
+def read_unit(unit: Unit, reading: Reading) -> Iterator[Raw]:
+    """Its documents, not yet cleaned."""
+    if unit.name.startswith("tfds:"):
+        records = tfds.stream_split(*unit.name.split(":")[1:])
+        raws = layouts.from_records(f"{unit.name}, example", enumerate(records, 1), reading)
+    else:
+        raws = _read_file(unit.name, reading)
+    if (first := next(raws, None)) is None:
+        raise UserError(f"{unit.name} has no text. Remove it from the input.")
+    yield first
+    yield from raws
+
+
+def _read_file(name: str, reading: Reading) -> Iterator[Raw]:
+    errors = (tarfile.TarError, zipfile.BadZipFile)
+    with textfiles.reading(name, errors), paths.absolute(name).open("rb") as file:
+        stream = textfiles.decompressed(file)
+        if stream.head.startswith(b"PAR1"):
+            yield from layouts.from_records(f"{name}, row", _parquet(name, file, reading), reading)
+        elif stream.head.startswith(b"PK\x03\x04") or stream.head[257:262] == b"ustar":
+            members = _zipped(name, file) if stream.head[:4] == b"PK\x03\x04" else _tarred(stream)
+            for member, content in members:
+                if not re.search(r"(^|/)\.[^./]", member):  # Hidden files, as in a folder.
+                    inner = textfiles.decompressed(content)
+                    raws = layouts.from_text(f"{name}/{member}", inner, reading)
+                    yield next(raws, Raw("prose", ""))  # So an empty member is counted.
+                    yield from raws
+        else:
+            yield from layouts.from_text(name, stream, reading)
+
+
+def _zipped(name: str, file: Any) -> Iterator[tuple[str, Any]]:
+    with textfiles.reading(name, (RuntimeError,)), zipfile.ZipFile(file) as archive:
+        for member in archive.infolist():
+            if not member.is_dir():
+                yield member.filename, archive.open(member)
+
+
+class _WholeHeader(tarfile.TarInfo):
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
+        """tarfile takes a cut or damaged header for the end of the archive."""
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.HeaderError as error:
+            if type(error).__name__ == "EOFHeaderError":
+                raise
+            raise EOFError(error) from None
+
+
+def _tarred(stream: textfiles.Peeked) -> Iterator[tuple[str, Any]]:
+    with tarfile.open(fileobj=io.BufferedReader(stream), mode="r|", tarinfo=_WholeHeader) as tar:
+        for member in tar:
+            if member.isfile():
+                yield member.name, tar.extractfile(member)
+
+
+def _parquet(name: str, file: Any, reading: Reading) -> Iterator[tuple[int, Any]]:
+    import pyarrow
+    import pyarrow.parquet
+
+    with textfiles.reading(name, (pyarrow.ArrowException,)):
+        table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        names = table.schema_arrow.names
+        wanted = [n for n in names if n.lower() in (reading.text_field.lower(), "title")]
+        has_text = reading.text_field.lower() in map(str.lower, wanted)
+        batches = table.iter_batches(64, columns=wanted if has_text else names, use_threads=False)
+        yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)

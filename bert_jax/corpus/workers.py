@@ -1,0 +1,60 @@
+"""A pool of processes for a stream of jobs, which neither runs ahead of it nor outlives a kill."""
+
+import collections
+import itertools
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent import futures
+from typing import Any
+
+from bert_jax.errors import UserError
+
+_task: Callable[[Any], Any]
+
+
+def in_parallel(task: Callable[[Any], Any], jobs: Iterable[Any], workers: int) -> Iterator[Any]:
+    """The results, in order. `task` goes to each worker once."""
+    jobs = iter(jobs)
+    first = list(itertools.islice(jobs, 2))
+    if workers <= 1 or len(first) < 2:
+        yield from map(task, itertools.chain(first, jobs))
+        return
+    # A fork would copy the locks of JAX's and TensorFlow's threads.
+    context = multiprocessing.get_context("spawn")
+    pool = futures.ProcessPoolExecutor(workers, context, _start_worker, (task,))
+    running: collections.deque[futures.Future[Any]] = collections.deque()
+    try:
+        for job in itertools.chain(first, jobs):
+            running.append(pool.submit(_run, job))
+            if len(running) > 2 * workers:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+    except futures.BrokenExecutor:
+        raise UserError(
+            "A worker process died, perhaps for lack of memory. Run the command again to go on, "
+            'with fewer --workers. A script must call prepare under `if __name__ == "__main__"`.'
+        ) from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start_worker(task: Callable[[Any], Any]) -> None:
+    global _task
+    _task = task
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The other workers have the other cores.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    def end_with_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+
+
+def _run(job: Any) -> Any:
+    return _task(job)
