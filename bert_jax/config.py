@@ -6,7 +6,7 @@ import inspect
 import math
 import pathlib
 import runpy
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from ml_collections import ConfigDict, config_dict
@@ -75,6 +75,7 @@ def default_config(task: str) -> ConfigDict:
             "accumulation": 1,
             "dtype": "auto",
             "remat": False,
+            "scan": config_dict.placeholder(bool),
         },
         "mesh": {"fsdp": 1},
         "optimizer": {
@@ -90,7 +91,7 @@ def default_config(task: str) -> ConfigDict:
             "clip_norm": 1.0,
             "layer_decay": 1.0,
         },
-        "log": {"every": 100},
+        "log": {"every": 100, "profile_at": 0},
         "eval": {"every": 0, "at_start": False},
         "checkpoint": {"every": 1000, "keep": 3, "keep_every": 0, "keep_best": True},
     }
@@ -110,7 +111,8 @@ def default_config(task: str) -> ConfigDict:
             "document": "auto",
         }
         config["model"] |= {"add_tokens": ""}
-        config["train"] |= {"phases": (0.9, 0.1), "unigram_bias": False}
+        config["train"] |= {"phases": (0.9, 0.1), "phase_batches": (), "unigram_bias": False}
+        config["optimizer"] |= {"phase_rates": (), "phase_warmups": ()}
     elif task in _TASK_DATA:
         config["data"] |= {"test": "", "pack": True} | _TASK_DATA[task]
         config["data"] |= {key: config_dict.placeholder(int) for key in _lengths(task)}
@@ -181,6 +183,23 @@ def flatten(config: ConfigDict | dict[str, Any]) -> dict[str, Any]:
         else:
             flat[key] = list(value) if isinstance(value, tuple) else value
     return flat
+
+
+def with_flags(config: ConfigDict, flags: Sequence[str]) -> ConfigDict:
+    """Applies `--config.KEY=VALUE`, `--config.KEY VALUE`, and a bare `--config.KEY` for true."""
+    rest = list(flags)
+    while rest:
+        flag, has_value, value = rest.pop(0).partition("=")
+        if not flag.startswith("--config."):
+            raise UserError(f"{flag} is not a flag. Set a key with --config.KEY=VALUE.")
+        key = flag.removeprefix("--config.")
+        if not has_value:
+            bare = not rest or rest[0].startswith("--")
+            if bare and isinstance(flatten(config).get(key), str):
+                raise UserError(f"{flag} needs a value. Write {flag}=VALUE.")
+            value = "true" if bare else rest.pop(0)
+        override(config, key, value)
+    return config
 
 
 def override(config: ConfigDict, key: str, text: str) -> None:

@@ -4,12 +4,9 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from ml_collections import ConfigDict
-
 import bert_jax
-from bert_jax.config import checked, flatten, override
+from bert_jax.config import checked, flatten, with_flags
 from bert_jax.console import exit_status
-from bert_jax.errors import UserError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -30,28 +27,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             print("\n".join(f"{key} = {value!r}" for key, value in flatten(config).items()))
             return
         from bert_jax import runner, summary
+        from bert_jax.training import hosts
 
-        results = runner.run(config, args.workdir)
-        summary.show(config, args.workdir or runner.default_workdir(config), results)
+        with hosts.leaving_on_failure():
+            results = runner.run(config, args.workdir)
+        if hosts.is_first():
+            summary.show(config, args.workdir or runner.default_workdir(config), results)
 
     return exit_status(command)
-
-
-def with_flags(config: ConfigDict, flags: Sequence[str]) -> ConfigDict:
-    """Applies `--config.KEY=VALUE`, `--config.KEY VALUE`, and a bare `--config.KEY` for true."""
-    rest = list(flags)
-    while rest:
-        flag, has_value, value = rest.pop(0).partition("=")
-        if not flag.startswith("--config."):
-            raise UserError(f"{flag} is not a flag. Set a key with --config.KEY=VALUE.")
-        key = flag.removeprefix("--config.")
-        if not has_value:
-            bare = not rest or rest[0].startswith("--")
-            if bare and isinstance(flatten(config).get(key), str):
-                raise UserError(f"{flag} needs a value. Write {flag}=VALUE.")
-            value = "true" if bare else rest.pop(0)
-        override(config, key, value)
-    return config
 
 
 if __name__ == "__main__":

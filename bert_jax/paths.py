@@ -43,7 +43,8 @@ def _expand(pattern: PathLike) -> list[epath.Path]:
     elif "," in str(pattern):
         return find_files(*filter(None, map(str.strip, str(pattern).split(","))))
     elif is_remote(path):
-        matches = sorted(path.parent.glob(path.name))
+        fixed = next(parent for parent in path.parents if not glob.has_magic(str(parent)))
+        matches = sorted(fixed.glob(str(path).removeprefix(f"{fixed}/")))
     else:
         matches = sorted(map(epath.Path, glob.glob(str(path), recursive=True)))
     if not (found := [file for match in matches for file in _walk(match)]):
@@ -60,10 +61,10 @@ def _walk(path: epath.Path) -> Iterator[epath.Path]:
             yield from _walk(child)
 
 
-def stamp(file: epath.Path) -> str:
+def stamp(file: PathLike) -> str:
     """Differs once the file has changed."""
     if is_remote(file):
-        return "{0.length} {0.mtime}".format(file.stat())
+        return "{0.length} {0.mtime}".format(absolute(file).stat())
     return "{0.st_size} {0.st_mtime_ns}".format(os.stat(file))
 
 

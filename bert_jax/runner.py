@@ -14,7 +14,7 @@ from bert_jax.corpus.embedded import embedded_records
 from bert_jax.errors import UserError
 from bert_jax.model.encoder import Params
 from bert_jax.tasks import classify, finetuning, glue, ner, pretrain, records, squad, swag
-from bert_jax.training import checkpoints, devices, loop, workdir
+from bert_jax.training import checkpoints, devices, hosts, loop, workdir
 from bert_jax.training.evaluation import make_evaluator
 from bert_jax.training.progress import log_results
 from bert_jax.training.step import State, abstract_params, initial_params, initial_state
@@ -58,22 +58,26 @@ def run(config: ConfigDict | str, workdir_path: paths.PathLike | None = None) ->
     """See `bert_jax.run`."""
     config = checked(get_config(config) if isinstance(config, str) else config)
     folder = paths.absolute(workdir_path) if workdir_path else default_workdir(config)
-    devices.set_up()
+    devices.set_up(join_hosts=True)
     mesh = devices.make_mesh(config.mesh.fsdp)
-    workdir.inherit_data(folder, config)
-    _resolve_locations(config)
-    with paths.exclusive(folder):
+    with hosts.first_then_others("embedded records"):
+        workdir.inherit_data(folder, config)
+        _resolve_locations(config)
+    with hosts.claim(folder):
         earlier = workdir.earlier_run(folder, config)
-        source = with_run_settings(
-            open_source(folder) if earlier else initial_source(config), config
-        )
+        state, name = None, str(folder)
+        if earlier and config.mode == "train":
+            state = checkpoints.newest_whole_state(folder / workdir.CHECKPOINTS, mesh)
+            name = f"{folder}@{int(state.step)}"
+        source = with_run_settings(open_source(name) if earlier else initial_source(config), config)
         if config.task != "pretrain":
             fill_lengths(config, source.notes)
             finetuning.check_length(config, source)
         task = _BUILDERS[config.task](config, source, folder)
         this = _Run(config, folder, mesh, source, task, earlier)
-        results = _train(this) if config.mode == "train" else _evaluate(this)
-        paths.write_json(folder / workdir.RESULTS_FILE, results)
+        results = _train(this, state) if config.mode == "train" else _evaluate(this)
+        if hosts.is_first():
+            paths.write_json(folder / workdir.RESULTS_FILE, results)
     return results
 
 
@@ -98,11 +102,15 @@ def _resolve_locations(config: ConfigDict) -> None:
         records.require(config)
 
 
-def _train(run: _Run) -> Results:
+def _train(run: _Run, resumed: State | None) -> Results:
     config, folder, task = run.config, run.folder, run.task
-    state = _resumed_state(run) if run.earlier else initial_state(_starting_params(run), run.mesh)
-    workdir.describe(folder, config, run.source.config, run.source.tokenizer, task)
-    (folder / workdir.RESULTS_FILE).unlink(missing_ok=True)  # It marks a finished run.
+    state = _checked(run, resumed) if resumed else initial_state(_starting_params(run), run.mesh)
+    hosts.wait("the others have read the workdir")
+    if hosts.is_first():
+        workdir.describe(folder, config, run.source.config, run.source.tokenizer, task)
+        (folder / workdir.RESULTS_FILE).unlink(missing_ok=True)  # It marks a finished run.
+        checkpoints.set_aside_after(folder / workdir.CHECKPOINTS, int(state.step))
+    hosts.wait("the workdir is ready")
     count = sum(leaf.size for leaf in jax.tree.leaves(state.params))
     _log.info(
         f"Training {count:,} parameters for {task.steps:,} steps on {run.mesh.size} x "
@@ -110,12 +118,17 @@ def _train(run: _Run) -> Results:
     )
 
     evaluate = make_evaluator(task, run.mesh)
-    if not run.earlier:
-        (folder / _START_FILE).unlink(missing_ok=True)
-        if config.eval.at_start:
-            log_results(0, before := evaluate(state.params))
-            paths.write_json(folder / _START_FILE, {f"{k}_at_start": v for k, v in before.items()})
+    if not resumed:
+        before = evaluate(state.params) if config.eval.at_start else {}
+        log_results(0, before)
+        if hosts.is_first():
+            (folder / _START_FILE).unlink(missing_ok=True)
+            if before:
+                paths.write_json(
+                    folder / _START_FILE, {f"{k}_at_start": v for k, v in before.items()}
+                )
     results = loop.train(task, state, config, run.mesh, folder, evaluate)
+    hosts.wait("the last checkpoint is whole")
 
     # The results and the prediction files are those of the checkpoint that `init` would take.
     chosen = checkpoints.default_step(folder / workdir.CHECKPOINTS)
@@ -129,25 +142,25 @@ def _train(run: _Run) -> Results:
     )
 
 
-def _resumed_state(run: _Run) -> State:
+def _checked(run: _Run, state: State) -> State:
     assert run.earlier
     workdir.check_same_data(run.folder, run.earlier, run.config, run.task)
-    saved = run.folder / workdir.CHECKPOINTS
-    step = checkpoints.saved_steps(saved)[-1]
+    step = int(state.step)
     if step > run.task.steps:
         raise UserError(
             f"{run.folder} is at step {step}, past the {run.task.steps} that train.steps or "
             "train.epochs asks for. Raise that, or name another --workdir."
         )
     _log.info("Resuming at step %d of %d.", step, run.task.steps)
-    return checkpoints.load_state(saved, step, abstract_params(run.task), run.mesh)
+    return state
 
 
 def _evaluate(run: _Run) -> Results:
     params, kept = _starting_params(run), {}
-    if not run.earlier:
+    hosts.wait("the others have read the workdir")
+    if not run.earlier and hosts.is_first():
         workdir.describe(run.folder, run.config, run.source.config, run.source.tokenizer, run.task)
-    elif (run.folder / workdir.RESULTS_FILE).exists():
+    if run.earlier and (run.folder / workdir.RESULTS_FILE).exists():
         kept = paths.read_json(run.folder / workdir.RESULTS_FILE)
     return kept | make_evaluator(run.task, run.mesh)(params)
 

@@ -9,5 +9,4 @@ def get_config() -> ConfigDict:
     config = paper_recipe()
     config.name = "base_tpu"
     config.model.size = "base"
-    config.train.remat = True  # For the second phase. With 16 chips or more, turn it off.
     return config

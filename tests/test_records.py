@@ -68,6 +68,25 @@ def test_a_resumed_stream_is_the_unbroken_one(numbered):
         assert order(numbered, start, start + 20) == whole[start : start + 20]
 
 
+@pytest.mark.parametrize("rows", [[0, 1, 2], [4, 5, 10, 11], [7]])
+def test_a_host_gets_its_rows_of_the_same_batches(numbered, rows):
+    own = stream.training_batches(numbered, 12, 0, 95, 105, np.array(rows))
+    assert [b["token_ids"][:, 1].tolist() for b in own] == np.array(order(numbered, 95, 105))[
+        :, rows
+    ].tolist()
+
+
+def test_a_host_opens_only_its_own_files_however_late_it_resumes(tmp_path):
+    files = [write_originals(tmp_path / str(i), [i] * 10) for i in range(4)]
+    split = Split(Shape(6, 5, 1), tuple(Shard(str(file), 10, 0) for file in files))
+    late = 10**9
+    own = order(split, late, late + 1, batch_size=4)[0][2]
+    for file in set(files) - {files[own]}:
+        file.unlink()
+    batches = stream.training_batches(split, 4, 0, late, late + 10, np.array([2]))
+    assert [batch["token_ids"][0, 1] for batch in batches] == [own] * 10
+
+
 def test_fewer_records_than_lanes(tmp_path):
     split = Split(Shape(6, 5, 1), (Shard(str(write_originals(tmp_path / "few", range(3))), 3, 0),))
     batches = order(split, 0, 30, batch_size=8)  # More epochs than one plan holds.

@@ -9,6 +9,7 @@ import sys
 import time
 
 import pytest
+import tensorstore
 from support import REFERENCE, assert_trees_close, configure, flags, logged, losses
 from tensorboardX.proto.event_pb2 import Event
 
@@ -19,6 +20,7 @@ from bert_jax.corpus.prepare import prepare
 from bert_jax.corpus.recipe import Recipe
 from bert_jax.data.tfrecords import tensorflow
 from bert_jax.main import main
+from bert_jax.tasks import records as records_task
 from bert_jax.training import checkpoints, progress
 from bert_jax.weights.lookup import open_source
 
@@ -223,11 +225,68 @@ def test_a_background_save_that_fails_ends_the_run(pretraining, tmp_path, capsys
     assert saved(tmp_path) == [2]
 
 
-def test_a_damaged_checkpoint_is_named(pretraining, copy, capsys):
-    for file in (copy / "checkpoints" / "12" / "params").rglob("d/*"):
+def flip_a_weight(step):
+    """Changes one number, and leaves a checkpoint that Orbax reads without complaint."""
+    stored = {"driver": "ocdbt", "base": f"file://{step}/params", "path": "mlm.bias"}
+    bias = tensorstore.open({"driver": "zarr3", "kvstore": stored}).result()
+    bias[3] = 7.0
+
+
+def empty_the_moments(step):
+    for file in (step / "moments").rglob("d/*"):
         file.write_bytes(b"")
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        flip_a_weight,
+        empty_the_moments,
+        lambda step: (step / "_CHECKPOINT_METADATA").write_text("{"),
+    ],
+)
+def test_a_damaged_newest_checkpoint_falls_back(pretraining, trained, copy, messages, damage):
+    damage(copy / "checkpoints" / "12")
+    bert_jax.run(configure("tiny_cpu", pretraining), copy)
+    assert "checkpoints/12 cannot be read" in messages.text
+    assert "Falling back to step 10" in messages.text
+    assert len(list(copy.glob("damaged_checkpoints/12-*/params"))) == 1
+    assert losses(copy) == losses(trained)
+    assert_trees_close(weights(copy), weights(trained), atol=0)
+
+
+def test_a_run_with_no_whole_checkpoint_is_left_as_it_is(pretraining, copy, capsys):
+    for step in saved(copy):
+        empty_the_moments(copy / "checkpoints" / str(step))
     assert main(flags("tiny_cpu", pretraining, copy)) == 1
     assert "checkpoints/12 cannot be read" in capsys.readouterr().err
+    assert saved(copy) == [6, 10, 12]
+
+
+def test_the_log_has_utilisation_and_input_wait_and_a_signal_starts_a_profile(
+    pretraining, tmp_path, monkeypatch
+):
+    advance, read = progress.Progress.advance, records_task.batches
+
+    def signal_at_step_1(self, step, *rest):
+        if step == 1:
+            signal.raise_signal(signal.SIGUSR1)
+        advance(self, step, *rest)
+
+    def late_at_step_12(*arguments):
+        for step, batch in enumerate(read(*arguments), 1):
+            while step == 12 and len(logged(tmp_path)) < 10:
+                time.sleep(0.01)
+            time.sleep(0.3 * (step == 12))
+            yield batch
+
+    monkeypatch.setattr(progress.Progress, "advance", signal_at_step_1)
+    monkeypatch.setattr(records_task, "batches", late_at_step_12)
+    bert_jax.run(configure("tiny_cpu", pretraining | {"checkpoint.every": 0}), tmp_path)
+    lines = logged(tmp_path)
+    assert all(line["mfu"] > 0 for line in lines)
+    assert lines[10]["input_wait"] > lines[3]["input_wait"]  # A step is logged a step late.
+    assert len(list(tmp_path.glob("tensorboard/plugins/profile/*/*.xplane.pb"))) == 1
 
 
 def test_a_terminal_gets_a_bar(pretraining, tmp_path, capsys, monkeypatch):

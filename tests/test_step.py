@@ -11,8 +11,14 @@ from jax.sharding import Mesh
 from support import REFERENCE, assert_trees_close, configure, reference_batch
 
 from bert_jax import paths
+from bert_jax.data.manifest import Records
+from bert_jax.data.tfrecords import Shape, Shard, Split
+from bert_jax.model.config import preset
+from bert_jax.model.dropout import row_seeds
+from bert_jax.model.encoder import Encoder
 from bert_jax.tasks import pretrain
-from bert_jax.training import devices, optimizer, step
+from bert_jax.tasks import records as records_task
+from bert_jax.training import devices, hardware, optimizer, step
 from bert_jax.training.evaluation import make_evaluator
 from bert_jax.weights.initial import with_run_settings
 from bert_jax.weights.lookup import open_source
@@ -81,6 +87,48 @@ def test_the_update_is_the_same(plain, update, count, fsdp, settings, rows):
             64 // fsdp,
             16,
         )
+
+
+@pytest.mark.parametrize("changes", [{}, {"remat": True, "read_layers": (0, 2, 3)}])
+def test_a_loop_over_the_layers_gives_the_same_gradients(changes):
+    config = preset("tiny", layers=3, width=16, vocab_size=64, **changes)
+    batch, seeds = reference_batch([[0, 1], [2]]), row_seeds(0, 0, 2)
+    params = jax.jit(Encoder(config).init)(jax.random.key(0), batch)
+
+    def gradients(scan):
+        model = Encoder(dataclasses.replace(config, scan=scan))
+        return jax.jit(jax.value_and_grad(lambda p: (model.apply(p, batch, seeds) ** 3).mean()))(
+            params
+        )
+
+    assert_trees_close(gradients(True), gradients(False), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("size", "length", "predictions", "published"),
+    [
+        ("base", 128, 20, 69.9),
+        ("base", 512, 80, 301),
+        ("large", 128, 20, 241),
+        ("large", 512, 80, 1021),
+    ],
+)
+def test_model_flops_are_the_known_ones(size, length, predictions, published):
+    row = {"segment_ids": np.ones(length), "positions": np.arange(length)}
+    flops = hardware.model_flops(preset(size), row | {"mlm_weights": np.ones(predictions)})
+    assert flops / 1e9 == pytest.approx(published, rel=2e-3)
+
+
+def test_the_lamb_recipe_is_nvidias():
+    config, shard = configure("large_tpu:lamb", {}), (Shard("", 1, 0),)
+    found = Records(tuple(Split(Shape(length, 1, 1), shard) for length in (128, 512)))
+    phases = records_task.phases(config, found, 256)
+    assert [(p.batch_size, p.last - p.first) for p in phases] == [(65536, 7038), (32768, 1563)]
+    rates = [
+        optimizer.learning_rate(config.optimizer, 8601, step, [p.last for p in phases])
+        for step in (1000, 3519, 7038, 7138, 8600)
+    ]
+    assert rates == pytest.approx([3e-3, 6e-3 * 0.5**0.5, 0, 2e-3, 4e-3 / 1563**0.5], rel=1e-3)
 
 
 def test_dropout_changes_the_loss_and_needs_no_collective(plain, update):

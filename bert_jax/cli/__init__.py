@@ -1,13 +1,13 @@
 """The `bert-jax` command: one file for each verb, with `add_arguments` and `run`."""
 
 import argparse
+import importlib
 from collections.abc import Sequence
 
 from bert_jax import __version__
-from bert_jax.cli import prepare, score, show, vocab
 from bert_jax.console import exit_status
 
-_VERBS = {"prepare": prepare, "show": show, "vocab": vocab, "score": score}
+_VERBS = ("prepare", "show", "vocab", "compile", "sweep", "report", "score")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -15,8 +15,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         "bert-jax", epilog="To train or evaluate, use python -m bert_jax.main."
     )
     parser.add_argument("--version", action="version", version=__version__)
-    verbs = parser.add_subparsers(dest="verb", required=True)
-    for name, verb in _VERBS.items():
-        verb.add_arguments(verbs.add_parser(name, help=verb.__doc__, description=verb.__doc__))
-    args = parser.parse_args(argv)
-    return exit_status(lambda: _VERBS[args.verb].run(args))
+    commands = parser.add_subparsers(dest="verb", required=True)
+    verbs = {name: importlib.import_module(f"{__name__}.{name}") for name in _VERBS}
+    for name, verb in verbs.items():
+        about = verb.__doc__
+        verb.add_arguments(
+            commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        )
+    args, rest = parser.parse_known_args(argv)
+    # A verb that takes --config.KEY=VALUE gives `keys` a default.
+    if rest and "keys" not in args:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    args.keys = rest
+    return exit_status(lambda: verbs[args.verb].run(args))

@@ -111,7 +111,7 @@ def survey(files: Sequence[epath.Path], tokenizer: WordPiece, cache: epath.Path)
         if (folder / MANIFEST_FILE).exists():
             read_manifest(folder, tokenizer)
     kept = paths.read_json(cache) if cache.exists() else {}
-    counts = kept.get("rows", {}) if kept.get("format_version") == FORMAT_VERSION else {}
+    counts = dict(kept.get("rows", {})) if kept.get("format_version") == FORMAT_VERSION else {}
     shape = read_shape(str(files[0]))
     shards = []
     for file in files:
@@ -121,8 +121,9 @@ def survey(files: Sequence[epath.Path], tokenizer: WordPiece, cache: epath.Path)
             _log.info("Counting the records of %s", file)
             counts[key] = _count(str(file), shape, tokenizer)
         shards.append(Shard(str(file), counts[key], stat.length))
-    cache.parent.mkdir(parents=True, exist_ok=True)
-    paths.write_json(cache, {"format_version": FORMAT_VERSION, "rows": counts})
+    if counts != kept.get("rows"):
+        cache.parent.mkdir(parents=True, exist_ok=True)
+        paths.write_json(cache, {"format_version": FORMAT_VERSION, "rows": counts})
     return Split(shape, tuple(shards))
 
 

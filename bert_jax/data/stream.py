@@ -23,15 +23,20 @@ _EPOCHS_IN_PLAN = 64
 
 
 def training_batches(
-    split: Split, batch_size: int, seed: int, start: int, stop: int
+    split: Split, batch_size: int, seed: int, start: int, stop: int, rows: np.ndarray | None = None
 ) -> Iterator[dict[str, np.ndarray]]:
-    """The batches of steps `start` up to `stop`."""
+    """The batches of steps `start` up to `stop`. With `rows`, only those, from their own lanes."""
     tf = tensorflow()
     stride = max(1, _EPOCHS_IN_PLAN * split.rows // batch_size)
+    share = batch_size // math.gcd(batch_size, _MAX_LANES)
+    rows = np.arange(batch_size) if rows is None else rows
+    own = np.unique(rows // share)
+    wanted = np.searchsorted(own, rows // share) * share + rows % share
     try:
         for first in range(start, stop, stride):
             steps = min(stride, stop - first)
-            yield from parse(_records(split, batch_size, seed, first, steps), split.shape)
+            records = _records(split, batch_size // share, own, share, seed, first, steps)
+            yield from parse(records.map(lambda batch: tf.gather(batch, wanted)), split.shape)
     except tf.errors.OpError:
         # tf.data does not say which file failed. Reading them one by one does.
         for _ in read_in_order([shard.path for shard in split.shards], split.shape, 1024):
@@ -39,11 +44,12 @@ def training_batches(
         raise
 
 
-def _records(split: Split, batch_size: int, seed: int, start: int, steps: int) -> Any:
+def _records(
+    split: Split, lanes: int, own: np.ndarray, share: int, seed: int, start: int, steps: int
+) -> Any:
+    """Batches of `share` records from each of the lanes in `own`."""
     tf = tensorflow()
-    lanes = math.gcd(batch_size, _MAX_LANES)
-    share = batch_size // lanes
-    plans = _plan(split, lanes, seed, start * share, steps * share)
+    plans = _plan(split, lanes, own.tolist(), seed, start * share, steps * share)
     table = tf.constant(np.concatenate(plans), tf.int64)
     bounds = tf.constant(np.cumsum([0, *map(len, plans)]))
     files = tf.constant([shard.path for shard in split.shards])
@@ -63,12 +69,14 @@ def _records(split: Split, batch_size: int, seed: int, start: int, steps: int) -
         spans = table[bounds[lane] : bounds[lane + 1]]
         return tf.data.Dataset.from_tensor_slices(spans).flat_map(read_span)
 
-    interleaved = tf.data.Dataset.range(lanes).interleave(read_lane, lanes, share)
-    return interleaved.take(steps * batch_size).batch(batch_size, drop_remainder=True)
+    interleaved = tf.data.Dataset.range(len(own)).interleave(read_lane, len(own), share)
+    return interleaved.batch(len(own) * share, drop_remainder=True).take(steps)
 
 
-def _plan(split: Split, lanes: int, seed: int, skip: int, need: int) -> list[list[list[int]]]:
-    """For each lane, the spans that hold its next `need` records after the first `skip`.
+def _plan(
+    split: Split, lanes: int, own: list[int], seed: int, skip: int, need: int
+) -> list[list[list[int]]]:
+    """For each of `own`, the spans that hold its next `need` records after the first `skip`.
 
     A span is [file, first record, record count, epoch, records of it already seen].
     """
@@ -102,4 +110,4 @@ def _plan(split: Split, lanes: int, seed: int, skip: int, need: int) -> list[lis
                 done = max(0, done - count)
                 at += count
 
-    return [list(spans(lane)) for lane in range(lanes)]
+    return [list(spans(lane)) for lane in own]

@@ -124,11 +124,17 @@ def parse(records: Any, shape: Shape) -> Iterator[dict[str, np.ndarray]]:
     options.experimental_optimization.inject_prefetch = False
     parsed = records.map(lambda batch: tf.io.parse_example(batch, spec)).with_options(options)
     for features in parsed.as_numpy_iterator():
-        batch = {
-            key: features[name].astype(np.float32 if key == "mlm_weights" else np.int32)
-            for key, (name, _) in _FEATURES.items()
-        }
-        yield batch | segment_layout(batch["segment_ids"], shape.slots)
+        yield _batch({key: features[name] for key, (name, _) in _FEATURES.items()}, shape)
+
+
+def blank_batch(shape: Shape, rows: int) -> dict[str, np.ndarray]:
+    sizes = {key: getattr(shape, size) for key, (_, size) in _FEATURES.items()}
+    return _batch({key: np.zeros((rows, size), np.int8) for key, size in sizes.items()}, shape)
+
+
+def _batch(stored: dict[str, np.ndarray], shape: Shape) -> dict[str, np.ndarray]:
+    batch = {k: v.astype(np.float32 if k == "mlm_weights" else np.int32) for k, v in stored.items()}
+    return batch | segment_layout(batch["segment_ids"], shape.slots)
 
 
 def read_in_order(

@@ -46,6 +46,8 @@ class EncoderConfig:
     # How the encoder computes. The parameters are float32, in one layout, whatever these say.
     dtype: str = "float32"
     remat: bool = False
+    # One compiled loop over the layers, in place of a copy of the code for each.
+    scan: bool = False
     # A frozen encoder has no dropout and passes no gradient.
     frozen: bool = False
 

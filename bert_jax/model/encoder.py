@@ -72,21 +72,38 @@ class Encoder(nn.Module):
         x += embed("positions", c.max_positions, batch["positions"])
         x = dropout(layer_norm(c, "embedding_norm")(x), c.dropout, fold(seeds, 0))
 
+        context = batch["segment_ids"], batch["positions"]
         layer = nn.remat(Layer) if c.remat else Layer
         states = [x]
-        for i in range(c.layers):
-            x = layer(c, name=f"layer_{i}")(
-                x,
-                batch["segment_ids"],
-                batch["positions"],
-                places if i == c.layers - 1 else None,
-                fold(seeds, i + 1),
-            )
+        if c.scan and c.layers > 2 and not self.is_initializing():
+            states += self._scan_all_but_last(x, context, seeds)
+        for i in range(len(states) - 1, c.layers):
+            its_places = places if i == c.layers - 1 else None
+            x = layer(c, name=f"layer_{i}")(states[-1], *context, its_places, fold(seeds, i + 1))
             states.append(x)
         if c.read_layers:
             read = [x if i == c.layers else gather(states[i], places) for i in c.read_layers]
             x = jnp.concatenate(read, axis=-1)
         return jax.lax.stop_gradient(x) if c.frozen else x
+
+    def _scan_all_but_last(self, x: jax.Array, context: Any, seeds: Seeds) -> list[jax.Array]:
+        """The weights are stacked only here, so that they are stored and updated by layer."""
+        c = self.config
+        layers = [
+            (self.variables["params"][f"layer_{i}"], fold(seeds, i + 1))
+            for i in range(c.layers - 1)
+        ]
+
+        def one(x: jax.Array, own: Any) -> Any:
+            y = Layer(c, parent=None).apply({"params": own[0]}, x, *context, None, own[1])
+            return y, y if c.read_layers else None
+
+        # A loop would store every value that the backward pass reads, masks and attention weights
+        # too. It is quicker to keep only the results of the dense layers, and compute the rest.
+        kept = None if c.remat else jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+        stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *layers)
+        x, each = jax.lax.scan(jax.checkpoint(one, prevent_cse=False, policy=kept), x, stacked)
+        return list(each) if c.read_layers else [x] * len(layers)
 
     def token_table(self) -> jax.Array:
         """The [vocabulary, D] embeddings, for a head that is tied to them."""

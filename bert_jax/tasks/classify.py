@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import json
 import logging
 import zlib
@@ -20,7 +21,7 @@ from bert_jax.readers.labels import class_ids, find_classes, label_key, looks_nu
 from bert_jax.readers.tables import Row
 from bert_jax.scoring.classification import class_scores, regression_scores, scores_by_class
 from bert_jax.tasks import finetuning, losses
-from bert_jax.training.task import Task
+from bert_jax.training.task import Outline, Task
 from bert_jax.weights.source import Source
 
 _log = logging.getLogger(__name__)
@@ -68,6 +69,13 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
         config, Classifier(source.config, len(labels)), loss, splits, best_by
     )
     return dataclasses.replace(task, labels=labels, notes={**task.notes, **notes})
+
+
+def outline(config: ConfigDict, source: Source, device_count: int) -> Outline:
+    """GLUE's too. The number of classes makes no difference to speak of."""
+    model = Classifier(source.config, 3)
+    make = functools.partial(finetuning.make_task, config, model, losses.classes, best_by="")
+    return finetuning.outline(config, device_count, np.zeros((), np.int32), make)
 
 
 def _read(

@@ -15,13 +15,13 @@ from ml_collections import ConfigDict
 from bert_jax import paths
 from bert_jax.config import INHERITED
 from bert_jax.data.batching import Batcher
-from bert_jax.data.packing import Example, fitted_lengths, join
+from bert_jax.data.packing import Example, fitted_lengths, join, pad_rows, round_up
 from bert_jax.errors import UserError
 from bert_jax.model.dropout import Seeds
 from bert_jax.model.encoder import Batch, Params
 from bert_jax.readers.labels import label_key
 from bert_jax.readers.tables import Row
-from bert_jax.training.task import Arrays, Evaluation, Metrics, Task
+from bert_jax.training.task import Arrays, Evaluation, Metrics, Outline, Task
 from bert_jax.weights.source import Source
 
 STEMS = {"train": ("train",), "dev": ("dev", "val", "valid", "validation"), "test": ("test",)}
@@ -175,3 +175,21 @@ def make_task(
         epoch_steps=math.ceil(epoch),
         best_by=best_by if "dev" in splits else "",
     )
+
+
+def outline(
+    config: ConfigDict,
+    device_count: int,
+    label: np.ndarray,
+    make: Callable[[Mapping[str, Split]], Task],
+    group: int = 1,
+) -> Outline:
+    """The largest batch that data could give: nothing packs, and one example has the full length.
+
+    `label` is that of a full-length example, and `make` takes splits to the task.
+    """
+    size, lengths = config.train.batch_size, [config.data.max_length] * group + [3] * group
+    examples = [Example(np.ones(n, np.int32), n) for n in lengths]
+    split = Split(examples, np.stack([label] * len(lengths)), lambda _: {})
+    task = make({"train": split, "dev": split})
+    return task, [pad_rows(task.sample, round_up(size, device_count * config.train.accumulation))]

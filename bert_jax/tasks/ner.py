@@ -1,9 +1,10 @@
 """A tag for each word (section 5.3): named entities, parts of speech, or any other."""
 
 import dataclasses
+import functools
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +23,7 @@ from bert_jax.readers.conll import Document, Sentence, read_conll, read_tfds_con
 from bert_jax.readers.labels import class_ids, find_classes
 from bert_jax.scoring.entities import entity_scores, is_entity_tag, to_bio
 from bert_jax.tasks import finetuning, losses
-from bert_jax.training.task import Task, weighted
+from bert_jax.training.task import Outline, Task, weighted
 from bert_jax.weights.source import Source
 
 # Parts of a file's name that are tried after the usual names. CoNLL-2003 has testa and testb.
@@ -48,6 +49,22 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
 
     splits = {s: _make_split(config, source, folder, s, d, labels) for s, d in documents.items()}
     best_by = "f1" if all(map(is_entity_tag, labels)) else "accuracy"
+    return _task(config, source, labels, best_by, splits)
+
+
+def outline(config: ConfigDict, source: Source, device_count: int) -> Outline:
+    make = functools.partial(_task, config, source, source.labels or ("O",) * 9, "")
+    tags = np.zeros(row_length(config.data.max_length), np.int32)
+    return finetuning.outline(config, device_count, tags, make)
+
+
+def _task(
+    config: ConfigDict,
+    source: Source,
+    labels: tuple[str, ...],
+    best_by: str,
+    splits: Mapping[str, finetuning.Split],
+) -> Task:
     model = TokenClassifier(source.config, len(labels), head="tagger")
     task = finetuning.make_task(config, model, _loss, splits, best_by, slots=16)
     return dataclasses.replace(task, labels=labels)

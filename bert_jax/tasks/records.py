@@ -4,20 +4,21 @@ import dataclasses
 import itertools
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
-import jax
 import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
 from bert_jax import paths
+from bert_jax.config import flatten
 from bert_jax.data import manifest, masking, stream
 from bert_jax.data.manifest import Records
 from bert_jax.data.masking import Masking
 from bert_jax.data.packing import pad_rows
 from bert_jax.data.tfrecords import Shape, Split, read_in_order
 from bert_jax.errors import UserError
+from bert_jax.training import devices
 from bert_jax.training.task import Arrays
 from bert_jax.weights.source import Source
 
@@ -94,34 +95,34 @@ def checked(config: ConfigDict, source: Source, found: Records) -> Records:
     return found
 
 
-def phases(config: ConfigDict, found: Records) -> list[Phase]:
-    train, devices = config.train, jax.device_count()
-    if train.batch_size % (devices * train.accumulation):
-        raise UserError(
-            f"train.batch_size is {train.batch_size}, which does not divide by {devices} device(s) "
-            f"x train.accumulation {train.accumulation}. Make it a multiple of "
-            f"{devices * train.accumulation}."
-        )
-    shares = train.phases if len(found.train) > 1 else (1.0,)
-    lengths = [split.shape.length for split in found.train]
+def phases(config: ConfigDict, found: Records, device_count: int) -> list[Phase]:
+    """One for each length. A phase whose share rounds to no step is empty."""
+    train, lengths = config.train, [split.shape.length for split in found.train]
+    shares = train.phases if len(lengths) > 1 else (1.0,)
     if len(shares) != len(lengths) or min(shares) < 0 or not math.isclose(sum(shares), 1):
         raise UserError(
             f"train.phases is {train.phases}. Give a share of the steps for each of the records' "
             f"lengths {lengths}, adding up to 1."
         )
+    for key in "train.phase_batches", "optimizer.phase_rates", "optimizer.phase_warmups":
+        values = flatten(config)[key]
+        if values and (len(values) < len(lengths) or min(values) < 0):
+            raise UserError(f"{key} is {values}. Give a number, 0 or more, for each of {lengths}.")
+    sizes = [round(train.batch_size * x) for x in train.phase_batches or [1] * len(lengths)]
+    unit = device_count * train.accumulation
+    for size in sizes[: len(lengths)]:
+        if size % unit or not size:
+            what = "" if size == train.batch_size else f" and a phase's batch {size}"
+            raise UserError(
+                f"train.batch_size is {train.batch_size}{what}, which does not divide by "
+                f"{device_count} device(s) x train.accumulation {train.accumulation}. Make it a "
+                f"multiple of {unit}."
+            )
     # Whichever of the two the config file leaves at 0 is the user's override.
-    by_epochs = math.ceil(train.epochs * found.train[0].rows / train.batch_size)
+    by_epochs = math.ceil(train.epochs * found.train[0].rows / sizes[0])
     steps = (train.steps or by_epochs) if config.data.raw_text else (by_epochs or train.steps)
     ends = [round(steps * share) for share in itertools.accumulate(shares)]
-    result = [
-        Phase(split, train.batch_size, first, last)
-        for split, first, last in zip(found.train, [0, *ends], ends, strict=False)
-        if first < last
-    ]
-    for p in result:
-        size = f"{p.split.rows:,} rows of {p.split.shape.length} tokens"
-        _log.info("Steps %d to %d: %s.", p.first + 1, p.last, size)
-    return result
+    return [Phase(*each) for each in zip(found.train, sizes, [0, *ends], ends, strict=False)]
 
 
 def wanted_masking(config: ConfigDict, stored: Masking) -> Masking:
@@ -133,30 +134,40 @@ def wanted_masking(config: ConfigDict, stored: Masking) -> Masking:
     )
 
 
-def batches(
-    config: ConfigDict, source: Source, found: Records, all_phases: Sequence[Phase]
-) -> Callable[[int], Iterator[Arrays]]:
-    """The training batches from a step on."""
+def stored_or_redrawn(config: ConfigDict, found: Records, shape: Shape) -> tuple[bool, Shape]:
+    """Whether masks are drawn at read time, and the shape of the rows that training then gets."""
     scheme = wanted_masking(config, found.masking)
-    redraw = config.data.redraw_masks or scheme != found.masking
+    if scheme.rate != found.masking.rate:
+        # Rounding may give each example of a row one more prediction than its share.
+        slots = scheme.predictions(shape.length) + shape.slots
+        shape = dataclasses.replace(shape, predictions=slots)
+    return config.data.redraw_masks or scheme != found.masking, shape
 
-    def predictions(shape: Shape) -> int:
-        # At another rate, rounding may give each example of a row one more than its share.
-        same = scheme.rate == found.masking.rate
-        return shape.predictions if same else scheme.predictions(shape.length) + shape.slots
 
-    def from_step(start: int) -> Iterator[Arrays]:
-        for phase in (phase for phase in all_phases if start < phase.last):
-            begin, end = max(start - phase.first, 0), phase.last - phase.first
-            rows, slots = np.arange(phase.batch_size), predictions(phase.split.shape)
-            read = stream.training_batches(phase.split, phase.batch_size, config.seed, begin, end)
-            for step, batch in enumerate(read, phase.first + begin):
-                if redraw:
-                    clean, seed = masking.unmask(batch), [config.seed, step]
-                    batch = masking.mask(clean, source.tokenizer, scheme, slots, seed, rows)
-                yield batch
+def batches(
+    config: ConfigDict, source: Source, found: Records, all_phases: Sequence[Phase], start: int
+) -> Iterator[Arrays]:
+    """The training batches from a step on. This host reads its own rows, and leaves the rest 0."""
+    scheme, mesh = wanted_masking(config, found.masking), devices.make_mesh(config.mesh.fsdp)
+    for phase in (phase for phase in all_phases if max(start, phase.first) < phase.last):
+        split, size, first = phase.split, phase.batch_size, max(start, phase.first)
+        rows = devices.own_rows(mesh, size)
+        redraw, shape = stored_or_redrawn(config, found, split.shape)
+        span = first - phase.first, phase.last - phase.first
+        read = stream.training_batches(split, size, config.seed, *span, rows)
+        for step, batch in enumerate(read, first):
+            if redraw:
+                clean, seed = masking.unmask(batch), [config.seed, step]
+                batch = masking.mask(clean, source.tokenizer, scheme, shape.predictions, seed, rows)
+            yield batch if len(rows) == size else _among_zeros(batch, rows, size)
 
-    return from_step
+
+def _among_zeros(batch: Arrays, rows: np.ndarray, size: int) -> Arrays:
+    """Pages of zeros that nothing touches cost neither time nor memory."""
+    whole = {key: np.zeros((size, *value.shape[1:]), value.dtype) for key, value in batch.items()}
+    for key, value in batch.items():
+        whole[key][rows] = value
+    return whole
 
 
 def every_row(split: Split, size: int) -> Iterator[Arrays]:

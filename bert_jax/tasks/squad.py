@@ -4,7 +4,7 @@ import functools
 import itertools
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ from bert_jax.model.heads import TokenClassifier, by_example
 from bert_jax.readers.squad import Question, read_questions, read_tfds_questions
 from bert_jax.scoring.squad import best_threshold, squad_scores
 from bert_jax.tasks import finetuning, losses
-from bert_jax.training.task import Task, weighted
+from bert_jax.training.task import Outline, Task, weighted
 from bert_jax.weights.source import Source
 
 _log = logging.getLogger(__name__)
@@ -39,6 +39,15 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
     for split in finetuning.wanted_splits(config):
         if questions := _read(config, split):
             splits[split] = _make_split(config, source, folder, split, questions)
+    return _task(config, source, splits)
+
+
+def outline(config: ConfigDict, source: Source, device_count: int) -> Outline:
+    make = functools.partial(_task, config, source)
+    return finetuning.outline(config, device_count, np.zeros(2, np.int32), make)
+
+
+def _task(config: ConfigDict, source: Source, splits: Mapping[str, finetuning.Split]) -> Task:
     model = TokenClassifier(source.config, 2, head="span")
     return finetuning.make_task(config, model, _loss, splits, "f1", slots=8)
 

@@ -1,6 +1,8 @@
 """SWAG (section 4.4), and other choices between four endings."""
 
+import functools
 import logging
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +18,7 @@ from bert_jax.readers.choices import CHOICES, LABELS, read_choices
 from bert_jax.readers.labels import class_ids
 from bert_jax.readers.tables import Row
 from bert_jax.tasks import finetuning, losses
-from bert_jax.training.task import Task, weighted
+from bert_jax.training.task import Outline, Task, weighted
 from bert_jax.weights.source import Source
 
 _log = logging.getLogger(__name__)
@@ -46,6 +48,15 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
 
     found = {s: finetuning.split_files(config, s) for s in finetuning.wanted_splits(config)}
     splits = {split: make_split(split, files) for split, files in found.items() if files}
+    return _task(config, source, splits)
+
+
+def outline(config: ConfigDict, source: Source, device_count: int) -> Outline:
+    make = functools.partial(_task, config, source)
+    return finetuning.outline(config, device_count, np.zeros((), np.int32), make, CHOICES)
+
+
+def _task(config: ConfigDict, source: Source, splits: Mapping[str, finetuning.Split]) -> Task:
     model = Classifier(source.config, 1, head="chooser")
     return finetuning.make_task(config, model, _loss, splits, "accuracy", group=CHOICES)
 

@@ -2,10 +2,13 @@
 
 `<folder>/<step>/` holds `params` and `moments` apart, so that the weights load alone, on any mesh.
 Orbax writes under a temporary name and renames, so a kill leaves no half checkpoint. Each one's
-metadata has its dev scores, if it was evaluated, and the step and score of the best so far.
+metadata has its dev scores, if it was evaluated, the step and score of the best so far, and a
+checksum of each part, since Orbax does not notice changed bytes in an array.
 """
 
 import contextlib
+import logging
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -19,11 +22,13 @@ from orbax.checkpoint import v1 as ocp
 from bert_jax import paths
 from bert_jax.errors import UserError
 from bert_jax.model.encoder import Params
-from bert_jax.training import devices
+from bert_jax.training import devices, hosts
 from bert_jax.training.step import State
 from bert_jax.training.task import Results
 
 FORMAT_VERSION = 1
+
+_log = logging.getLogger(__name__)
 
 
 def saved_steps(folder: epath.Path) -> list[int]:
@@ -51,42 +56,90 @@ def _metadata(folder: epath.Path, step: int) -> dict[str, Any]:
 
 def load_params(folder: epath.Path, step: int) -> Params:
     """The weights, as NumPy arrays."""
-    with _reading(folder / str(step)) as about:
-        wanted = jax.tree.map(
-            lambda leaf: np.empty(leaf.shape, leaf.dtype), about.metadata["params"]
-        )
-        return ocp.load_checkpointables(folder / str(step), {"params": wanted})["params"]
+    return _load(folder / str(step), ["params"])["params"]
 
 
-def load_state(folder: epath.Path, step: int, params: Params, mesh: Mesh) -> State:
-    """The state on this mesh. `params` gives the shapes to expect."""
-    wanted = jax.tree.map(
-        lambda leaf, sharding: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding),
-        params,
-        devices.state_shardings(mesh, params),
-    )
-    with _reading(folder / str(step)):
-        loaded = ocp.load_checkpointables(
-            folder / str(step), {"params": wanted, "moments": {"mean": wanted, "square": wanted}}
-        )
-    count = jax.device_put(np.int32(step), devices.replicated(mesh))
-    return State(count, loaded["params"], loaded["moments"])
+def newest_whole_state(folder: epath.Path, mesh: Mesh) -> State:
+    """Passes over damaged checkpoints, with a warning, and changes nothing on disk.
+
+    Every host reads all of it, so that they all meet the same damage and need not share a mesh
+    with the run that saved it.
+    """
+    errors = []
+    for step in reversed(saved_steps(folder)):
+        try:
+            parts = _load(folder / str(step), ["params", "moments"])
+        except _Damaged as error:
+            parts = {}
+            errors.append(error)
+        if hosts.everywhere(bool(parts)):
+            for damage in errors:
+                _log.warning("%s\nFalling back to step %d.", damage.cause, step)
+            state = State(np.int32(step), parts["params"], parts["moments"])  # type: ignore[arg-type]
+            return devices.put(state, devices.state_shardings(mesh, state))
+    raise errors[0] if errors else UserError(f"Another host cannot read {folder}. See its log.")
+
+
+def set_aside_after(folder: epath.Path, step: int) -> None:
+    """Moves the checkpoints that a resume passed over out of the way. Nothing is deleted."""
+    for later in (found for found in saved_steps(folder) if found > step):
+        target = folder.parent / "damaged_checkpoints" / f"{later}-{time.time_ns()}"
+        target.parent.mkdir(exist_ok=True)
+        (folder / str(later)).rename(target)
+        _log.warning("The checkpoint of step %d is now in %s.", later, target)
+
+
+def keep_only_weights(folder: epath.Path) -> None:
+    """Leaves what `init` and `load` read: the default checkpoint, without Adam's moments."""
+    steps = saved_steps(folder)
+    if steps and (folder / str(kept := default_step(folder)) / "moments").exists():
+        # The newest says which is the best, so it goes last.
+        for step in (step for step in steps if step != kept):
+            (folder / str(step)).rmtree()
+        (folder / str(kept) / "moments").rmtree()
+
+
+def _load(path: epath.Path, names: Sequence[str]) -> dict[str, Any]:
+    with _reading(path) as about:
+        wanted = {
+            name: jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), about.metadata[name])
+            for name in names
+        }
+        parts = ocp.load_checkpointables(path, wanted)
+        for name, stored in about.custom_metadata.get("checksums", {}).items():
+            if name in parts and _checksum(parts[name], np) != stored:
+                raise ValueError(f"its {name} do not have the checksum that they were saved with")
+        return parts
+
+
+def _checksum(tree: Any, numpy: Any) -> Any:
+    """The bits as whole numbers, added modulo 2^32. That is exact in any order, so on any mesh."""
+    sums = [leaf.view(np.uint32).sum(dtype=np.uint32) for leaf in jax.tree.leaves(tree)]
+    return numpy.stack(sums).sum(dtype=np.uint32)
+
+
+@jax.jit
+def _checksums(parts: dict[str, Any]) -> dict[str, jax.Array]:
+    return {name: _checksum(part, jax.numpy) for name, part in parts.items()}
+
+
+class _Damaged(UserError):
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"{cause}\nCopy it again, or pick another step with WORKDIR@STEP.")
+        self.cause = cause
 
 
 @contextlib.contextmanager
 def _reading(path: epath.Path) -> Iterator[Any]:
     try:
         about = ocp.checkpointables_metadata(path)
-        custom: Any = about.custom_metadata or {}
-        paths.check_format(path, custom.get("format_version"), FORMAT_VERSION)
+        custom: Any = about.custom_metadata
+        paths.check_format(path, custom["format_version"], FORMAT_VERSION)
         yield about
     except UserError:
         raise
     except Exception as error:  # Orbax and TensorStore raise many kinds, the plain one included.
-        raise UserError(
-            f"The checkpoint {path} cannot be read: {str(error)[:300]}\n"
-            "Copy it again, or move it away to use the one before it."
-        ) from error
+        raise _Damaged(f"The checkpoint {path} cannot be read: {str(error)[:300]}") from error
 
 
 class Saver:
@@ -123,12 +176,15 @@ class Saver:
             self._checkpointer.wait()
             if self.is_best(results):
                 self._best = {"step": step, "score": results["dev"][self._best_by]}
-            about: Any = {"dev": results.get("dev", {}), "best": self._best}
+            parts = {"params": state.params, "moments": state.moments}
+            about: Any = {
+                "format_version": FORMAT_VERSION,
+                "dev": results.get("dev", {}),
+                "best": self._best,
+                "checksums": {name: int(value) for name, value in _checksums(parts).items()},
+            }
             self._checkpointer.save_checkpointables_async(
-                step,
-                {"params": state.params, "moments": state.moments},
-                force=True,
-                custom_metadata={"format_version": FORMAT_VERSION, **about},
+                step, parts, force=True, custom_metadata=about
             )
 
     def close(self) -> None:

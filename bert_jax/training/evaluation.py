@@ -1,6 +1,7 @@
 """Exact evaluation: every example counts once, whatever the mesh and the batch size."""
 
 import collections
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,27 +12,28 @@ from jax.sharding import Mesh
 
 from bert_jax.errors import UserError
 from bert_jax.model.encoder import Batch, Params
-from bert_jax.training import devices
+from bert_jax.training import devices, hosts
 from bert_jax.training.prefetch import on_devices
 from bert_jax.training.task import Evaluation, Results, Task
 
 
 def make_evaluator(task: Task, mesh: Mesh) -> Callable[[Params], Results]:
     """A function that runs all of the task's evaluations, and compiles once."""
+    rows = devices.by_rows(mesh).spec
 
-    def eval_step(params: Params, batch: Batch) -> Any:
-        params = jax.lax.with_sharding_constraint(params, devices.replicated(mesh))
+    @functools.partial(jax.jit, out_shardings=devices.replicated(mesh))
+    @jax.shard_map(mesh=mesh, in_specs=(jax.P(), rows), out_specs=(jax.P(), rows), check_vma=False)
+    def step(params: Params, batch: Batch) -> Any:
         metrics, outputs = task.apply(params, batch, None)
-        return metrics, outputs, batch.get("example_ids"), batch["example_weights"] > 0
-
-    step = jax.jit(eval_step, out_shardings=devices.replicated(mesh))
+        by_slot = outputs, batch.get("example_ids"), batch["example_weights"] > 0
+        return jax.lax.psum(metrics, devices.AXES), by_slot
 
     def evaluate(params: Params, split: str, evaluation: Evaluation) -> dict[str, float]:
         sums: dict[str, Any] = collections.defaultdict(lambda: np.zeros(2, np.float64))
         kept, ids = collections.defaultdict(list), []
 
         def collect(result: Any) -> None:
-            metrics, outputs, example_ids, filled = jax.device_get(result)
+            metrics, (outputs, example_ids, filled) = jax.device_get(result)
             for name, pair in metrics.items():
                 sums[name] += pair
             for name, output in outputs.items():
@@ -50,7 +52,11 @@ def make_evaluator(task: Task, mesh: Mesh) -> Callable[[Params], Results]:
         means = {name: float(total / count) for name, (total, count) in sums.items() if count}
         if not np.isfinite(list(means.values())).all():
             raise UserError(f"The loss on {split} is not finite, so the weights are damaged.")
+        if not hosts.is_first():  # Scoring writes the predictions.
+            return {}
         order = np.argsort(np.concatenate(ids)) if ids else None
         return evaluation.score(means, {k: np.concatenate(v)[order] for k, v in kept.items()})
 
-    return lambda params: {k: evaluate(params, k, v) for k, v in task.evaluations.items()}
+    return lambda params: hosts.from_first(
+        {split: evaluate(params, split, each) for split, each in task.evaluations.items()}
+    )

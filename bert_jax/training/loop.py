@@ -2,11 +2,8 @@
 
 import contextlib
 import math
-import signal
-import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +13,7 @@ from ml_collections import ConfigDict
 
 from bert_jax.errors import Stopped, UserError
 from bert_jax.model.encoder import Params
+from bert_jax.training import signals
 from bert_jax.training.checkpoints import Saver
 from bert_jax.training.prefetch import on_devices
 from bert_jax.training.progress import Progress
@@ -50,19 +48,25 @@ def train(
         return step == task.steps or any(every and step % every == 0 for every in intervals)
 
     with (
-        _stop_signals() as signals,
+        _enough_memory(),
+        signals.noted() as requests,
         contextlib.closing(Saver(folder / CHECKPOINTS, config.checkpoint, best_by)) as saver,
         contextlib.closing(Progress(folder, task, start, config.log.every)) as progress,
         on_devices(task.batches(start), mesh, config.train.accumulation) as batches,
     ):
         late = None  # Values are fetched a step late, so that the device never waits for them.
         for step in range(start + 1, task.steps + 1):
-            state, values = train_step(state, next(batches))
+            if requests.profile or step == config.log.profile_at:
+                requests.profile = False
+                progress.profile_from(step)
+            with progress.waiting_for_input():
+                batch = next(batches)
+            state, values = train_step(state, batch)
             if late is not None:
                 progress.advance(step - 1, _fetch(step - 1, late), {})
             late = values
 
-            stop = bool(signals) and step < task.steps
+            stop = requests.stop_at(step) if step < task.steps else 0
             save = stop or due(step, config.checkpoint.every, config.checkpoint.keep_every)
             # A stop is in a hurry, but must not change which checkpoint is the best.
             test = due(step, eval_every) and (best_by or not stop)
@@ -78,9 +82,10 @@ def train(
             # Logging comes first: a resumed run does not come back to a step that was saved.
             progress.advance(step, fetched, results)
             if save or saver.is_best(results):
+                progress.flush()
                 saver.save(step, state, results)
             if stop:
-                raise Stopped(f"Saved step {step} and stopped. Run again to resume.", signals[0])
+                raise Stopped(f"Saved step {step} and stopped. Run again to resume.", stop)
     return results
 
 
@@ -106,20 +111,14 @@ def _diverged(step: int, cause: str) -> UserError:
 
 
 @contextlib.contextmanager
-def _stop_signals() -> Iterator[list[int]]:
-    """Notes a first SIGTERM or Ctrl-C, for the loop to act on. A second Ctrl-C acts at once."""
-    received: list[int] = []
-    before: dict[int, Any] = {}
-
-    def note(number: int, _: Any) -> None:
-        if number == signal.SIGINT and received:
-            raise KeyboardInterrupt
-        received.append(number)
-
-    if threading.current_thread() is threading.main_thread():
-        before = {number: signal.signal(number, note) for number in (signal.SIGTERM, signal.SIGINT)}
+def _enough_memory() -> Iterator[None]:
     try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise UserError(
+            f"The step does not fit in a device's memory: {str(error).partition(chr(10))[0][:300]}\n"
+            "Run again with --config.train.remat=true, or a higher --config.train.accumulation. "
+            "Neither changes the update, and the run resumes."
+        ) from None

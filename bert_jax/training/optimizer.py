@@ -1,5 +1,7 @@
 """AdamW and LAMB, with the original's schedule and its rule for weight decay."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -18,9 +20,24 @@ def init_moments(params: Params) -> Moments:
     return {"mean": optax.tree.zeros_like(params), "square": optax.tree.zeros_like(params)}
 
 
-def learning_rate(settings: ConfigDict, steps: int, step: jax.Array | int) -> jax.Array:
-    """The rate of the update after `step` others. As in the original, decay counts from step 0."""
-    warmup = int(settings.warmup * steps)
+def learning_rate(
+    settings: ConfigDict, steps: int, step: jax.Array | int, phase_ends: Sequence[int] = ()
+) -> jax.Array:
+    """The rate of the update after `step` others. With `phase_rates`, each phase starts anew."""
+    if not settings.get("phase_rates"):
+        return _schedule(settings, settings.warmup, steps, step)
+    rate = jnp.zeros(())
+    warmups = settings.phase_warmups or [settings.warmup] * len(phase_ends)
+    for i, (first, last) in enumerate(itertools.pairwise([0, *phase_ends])):
+        if first < last:
+            own = _schedule(settings, warmups[i], last - first, step - first)
+            rate = jnp.where(step >= first, settings.phase_rates[i] * own, rate)
+    return rate
+
+
+def _schedule(settings: ConfigDict, share: float, steps: int, step: jax.Array | int) -> jax.Array:
+    """As in the original, decay counts from step 0, and so has begun when warm-up ends."""
+    warmup = int(share * steps)
     decayed = jnp.maximum(1 - step / steps, 0) ** settings.decay_power
     return settings.learning_rate * jnp.where(step < warmup, step / max(warmup, 1), decayed)
 

@@ -5,7 +5,6 @@ import contextlib
 from collections.abc import Iterator
 from concurrent import futures
 
-import jax
 from jax.sharding import Mesh
 
 from bert_jax.data.packing import pad_rows, round_up
@@ -24,7 +23,7 @@ def on_devices(batches: Iterator[Arrays], mesh: Mesh, parts: int = 1) -> Iterato
         if (batch := next(batches, None)) is None:
             return None
         rows = round_up(len(batch["token_ids"]), mesh.size * parts)
-        return jax.device_put(pad_rows(batch, rows), devices.by_rows(mesh))
+        return devices.put(pad_rows(batch, rows), devices.by_rows(mesh))
 
     def drain(pool: futures.Executor) -> Iterator[Batch]:
         ahead = collections.deque(pool.submit(fetch) for _ in range(_DEPTH))

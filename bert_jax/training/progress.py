@@ -1,18 +1,24 @@
 """Reports training: a bar on a terminal, plain lines elsewhere, metrics.jsonl and TensorBoard."""
 
+import contextlib
 import json
 import logging
 import time
+from collections.abc import Iterator
 
+import jax
 import tensorboardX
 import tqdm
 from etils import epath
 
-from bert_jax import paths
+from bert_jax.training import hardware, hosts
+from bert_jax.training.logfolder import LogFolder
 from bert_jax.training.task import Results, Task
 from bert_jax.training.workdir import METRICS_FILE
 
 FORMAT_VERSION = 1
+
+_PROFILED_STEPS = 5
 
 _log = logging.getLogger(__name__)
 
@@ -35,20 +41,17 @@ def log_results(step: int, results: Results) -> None:
 
 
 class Progress:
+    """Only the first host writes anything."""
+
     def __init__(self, folder: epath.Path, task: Task, start: int, every: int) -> None:
-        """Drops what a killed run logged after its checkpoint: those steps are logged again."""
-        self._file, self._task, self._every = folder / METRICS_FILE, task, every
-        # A kill in the middle of a write leaves a last line without its end.
-        lines = self._file.read_text().split("\n")[:-1] if self._file.exists() else []
-        kept = [line for line in lines if line.strip() and json.loads(line)["step"] <= start]
-        paths.write_text(self._file, "".join(f"{line}\n" for line in kept))
-        self._events = tensorboardX.SummaryWriter(
-            str(folder / "tensorboard"), purge_step=start + 1, filename_suffix=f".{time.time_ns()}"
-        )
+        self._task, self._every = task, every
+        self._files = _Files(folder, start) if hosts.is_first() else None
+        self._peak = hardware.peak_flops(task.encoder.dtype)
+        self._profile_until = 0
         self._bar = tqdm.tqdm(
             total=task.steps,
             initial=start,
-            disable=None,  # None turns it off unless this is a terminal.
+            disable=None if self._files else True,  # None: off, unless this is a terminal.
             dynamic_ncols=True,
             bar_format="{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{postfix}",
         )
@@ -56,13 +59,33 @@ class Progress:
         self._restart_clock(start)
 
     def _restart_clock(self, step: int) -> None:
-        self._since, self._since_step, self._tokens = time.perf_counter(), step, 0.0
+        self._since, self._since_step = time.perf_counter(), step
+        self._tokens = self._flops = self._waited = 0.0
+
+    @contextlib.contextmanager
+    def waiting_for_input(self) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self._waited += time.perf_counter() - began
+
+    def profile_from(self, step: int) -> None:
+        if self._files and not self._profile_until:
+            self._profile_until = step + _PROFILED_STEPS - 1
+            jax.profiler.start_trace(self._files.tensorboard)
+
+    def _end_profile(self) -> None:
+        self._profile_until = 0
+        jax.profiler.stop_trace()
+        _log.info("Wrote a profile. Open the workdir's tensorboard folder with XProf.")
 
     def advance(self, step: int, values: dict[str, float], results: Results) -> None:
         """Call it as each step's values arrive. `results` are those of an evaluation at it."""
         steps, work = self._task.steps, self._task.work
         seconds = time.perf_counter() - self._since
+        values = dict(values)
         self._tokens += values["tokens"]
+        self._flops += values.pop("flops")
+        mfu, wait = 100 * self._flops / seconds / self._peak, 100 * self._waited / seconds
         speed = self._tokens / seconds
         left = seconds * (work(steps) - work(step)) / (work(step) - work(self._since_step))
         pace = f"{speed:,.0f} tokens/s, {tqdm.tqdm.format_interval(left)} left"
@@ -70,14 +93,17 @@ class Progress:
         self._bar.update()
 
         log = step % self._every == 0 or step == steps
-        if log or results:
+        if self._files and (log or results):
             scores = {f"{s}/{k}": v for s in results for k, v in overall(results[s]).items()}
-            self._write(step, values | {"tokens_per_second": speed} | scores)
+            pacing = {"tokens_per_second": speed, "mfu": mfu, "input_wait": wait}
+            self._files.write(step, values | pacing | scores)
         if log and self._bar.disable:
             _log.info(
                 f"step {step}/{steps}, loss {values['loss']:.4f}, {values['examples']} examples, "
-                f"{values['tokens']} tokens, {pace}"
+                f"{values['tokens']} tokens, MFU {mfu:.0f}%, input wait {wait:.0f}%, {pace}"
             )
+        if step == self._profile_until:
+            self._end_profile()
         log_results(step, results)
         if log or step == self._first_step:  # The first step is mostly compilation.
             self._restart_clock(step)
@@ -86,14 +112,51 @@ class Progress:
         """Keeps time spent on evaluation out of the training speed."""
         self._since += seconds
 
-    def _write(self, step: int, values: dict[str, float]) -> None:
-        with self._file.open("a") as file:
-            file.write(
-                json.dumps({"step": step, **values, "format_version": FORMAT_VERSION}) + "\n"
-            )
-        for name, value in values.items():
-            self._events.add_scalar(name, value, step)
+    def flush(self) -> None:
+        if self._files:
+            self._files.folder.share(now=True)
 
     def close(self) -> None:
         self._bar.close()
+        if self._profile_until:
+            self._end_profile()
+        if self._files:
+            self._files.close()
+
+
+class _Files:
+    def __init__(self, workdir: epath.Path, start: int) -> None:
+        """Drops what a killed run logged after its checkpoint: those steps are logged again."""
+        self.folder = LogFolder(workdir, METRICS_FILE)
+        self.tensorboard = str(self.folder.local / "tensorboard")
+        self._metrics = self.folder.local / METRICS_FILE
+        with self._metrics.open("a+b") as file:
+            file.seek(0)
+            file.truncate(_end_of_step(file.read(), start))
+        self._events = tensorboardX.SummaryWriter(
+            self.tensorboard, purge_step=start + 1, filename_suffix=f".{time.time_ns()}"
+        )
+
+    def write(self, step: int, values: dict[str, float]) -> None:
+        line = json.dumps({"step": step, **values, "format_version": FORMAT_VERSION})
+        with self._metrics.open("a") as file:
+            file.write(f"{line}\n")
+        for name, value in values.items():
+            self._events.add_scalar(name, value, step)
+        self.folder.share()
+
+    def close(self) -> None:
         self._events.close()
+        self.folder.close()
+
+
+def _end_of_step(log: bytes, step: int) -> int:
+    """Works back from the end. A kill in the middle of a write leaves a broken last line."""
+    end = log.rfind(b"\n") + 1
+    while end:
+        start = log.rfind(b"\n", 0, end - 1) + 1
+        with contextlib.suppress(ValueError):
+            if json.loads(log[start:end])["step"] <= step:
+                break
+        end = start
+    return end

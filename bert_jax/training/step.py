@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.sharding import Mesh
+from jax.sharding import Mesh, PartitionSpec
 from ml_collections import ConfigDict
 
 from bert_jax.model.dropout import row_seeds
 from bert_jax.model.encoder import Batch, Params
-from bert_jax.training import devices, optimizer
-from bert_jax.training.task import Task
+from bert_jax.training import devices, hardware, optimizer
+from bert_jax.training.task import Metrics, Task
 
 
 class State(NamedTuple):
@@ -39,13 +39,13 @@ def initial_params(task: Task, given: Params, missing: list[str], seed: int, mes
         return {name: params[name] for name in missing}
 
     params = given | (jax.jit(draw)(jax.random.key(seed)) if missing else {})
-    return jax.device_put(params, devices.state_shardings(mesh, params))
+    return devices.put(params, devices.state_shardings(mesh, params))
 
 
 def initial_state(params: Params, mesh: Mesh) -> State:
     shardings = devices.state_shardings(mesh, jax.eval_shape(optimizer.init_moments, params))
     moments = jax.jit(optimizer.init_moments, out_shardings=shardings)(params)
-    return State(jax.device_put(np.int32(0), devices.replicated(mesh)), params, moments)
+    return State(devices.put(np.int32(0), devices.replicated(mesh)), params, moments)
 
 
 def make_train_step(task: Task, config: ConfigDict, mesh: Mesh, state: State) -> TrainStep:
@@ -54,16 +54,26 @@ def make_train_step(task: Task, config: ConfigDict, mesh: Mesh, state: State) ->
     A batch's rows must divide by the number of devices times `train.accumulation`.
     """
     shardings = devices.state_shardings(mesh, state)
+    specs = jax.tree.map(lambda sharding: sharding.spec, shardings.params)
+    rows, encoder = devices.by_rows(mesh), task.encoder
+
+    # Each device differentiates its own rows, and the gradients meet once, after accumulation.
+    # Spelt out like this, nothing is left for the compiler to gather but weights.
+    @jax.shard_map(
+        mesh=mesh,
+        in_specs=(specs, rows.spec, rows.spec),
+        out_specs=(specs, PartitionSpec()),
+        check_vma=False,
+    )
+    def gradients(params: Params, batch: Batch, seeds: jax.Array) -> Any:
+        params = jax.tree.map(_gathered, _for_products(params, encoder.dtype), specs)
+        grads, losses = _local_gradients(task, params, batch, seeds, config.train.accumulation)
+        return jax.tree.map(_reduced, grads, specs), jax.lax.psum(losses, devices.AXES)
 
     def train_step(state: State, batch: Batch) -> tuple[State, dict[str, jax.Array]]:
         seeds = row_seeds(config.seed, state.step, len(batch["token_ids"]))
-        seeds = jax.lax.with_sharding_constraint(seeds, devices.by_rows(mesh))
-        # Under FSDP, this has the compiler gather weights and never activations.
-        params = jax.lax.with_sharding_constraint(state.params, devices.replicated(mesh))
-        grads, losses = _gradients(task, params, batch, seeds, config.train.accumulation)
-        grads = jax.lax.with_sharding_constraint(grads, shardings.params)
-
-        rate = optimizer.learning_rate(config.optimizer, task.steps, state.step)
+        grads, losses = gradients(state.params, batch, seeds)
+        rate = optimizer.learning_rate(config.optimizer, task.steps, state.step, task.phase_ends)
         params, moments = optimizer.update(
             config, rate, state.step, state.params, state.moments, grads
         )
@@ -72,26 +82,53 @@ def make_train_step(task: Task, config: ConfigDict, mesh: Mesh, state: State) ->
             "learning_rate": rate,
             "examples": jnp.sum(batch["example_weights"] > 0),
             "tokens": jnp.sum(batch["segment_ids"] > 0),
+            "flops": hardware.model_flops(encoder, batch),
         }
 
     return jax.jit(
         train_step,
-        in_shardings=(shardings, devices.by_rows(mesh)),
+        in_shardings=(shardings, rows),
         out_shardings=(shardings, devices.replicated(mesh)),
         donate_argnums=0,
     )
 
 
-def _gradients(
+def _for_products(params: Params, dtype: str) -> Params:
+    """Rounds the encoder's kernels as its layers would, so that half as many bytes travel."""
+
+    def rounded(path: Any, leaf: jax.Array) -> jax.Array:
+        return leaf.astype(dtype) if (path[0].key, path[-1].key) == ("encoder", "kernel") else leaf
+
+    return jax.tree.map_with_path(rounded, params)
+
+
+def _gathered(leaf: jax.Array, spec: PartitionSpec) -> jax.Array:
+    return jax.lax.all_gather(leaf, "fsdp", axis=len(spec) - 1, tiled=True) if spec else leaf
+
+
+def _reduced(grad: jax.Array, spec: PartitionSpec) -> jax.Array:
+    grad = grad.astype(jnp.float32)
+    if not spec:
+        return jax.lax.psum(grad, devices.AXES)
+    own = jax.lax.psum_scatter(grad, "fsdp", scatter_dimension=len(spec) - 1, tiled=True)
+    return jax.lax.psum(own, "data")
+
+
+def _local_gradients(
     task: Task, params: Params, batch: Batch, seeds: jax.Array, parts: int
 ) -> tuple[Params, dict[str, jax.Array]]:
-    # Every part divides by the whole batch's counts, so that the parts add up to its means.
+    """Every part on every device divides by the whole batch's counts, so they add up to means."""
+
+    def whole_counts(metrics: Metrics) -> dict[str, jax.Array]:
+        return jax.lax.psum({name: metrics[name][1] for name in task.losses}, devices.AXES)
+
     # Counts do not depend on the model, whose pass here is dropped before it is compiled.
-    whole = task.apply(params, batch, None)[0] if parts > 1 else None
+    known = whole_counts(task.apply(params, batch, None)[0]) if parts > 1 else None
 
     def loss(params: Params, part: Batch, seeds: jax.Array) -> tuple[jax.Array, dict[str, Any]]:
         metrics, _ = task.apply(params, part, seeds)
-        means = {k: metrics[k][0] / jnp.maximum((whole or metrics)[k][1], 1) for k in task.losses}
+        counts = known or whole_counts(metrics)
+        means = {name: metrics[name][0] / jnp.maximum(counts[name], 1) for name in task.losses}
         total = jnp.asarray(sum(task.losses[name] * mean for name, mean in means.items()))
         return total, means | {"loss": total}
 
@@ -99,12 +136,9 @@ def _gradients(
     if parts == 1:
         return gradient(params, batch, seeds)
 
-    def split(x: jax.Array) -> jax.Array:
-        # A part takes every n-th row, so that no row leaves its device.
-        return x.reshape(-1, parts, *x.shape[1:]).swapaxes(0, 1)
-
     def add(sums: Any, part: Any) -> tuple[Any, None]:
         return optax.tree.add(sums, gradient(params, *part)), None
 
-    zeros = optax.tree.zeros_like(params), {k: jnp.zeros(()) for k in {*task.losses, "loss"}}
-    return jax.lax.scan(add, zeros, jax.tree.map(split, (batch, seeds)))[0]
+    losses = {name: jnp.zeros(()) for name in {*task.losses, "loss"}}
+    split = jax.tree.map(lambda x: x.reshape(parts, -1, *x.shape[1:]), (batch, seeds))
+    return jax.lax.scan(add, (optax.tree.zeros_like(params, jnp.float32), losses), split)[0]

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bert_jax.model.config import EncoderConfig
 from bert_jax.model.dropout import Seeds
 from bert_jax.model.encoder import Batch, Params
 
@@ -54,6 +55,17 @@ class Task:
     work: Callable[[int], float] = float
     # Adjusts freshly drawn parameters.
     initialise: Callable[[Params], Params] = lambda params: params
+    # The step at which each phase ends, for `optimizer.phase_rates`.
+    phase_ends: tuple[int, ...] = ()
+
+    @property
+    def encoder(self) -> EncoderConfig:
+        """Every model keeps its encoder's config as `config`."""
+        return self.model.config
+
+
+# A task without its data, and an empty batch of each shape that it trains on, to compile with.
+Outline = tuple[Task, list[Arrays]]
 
 
 def weighted(values: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -24,7 +24,7 @@ CHECKPOINTS = "checkpoints"
 _FREE = (
     *("mode", "name", "mesh.", "log.", "eval.", "checkpoint.", "data.test"),
     *("data.null_threshold", "data.n_best"),
-    *("train.steps", "train.epochs", "train.accumulation", "train.remat"),
+    *("train.steps", "train.epochs", "train.accumulation", "train.remat", "train.scan"),
 )
 # These may change if the data is the same: a folder can move.
 _LOCATIONS = ("data.dir", "data.train", "data.dev")

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 
+import jax
 from ml_collections import ConfigDict
 
 from bert_jax import paths
@@ -10,7 +11,7 @@ from bert_jax.config import default_config
 from bert_jax.errors import UserError
 from bert_jax.model.config import preset
 from bert_jax.model.encoder import Params
-from bert_jax.text.wordpiece import VOCAB_FILE
+from bert_jax.text.wordpiece import VOCAB_FILE, WordPiece
 from bert_jax.training import devices
 from bert_jax.weights.added_tokens import with_tokens
 from bert_jax.weights.locations import open_tokenizer
@@ -23,7 +24,8 @@ _LABELLED_HEADS = ("classifier", "tagger")
 _log = logging.getLogger(__name__)
 
 
-def initial_source(config: ConfigDict) -> Source:
+def initial_source(config: ConfigDict, fallback: WordPiece | None = None) -> Source:
+    """Random weights get the `fallback` tokenizer where the config leads to none."""
     shape = {key: config.model[key] for key in _SHAPE_KEYS if config.model[key] is not None}
     if config.init:
         source = open_source(config.init, config.lowercase)
@@ -40,12 +42,15 @@ def initial_source(config: ConfigDict) -> Source:
         raise UserError(f"mode={config.mode} needs weights. Set init, or name a trained --workdir.")
 
     beside_data = paths.absolute(config.data.dir or ".") / VOCAB_FILE
-    if not config.vocab and not (config.data.dir and beside_data.exists()):
+    if config.vocab or (config.data.dir and beside_data.exists()):
+        tokenizer = open_tokenizer(config.vocab or beside_data, config.lowercase)
+    elif fallback:
+        tokenizer = fallback
+    else:
         raise UserError(
             "The run has no model. Set init (--config.init=google-bert/bert-base-uncased), or for "
             "random weights set vocab to a model or a vocab.txt."
         )
-    tokenizer = open_tokenizer(config.vocab or beside_data, config.lowercase)
     try:
         encoder = preset(config.model.size, vocab_size=len(tokenizer), **shape)
     except ValueError as error:
@@ -73,6 +78,7 @@ def with_run_settings(source: Source, config: ConfigDict) -> Source:
         else model.attention_dropout,
         dtype=devices.compute_dtype(config.train.dtype),
         remat=config.train.remat,
+        scan=jax.default_backend() != "cpu" if config.train.scan is None else config.train.scan,
         frozen=config.train.get("freeze_encoder", False),
         read_layers=read_layers,
     )

@@ -1,0 +1,47 @@
+"""Print the mean and spread of runs for each setting, and the GLUE average."""
+
+import argparse
+from collections.abc import Sequence
+
+from bert_jax import paths
+from bert_jax.errors import UserError
+
+_PICTURES = ("png", "svg", "pdf")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("workdirs", nargs="+", metavar="WORKDIR", help="or a folder of them, such as a sweep's")
+    add("--csv", metavar="FILE", help="also write the table, with every score")
+    add("--plot", metavar="FILE", help="also draw learning curves: .png, .svg or .pdf")
+
+
+def run(args: argparse.Namespace) -> None:
+    leave_accelerators_alone()
+    show(args.workdirs, args.csv, args.plot)
+
+
+def leave_accelerators_alone() -> None:
+    """Orbax starts JAX, and a TPU serves one process at a time."""
+    import jax
+
+    jax.config.update("jax_platforms", "cpu")
+
+
+def show(places: Sequence[paths.PathLike], csv: str = "", plot: str = "") -> None:
+    from bert_jax.sweeps import report, trials
+
+    if plot and (kind := plot.rpartition(".")[2].lower()) not in _PICTURES:
+        raise UserError(f"--plot is {plot}. Its name must end in .{', .'.join(_PICTURES)}.")
+    found = trials.find_trials(places)
+    for trial in found:
+        if "dev" not in trial.results:
+            why = "without dev scores" if trial.results else "unfinished"
+            print(f"Left out, {why}: {trial.folder}")
+    if not (settings := report.settings([trial for trial in found if "dev" in trial.results])):
+        raise UserError("No run has dev scores yet. Let one finish.")
+    print(report.table(settings))
+    if csv:
+        paths.absolute(csv).write_bytes(report.as_csv(settings).encode())
+    if plot:
+        paths.absolute(plot).write_bytes(report.plot(settings, kind))

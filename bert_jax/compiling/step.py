@@ -1,0 +1,114 @@
+"""Compiles a config's train step, in each of its shapes, and says whether it fits."""
+
+import dataclasses
+import re
+import time
+from concurrent import futures
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from ml_collections import ConfigDict
+
+from bert_jax.compiling import program, slices
+from bert_jax.config import fill_lengths
+from bert_jax.model.config import EncoderConfig
+from bert_jax.tasks import classify, finetuning, ner, pretrain, squad, swag
+from bert_jax.text.wordpiece import SPECIAL_TOKENS, WordPiece
+from bert_jax.training import devices, hardware, optimizer, step
+from bert_jax.training.task import Arrays, Task
+from bert_jax.weights.initial import initial_source, with_run_settings
+
+OUTLINES = {
+    "pretrain": pretrain.outline,
+    "glue": classify.outline,
+    "classify": classify.outline,
+    "squad": squad.outline,
+    "swag": swag.outline,
+    "ner": ner.outline,
+}
+_UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+
+
+def compile_config(config: ConfigDict, topology: str, length: int = 0) -> dict[str, Any]:
+    """The report, as JSON values. With `length`, only rows of that length are compiled."""
+    tpu, chips = slices.devices_of(topology)
+    mesh = devices.make_mesh(config.mesh.fsdp, chips)
+    # What a run on that slice would choose.
+    config.train.dtype = config.train.dtype.replace("auto", "bfloat16")
+    config.train.scan = config.train.scan is not False
+    blanks = map(str, range(EncoderConfig.vocab_size - len(SPECIAL_TOKENS)))
+    source = with_run_settings(
+        initial_source(config, WordPiece([*SPECIAL_TOKENS, *blanks], True)), config
+    )
+    if config.task != "pretrain":
+        fill_lengths(config, source.notes)
+        finetuning.check_length(config, source)
+    task, batches = OUTLINES[config.task](config, source, mesh.size)
+    chosen = [batch for batch in batches if batch["token_ids"].shape[1] == length] or batches
+    with futures.ThreadPoolExecutor() as pool:
+        phases = list(pool.map(lambda batch: _compile(config, task, batch, mesh, tpu), chosen))
+    fits = all(phase["fits"] for phase in phases)
+    return {"topology": topology, "devices": mesh.size, "fits": fits, "phases": phases}
+
+
+def _compile(
+    config: ConfigDict, task: Task, batch: Arrays, mesh: Mesh, tpu: hardware.Tpu
+) -> dict[str, Any]:
+    params = step.abstract_params(task)
+    moments = jax.eval_shape(optimizer.init_moments, params)
+    state = step.State(jax.ShapeDtypeStruct((), np.int32), params, moments)  # type: ignore[arg-type]
+    shapes = {key: jax.ShapeDtypeStruct(value.shape, value.dtype) for key, value in batch.items()}
+    rows, length = batch["token_ids"].shape
+    capacity = mesh.devices.flat[0].device_memory_bytes_limit
+    report: dict[str, Any] = {"rows": rows, "length": length, "capacity_bytes": capacity}
+
+    began = time.perf_counter()
+    train_step: Any = step.make_train_step(task, config, mesh, state)
+    try:
+        compiled = train_step.lower(state, shapes).compile()
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        used = re.search(r"(?:Used|temporaries \() ?([\d.]+)([KMGT])", str(error))
+        report["memory_bytes"] = round(float(used[1]) * _UNITS[used[2]]) if used else None
+        report["fits"] = False
+    else:
+        memory, text = compiled.memory_analysis(), compiled.as_text()
+        # The new state takes the place of the old.
+        held = memory.argument_size_in_bytes + memory.generated_code_size_in_bytes
+        held += memory.output_size_in_bytes - memory.alias_size_in_bytes
+        report["memory_bytes"] = max(memory.peak_memory_in_bytes, held + memory.temp_size_in_bytes)
+        report["fits"] = report["memory_bytes"] <= capacity
+        cycles, collectives = program.costs(text)
+        ideal = _flops(task.encoder, batch) / mesh.size / tpu.flops_in_cycle
+        report |= {
+            "collectives": [dataclasses.asdict(each) for each in collectives],
+            "estimated_cycles": cycles,
+            "estimated_percent_of_peak": 100 * ideal / cycles if cycles else None,
+        }
+    report["compile_seconds"] = time.perf_counter() - began
+    return report if report["fits"] else report | {"advice": _advice(config, rows // mesh.size)}
+
+
+def _flops(encoder: EncoderConfig, batch: Arrays) -> float:
+    """Of the batch if every row were one full example."""
+    rows, length = batch["token_ids"].shape
+    row = {"segment_ids": np.ones(length), "positions": np.arange(length)}
+    if "mlm_weights" in batch:
+        row["mlm_weights"] = np.ones(batch["mlm_weights"].shape[1])
+    return rows * float(hardware.model_flops(encoder, row))
+
+
+def _advice(config: ConfigDict, rows_on_chip: int) -> list[str]:
+    parts = config.train.accumulation
+    more_parts = next((n for n in range(2 * parts, rows_on_chip + 1) if rows_on_chip % n == 0), 0)
+    remedies = {
+        "--config.train.remat=true keeps one layer's activations at a time": not config.train.remat,
+        f"--config.train.accumulation={more_parts} takes fewer rows at a time": more_parts,
+        "--config.mesh.fsdp=-1 splits the weights and Adam's moments": config.mesh.fsdp == 1,
+        "--config.train.dtype=bfloat16 halves the activations": config.train.dtype == "float32",
+        "a larger slice, or chips with more memory (v4, v5p, v6e)": True,
+    }
+    return [remedy for remedy, applies in remedies.items() if applies]

@@ -1,0 +1,1 @@
+"""Grids of fine-tuning runs, and tables and plots of their results."""

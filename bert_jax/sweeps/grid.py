@@ -1,0 +1,124 @@
+"""Runs a grid of trials, each in a process of its own, so that one's failure ends no other."""
+
+import dataclasses
+import itertools
+import logging
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+
+from etils import epath
+
+from bert_jax import paths
+from bert_jax.config import checked, flatten, get_config, with_flags
+from bert_jax.errors import Stopped, UserError
+from bert_jax.sweeps.trials import read_trial
+from bert_jax.tasks import glue
+from bert_jax.training import checkpoints, workdir
+
+FORMAT_VERSION = 1
+
+_SETTINGS_FILE = "sweep.json"
+_LOG_FILE = "log.txt"
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Grid:
+    # GLUE's tasks by name, or any config.
+    tasks: Sequence[str]
+    rates: Sequence[float]
+    batch_sizes: Sequence[int]
+    seeds: Sequence[int]
+    # --config.KEY=VALUE flags for every trial.
+    flags: Sequence[str]
+
+    def trials(self) -> dict[str, list[str]]:
+        """The arguments of `main` by folder name. Seeds come last, so that results come early."""
+        found = {}
+        for seed, task, rate, size in itertools.product(
+            self.seeds, self.tasks, self.rates, self.batch_sizes
+        ):
+            spec = f"glue:{task.lower()}" if task.lower() in glue.TASKS else task
+            own = {"optimizer.learning_rate": rate, "train.batch_size": size, "seed": seed}
+            flags = [*self.flags, *(f"--config.{key}={value}" for key, value in own.items())]
+            name = checked(with_flags(get_config(spec), flags)).name.removeprefix("glue_")
+            found[f"{name}/lr{rate:g}_batch{size}_seed{seed}"] = [f"--config={spec}", *flags]
+        return found
+
+
+def sweep(grid: Grid, output: epath.Path, keep: str, shard: int = 0, shards: int = 1) -> list[str]:
+    """Runs every `shards`-th trial that has no results yet. Gives those that failed."""
+    trials = list(grid.trials().items())[shard::shards]
+    failed = []
+    for number, (name, arguments) in enumerate(trials, 1):
+        folder, title = output / name, f"[{number}/{len(trials)}] {name}"
+        _check_same_settings(folder, arguments)
+        if (folder / workdir.RESULTS_FILE).exists():
+            _log.info("%s: done before", title)
+        elif error := _run(folder, arguments, title):
+            _log.warning("%s failed: %s (see %s)", name, error, folder / _LOG_FILE)
+            failed.append(name)
+            continue
+        _tidy(folder, keep)
+    return failed
+
+
+def _check_same_settings(folder: epath.Path, arguments: Sequence[str]) -> None:
+    """A finished trial of another sweep must not pass for one of this."""
+    config = flatten(with_flags(get_config(arguments[0].partition("=")[2]), arguments[1:]))
+    file = folder / _SETTINGS_FILE
+    if file.exists() and (folder / workdir.RESULTS_FILE).exists():
+        stored = paths.read_json(file)
+        paths.check_format(file, stored.get("format_version"), FORMAT_VERSION)
+        for key, before in stored["config"].items():
+            if config.get(key) != before and not key.startswith(("log.", "mesh.")):
+                raise UserError(
+                    f"{folder} is from another sweep: {key} was {before!r}, is now "
+                    f"{config.get(key)!r}. Name another --output."
+                )
+    else:
+        folder.mkdir(parents=True, exist_ok=True)
+        paths.write_json(file, {"format_version": FORMAT_VERSION, "config": config})
+
+
+def _run(folder: epath.Path, arguments: Sequence[str], title: str) -> str:
+    """Gives the last words of a trial that failed. A signal is passed on, and the trial saves."""
+    _log.info("%s: running", title)
+    command = [sys.executable, "-m", "bert_jax.main", f"--workdir={folder}", *arguments]
+    received = []
+    with tempfile.TemporaryFile() as log:
+        # Apart from the terminal, it gets one signal for Ctrl-C, from here, and not two.
+        process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
+
+        def pass_on(number: int, _: object) -> None:
+            received.append(number)
+            process.terminate()
+
+        stops = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+        before = {number: signal.signal(number, pass_on) for number in stops}
+        status = process.wait()
+        for number, handler in before.items():
+            signal.signal(number, handler)
+        log.seek(0)
+        text = log.read().decode(errors="replace")
+    paths.write_text(folder / _LOG_FILE, text)
+    if received or status == 128 + signal.SIGTERM:
+        raise Stopped("The sweep has stopped. Run it again to go on.", [*received, 15][0])
+    errors = [line for line in text.splitlines() if line.startswith("error: ")]
+    return [f"exit status {status}", *errors][-1].removeprefix("error: ") if status else ""
+
+
+def _tidy(folder: epath.Path, keep: str) -> None:
+    """Drops only what a finished trial has beaten, so hosts that share a sweep do no harm."""
+    if keep == "all":
+        return
+    checkpoints.keep_only_weights(folder / workdir.CHECKPOINTS)
+    siblings = (read_trial(each) for each in sorted(folder.parent.iterdir()) if each.is_dir())
+    scored = [trial for trial in siblings if trial and "dev" in trial.results]
+    for trial in sorted(scored, key=lambda trial: -trial.score)[1:] if keep == "best" else []:
+        if (trial.folder / _SETTINGS_FILE).exists():
+            (trial.folder / workdir.CHECKPOINTS).rmtree(missing_ok=True)

@@ -1,0 +1,140 @@
+"""Mean and spread over seeds for each setting: as a table, as CSV, and as learning curves."""
+
+import collections
+import csv
+import dataclasses
+import io
+import json
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from bert_jax.sweeps.trials import Trial
+
+# Keys that do not make a setting of their own.
+_INCIDENTAL = ("seed", "name", "log.", "checkpoint.", "mesh.", "train.accumulation", "train.remat")
+# These are what a sweep picks from for each task. Any other key makes another model.
+_TUNED = ("optimizer.learning_rate", "train.batch_size", "train.epochs", "train.steps", "data.")
+# The paper leaves out WNLI.
+_GLUE = ("cola", "mnli", "mrpc", "qnli", "qqp", "rte", "sst2", "stsb")
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    task: str
+    # The keys in which the runs of some task differ.
+    values: dict[str, Any]
+    trials: list[Trial]
+
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(trial.score for trial in self.trials)
+
+    @property
+    def label(self) -> str:
+        return ", ".join(f"{key.rpartition('.')[2]} {value}" for key, value in self.values.items())
+
+    def columns(self) -> dict[str, Any]:
+        """The spread is the sample's standard deviation."""
+        scores = [trial.score for trial in self.trials]
+        return {
+            "task": self.task,
+            **self.values,
+            "runs": len(scores),
+            "metric": self.trials[0].metric,
+            "mean": self.mean,
+            "spread": statistics.stdev(scores) if len(scores) > 1 else None,
+            "min": min(scores),
+            "max": max(scores),
+        }
+
+    def all_means(self) -> dict[str, float]:
+        found = collections.defaultdict(list)
+        for trial in self.trials:
+            for split, scores in trial.results.items():
+                for name, value in scores.items():
+                    found[f"{split}/{name}"].append(value)
+        return {name: statistics.fmean(values) for name, values in found.items()}
+
+
+def settings(trials: Sequence[Trial]) -> list[Setting]:
+    seen = collections.defaultdict(set)
+    for trial in trials:
+        for key, value in trial.config.items():
+            seen[trial.task, key].add(json.dumps(value))
+            if key == "init":  # Two models are told apart even if they share no task.
+                seen["", key].add(value)
+    varying = {key for (_, key), found in seen.items() if len(found) > 1}
+    keys = sorted(key for key in varying if not key.startswith(_INCIDENTAL))
+    groups: dict[str, Setting] = {}
+    for trial in trials:
+        values = {key: trial.config.get(key, "") for key in keys}
+        name = json.dumps([trial.task, values])
+        groups.setdefault(name, Setting(trial.task, values, [])).trials.append(trial)
+    return sorted(groups.values(), key=lambda setting: (setting.task, -setting.mean))
+
+
+def table(found: Sequence[Setting]) -> str:
+    def cell(name: str, value: Any) -> str:
+        is_score = name in ("mean", "spread", "min", "max")
+        return "-" if value is None else f"{value:.2f}" if is_score else str(value)
+
+    rows = [[cell(*each) for each in setting.columns().items()] for setting in found]
+    rows.insert(0, [name.rpartition(".")[2] for name in found[0].columns()])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join([*lines, *glue_averages(found)])
+
+
+def glue_averages(found: Sequence[Setting]) -> list[str]:
+    """Of each task's best setting, for each model. MNLI counts twice where it has both sets."""
+    models: dict[str, dict[str, Setting]] = collections.defaultdict(dict)
+    for setting in sorted(found, key=lambda setting: setting.mean):
+        if setting.task in _GLUE:
+            own = (f", {k} {v}" for k, v in setting.values.items() if not k.startswith(_TUNED))
+            models["".join(own)][setting.task] = setting
+    lines = []
+    for model, best in models.items():
+        columns = [setting.mean for setting in best.values() for _ in setting.trials[0].scores]
+        lines.append(
+            f"GLUE dev average{model}: {statistics.fmean(columns):.2f} (the best setting of "
+            f"each of {len(best)} of the {len(_GLUE)} tasks)"
+        )
+    return lines
+
+
+def as_csv(found: Sequence[Setting]) -> str:
+    def cell(value: Any) -> Any:  # A spreadsheet would run text that starts like a formula.
+        return f"'{value}" if isinstance(value, str) and value[:1] in tuple("=+-@\t\r") else value
+
+    rows = [setting.columns() | setting.all_means() for setting in found]
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    csv.writer(text := io.StringIO()).writerows(
+        [names, *([cell(r.get(n)) for n in names] for r in rows)]
+    )
+    return text.getvalue()
+
+
+def plot(found: Sequence[Setting], kind: str) -> bytes:
+    """For each task, the training loss and the dev score. A setting's seeds share a colour."""
+    from matplotlib.figure import Figure
+
+    tasks = list(dict.fromkeys(setting.task for setting in found))
+    figure = Figure((11, 3.2 * len(tasks)), layout="constrained")
+    labels = sorted({setting.label for setting in found})
+    for task, (left, right) in zip(
+        tasks, figure.subplots(len(tasks), 2, squeeze=False), strict=True
+    ):
+        for setting in (setting for setting in found if setting.task == task):
+            metric, colour = setting.trials[0].metric, f"C{labels.index(setting.label) % 10}"
+            for number, trial in enumerate(setting.trials):
+                log, label = trial.log(), "" if number else setting.label.replace("$", r"\$")
+                for axes, key, marker in (left, "loss", ""), (right, f"dev/{metric}", "o"):
+                    steps, values = ([x[k] for x in log if key in x] for k in ("step", key))
+                    axes.plot(steps, values, color=colour, marker=marker, label=label, alpha=0.8)
+        left.set(title=f"{task}: training loss of one batch", xlabel="step")
+        right.set(title=f"{task}: dev {metric}", xlabel="step")
+        if any(labels):
+            right.legend(fontsize="small")
+    figure.savefig(content := io.BytesIO(), format=kind, dpi=110)
+    return content.getvalue()

@@ -1,0 +1,80 @@
+"""Reads finished runs from their workdirs, and scores them as the paper does."""
+
+import dataclasses
+import json
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from etils import epath
+
+from bert_jax import paths
+from bert_jax.config import flatten
+from bert_jax.errors import UserError
+from bert_jax.training import workdir
+
+# Table 1 of the paper has F1 for QQP and MRPC, Spearman for STS-B, and Matthews for CoLA.
+_GLUE_SCORES = {"cola": "matthews", "mrpc": "f1", "qqp": "f1", "stsb": "spearman"}
+_SCORES = ("f1", "pearson", "accuracy", "mlm_accuracy")
+_DEEPEST = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    folder: epath.Path
+    # By dotted key.
+    config: dict[str, Any]
+    # Empty until it has finished.
+    results: dict[str, dict[str, float]]
+
+    @property
+    def task(self) -> str:
+        name = self.config.get("data.name", "")
+        return name if self.config["task"] == "glue" else f"{self.config['task']} {name}".strip()
+
+    @property
+    def metric(self) -> str:
+        if self.config["task"] == "glue":
+            return _GLUE_SCORES.get(self.task, "accuracy")
+        return next((name for name in _SCORES if name in self.results["dev"]), "loss")
+
+    @property
+    def scores(self) -> list[float]:
+        """Its columns of the paper's table, of which MNLI has two."""
+        splits = [self.results[name] for name in ("dev", "dev_mismatched") if name in self.results]
+        return [split[self.metric] for split in splits]
+
+    @property
+    def score(self) -> float:
+        return statistics.fmean(self.scores)
+
+    def log(self) -> list[dict[str, float]]:
+        file = self.folder / workdir.METRICS_FILE
+        return list(map(json.loads, file.read_text().split("\n")[:-1])) if file.exists() else []
+
+
+def read_trial(folder: epath.Path) -> Trial | None:
+    if (description := workdir.read_description(folder)) is None:
+        return None
+    file = folder / workdir.RESULTS_FILE
+    return Trial(
+        folder, flatten(description.config), paths.read_json(file) if file.exists() else {}
+    )
+
+
+def find_trials(places: Sequence[paths.PathLike]) -> list[Trial]:
+    """The runs in workdirs, or in folders of them."""
+
+    def below(folder: epath.Path, depth: int) -> Iterator[Trial]:
+        if trial := read_trial(folder):
+            yield trial
+        elif depth < _DEEPEST:
+            for child in sorted(child for child in folder.iterdir() if child.is_dir()):
+                yield from below(child, depth + 1)
+
+    trials: dict[str, Trial] = {}
+    for folder in map(paths.absolute, places):
+        if not (found := list(below(folder, 0)) if folder.is_dir() else []):
+            raise UserError(f"{folder} holds no run. Name a workdir, or a folder of them.")
+        trials |= {str(trial.folder): trial for trial in found}
+    return list(trials.values())

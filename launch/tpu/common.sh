@@ -1,0 +1,125 @@
+# shellcheck shell=bash disable=SC2034
+# Sourced by the scripts beside it: their options, and the calls to gcloud that they share.
+
+here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+name=${BERT_JAX_SLICE:-} zone=${BERT_JAX_ZONE:-} type=${BERT_JAX_TYPE:-} root=${BERT_JAX_ROOT:-}
+project='' runtime='' spot='' dry_run='' delete='' worker=all interval=60
+arguments=()
+
+usage() {
+  sed -n '2,/^[^#]/s/^# \{0,1\}//p' "$0"
+  cat << 'END'
+
+  --name NAME      the slice (or BERT_JAX_SLICE)
+  --zone ZONE      (or BERT_JAX_ZONE)
+  --type TYPE      v4-32, v5e-16, v5p-8, v6e-16... (or BERT_JAX_TYPE)
+  --root gs://DIR  holds records/ and runs/ (or BERT_JAX_ROOT)
+  --project ID     default: gcloud's
+  --runtime NAME   default: the usual one for the type
+  --spot           cheaper, and may be pre-empted
+  --dry-run        print the gcloud commands, and run none
+END
+}
+
+fail() {
+  echo "error: $*" >&2
+  exit 1
+}
+
+while (($#)); do
+  case $1 in
+    --name=* | --zone=* | --type=* | --root=* | --project=* | --runtime=* | --worker=* | --interval=*)
+      option=${1%%=*}
+      printf -v "${option#--}" %s "${1#*=}"
+      ;;
+    --name | --zone | --type | --root | --project | --runtime | --worker | --interval)
+      (($# > 1)) || fail "$1 needs a value."
+      printf -v "${1#--}" %s "$2"
+      shift
+      ;;
+    --spot) spot=1 ;;
+    --delete) delete=1 ;;
+    --dry-run) dry_run=1 ;;
+    -h | --help) usage && exit ;;
+    --) arguments=("${@:2}") && break ;;
+    *) fail "$1 is not an option. See --help. The program's own arguments go after --." ;;
+  esac
+  shift
+done
+[[ $name && $zone ]] || fail "Name the slice with --name and --zone."
+[[ $name =~ ^[a-z][a-z0-9-]*$ ]] || fail "--name must be lower-case letters, digits and hyphens."
+where=("--zone=$zone" ${project:+"--project=$project"})
+
+# Joins words so that any POSIX shell reads them back as they are.
+quoted() {
+  local word line='' mark="'\\''"
+  for word in "$@"; do
+    [[ $word =~ ^[A-Za-z0-9_./:=,@+-]+$ ]] || word="'${word//\'/$mark}'"
+    line+=" $word"
+  done
+  printf '%s\n' "${line# }"
+}
+
+tpus() {
+  if [[ $dry_run ]]; then
+    quoted gcloud compute tpus "$@" "${where[@]}"
+  else
+    gcloud compute tpus "$@" "${where[@]}"
+  fi
+}
+
+# on_hosts WORKER VERB ARGUMENT...: runs host.sh there.
+on_hosts() {
+  tpus tpu-vm ssh "$name" "--worker=$1" "--command=$(quoted bash bert_jax/launch/host.sh "${@:2}")"
+}
+
+state() {
+  tpus queued-resources describe "$name" '--format=value(state.state)'
+}
+
+check_type() {
+  local usual=''
+  case $type in
+    v4-*) usual=tpu-ubuntu2204-base ;;
+    v5e-* | v5litepod-*) usual=v2-alpha-tpuv5-lite type=v5litepod-${type#*-} ;;
+    v5p-*) usual=v2-alpha-tpuv5 ;;
+    v6e-*) usual=v2-alpha-tpuv6e ;;
+  esac
+  runtime=${runtime:-$usual}
+  [[ $type && $runtime ]] || fail "Give a --type such as v5e-16. One that is not v4 to v6e needs --runtime."
+}
+
+create() {
+  check_type
+  tpus queued-resources create "$name" "--node-id=$name" "--accelerator-type=$type" \
+    "--runtime-version=$runtime" ${spot:+--spot}
+}
+
+destroy() {
+  tpus queued-resources delete "$name" --force --quiet
+}
+
+# Copies this checkout as it is, with uncommitted changes and without ignored files.
+set_up() {
+  local checkout=$here/../.. scratch file status=0
+  scratch=$(mktemp -d)
+  git -C "$checkout" ls-files -z --cached --others --exclude-standard |
+    while IFS= read -r -d '' file; do
+      if [[ -e $checkout/$file ]]; then printf '%s\0' "$file"; fi
+    done | tar -czf "$scratch/bert_jax.tar.gz" -C "$checkout" --null -T - &&
+    tpus tpu-vm scp "$scratch/bert_jax.tar.gz" "$name:bert_jax.tar.gz" --worker=all &&
+    tpus tpu-vm ssh "$name" --worker=all \
+      '--command=mkdir -p bert_jax && tar -xzf bert_jax.tar.gz -C bert_jax && bash bert_jax/launch/host.sh setup' ||
+    status=$?
+  rm -r "$scratch"
+  return $status
+}
+
+check_root() {
+  [[ $root ]] || fail "Give --root: a gs:// folder, or any that all the hosts share."
+}
+
+start() {
+  check_root
+  on_hosts all start "$root" ${arguments[@]+"${arguments[@]}"}
+}

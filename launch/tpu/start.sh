@@ -1,0 +1,5 @@
+#!/usr/bin/env bash
+# Starts python -m bert_jax.main in the background on every host, with the arguments after --.
+set -euo pipefail
+source "$(dirname "$0")/common.sh"
+start

@@ -1,0 +1,104 @@
+"""`gs://` paths, against a local folder.
+
+Each library is redirected where it would go to the network: TensorFlow's files, tf.data, and
+Orbax's TensorStore. A path that reaches one of them mangled is not found in the folder.
+"""
+
+import functools
+import json
+import shutil
+import socket
+
+import pytest
+from etils.epath import backend, gpath
+from orbax.checkpoint._src.path import gcs_utils
+from support import REFERENCE, WORDS, configure, losses
+
+import bert_jax
+from bert_jax.cli import main
+from bert_jax.data.tfrecords import tensorflow
+
+BUCKET = "gs://no-such-bucket/"
+
+
+@pytest.fixture
+def bucket(tmp_path, monkeypatch):
+    tf, (home, elsewhere) = tensorflow(), (tmp_path / "bucket", tmp_path / "cwd")
+    home.mkdir(), elsewhere.mkdir()
+    monkeypatch.chdir(elsewhere)
+
+    def local(value):
+        if not (isinstance(value, str) and "gs:" in value):
+            return value
+        assert f"{value}/".startswith(BUCKET)
+        return f"{home}/{value[len(BUCKET) :]}"
+
+    class Files:
+        def __getattr__(self, name):
+            def call(*arguments, **options):
+                assert name != "GFile" or "a" not in arguments[1], "A bucket cannot append."
+                found = getattr(tf.io.gfile, name)(*map(local, arguments), **options)
+                return [f.replace(f"{home}/", BUCKET) for f in found] if name == "glob" else found
+
+            return call
+
+    class Backend(type(backend.tf_backend)):
+        gfile = property(lambda _: Files())
+
+    def backend_of(path):
+        return Backend() if path._uri_scheme else backend.os_backend
+
+    def dataset(real, files, **options):
+        return real(tf.strings.regex_replace(files, "^gs://[^/]*/", f"{home}/"), **options)
+
+    def refuse(*arguments):
+        raise AssertionError(f"A connection was opened: {arguments}")
+
+    monkeypatch.setattr(socket.socket, "connect", refuse)
+    monkeypatch.setattr(gpath._GPath, "_backend", property(backend_of))
+    monkeypatch.setattr(
+        tf.data, "TFRecordDataset", functools.partial(dataset, tf.data.TFRecordDataset)
+    )
+    monkeypatch.setattr(gcs_utils, "_get_bucket_info", lambda _: gcs_utils._BucketInfo())
+    monkeypatch.setattr(
+        gcs_utils, "get_kvstore_for_gcs", lambda path: {"driver": "file", "path": local(str(path))}
+    )
+    yield home
+    assert list(elsewhere.iterdir()) == []  # Where "gs:/" would land as a relative path.
+
+
+def test_text_to_records_to_pretraining_to_finetuning_in_a_bucket(
+    bucket, corpus, pretraining, trained, monkeypatch
+):
+    shutil.copytree(REFERENCE / "pretraining", bucket / "model")
+    (bucket / "text" / "AA").mkdir(parents=True)
+    shutil.copy(corpus, bucket / "text" / "AA")
+    recipe = ["--max-length=32", "--dupe-factor=3", "--held-out=0.1", "--workers=1"]
+    places = [f"{BUCKET}text/*/*.txt", f"--vocab={BUCKET}model", f"--output={BUCKET}records"]
+    assert main(["prepare", *places, *recipe]) == 0
+
+    monkeypatch.setenv("BERT_JAX_ROOT", BUCKET)
+    config = configure("tiny_cpu", pretraining | {"data.dir": f"{BUCKET}records"})
+    results, run = bert_jax.run(config), bucket / "runs" / "tiny_cpu"
+    (run / "checkpoints" / "12" / "commit_success.txt").unlink()  # As a kill would leave it.
+    assert bert_jax.run(config) == results == json.loads((trained / "results.json").read_text())
+    assert losses(run) == losses(trained)
+    assert len(list((run / "tensorboard").iterdir())) == 2
+    assert sorted(step.name for step in (run / "checkpoints").iterdir()) == ["10", "12", "6"]
+
+    (bucket / "table.csv").write_text(
+        "".join(["text,label\n", *(f"{w},{w < 'm'}\n" for w in WORDS)])
+    )
+    settings = {"init": f"{BUCKET}runs/tiny_cpu@6", "data.train": f"{BUCKET}table.csv"}
+    bert_jax.run(configure("classify", settings | {"train.steps": 1}))
+    assert (bucket / "runs" / "classify" / "dev_predictions.jsonl").exists()
+    assert main(["report", f"{BUCKET}runs", "--csv", f"{BUCKET}report.csv"]) == 0
+    assert len((bucket / "report.csv").read_text().splitlines()) == 3
+    assert bert_jax.load(f"{BUCKET}model").fill_mask("a [MASK]")
+
+
+def test_a_missing_object_is_named(bucket, pretraining):
+    with pytest.raises(bert_jax.UserError, match=f"no records in {BUCKET}nothing"):
+        bert_jax.run(
+            configure("tiny_cpu", pretraining | {"data.dir": f"{BUCKET}nothing"}), f"{BUCKET}run"
+        )

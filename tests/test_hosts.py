@@ -1,0 +1,147 @@
+"""Several real processes on loopback, with real collectives."""
+
+import itertools
+import json
+import os
+import pathlib
+import signal
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from support import REFERENCE, WORDS, assert_trees_close, configure, flags, losses
+
+import bert_jax
+from bert_jax import UserError, paths
+from bert_jax.config import checked
+from bert_jax.tasks import pretrain
+from bert_jax.training import checkpoints, hosts
+from bert_jax.weights.initial import initial_source
+from bert_jax.weights.lookup import open_source
+
+
+def pod(count, arguments, scratch, cue="0 0"):
+    """Runs four devices on `count` hosts, each in a folder of its own. The last gets the cue."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    processes = []
+    for index in range(count):
+        (home := scratch / f"host{index}").mkdir(exist_ok=True)
+        environment = os.environ | {
+            "JAX_COORDINATOR_ADDRESS": address,
+            "JAX_COORDINATOR_BIND_ADDRESS": address,
+            "JAX_NUM_PROCESSES": str(count),
+            "JAX_PROCESS_ID": str(index),
+            "JAX_NUM_CPU_DEVICES": str(4 // count),
+            "NOTES": str(home / "rows"),
+            "CUE": cue if index == count - 1 else "0 0",
+        }
+        command = [sys.executable, pathlib.Path(__file__).with_name("host_process.py"), *arguments]
+        with (home / "log").open("w") as log:
+            processes.append(
+                subprocess.Popen(command, env=environment, cwd=home, stdout=log, stderr=log)
+            )
+    try:
+        statuses = [process.wait(timeout=400) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    return statuses, [(scratch / f"host{index}" / "log").read_text() for index in range(count)]
+
+
+def saved(workdir):
+    return checkpoints.saved_steps(paths.absolute(workdir / "checkpoints"))
+
+
+def test_a_run_moves_from_two_hosts_to_four_to_one(pretraining, trained, tmp_path):
+    run = tmp_path / "run"
+    for count, step, settings in (2, 3, {"mesh.fsdp": 4}), (4, 7, {}):
+        arguments = flags("tiny_cpu", pretraining | settings | {"checkpoint.every": 0}, run)
+        statuses, logs = pod(count, arguments, tmp_path, f"{step} {signal.SIGTERM}")
+        assert statuses == [143] * count, logs
+        assert step <= saved(run)[-1] <= step + 2
+        assert all(f"Saved step {saved(run)[-1]} and stopped" in log for log in logs)
+        assert sum("tokens/s" in log for log in logs) == 1
+    stopped = saved(run)[-1]
+    results = bert_jax.run(configure("tiny_cpu", pretraining), run)
+
+    config = checked(configure("tiny_cpu", pretraining))
+    task = pretrain.build(config, initial_source(config), paths.absolute(tmp_path))
+    unbroken = [batch["token_ids"] for batch in itertools.islice(task.batches(0), stopped)]
+    notes = [json.loads(x) for f in tmp_path.glob("host*/rows") for x in f.read_text().splitlines()]
+    seen = [row for _, _, rows in sorted(notes) for row in rows]
+    assert seen == np.concatenate(unbroken).tolist()
+    assert dict(losses(run)) == pytest.approx(dict(losses(trained)), rel=1e-5)
+    assert results["dev"] == pytest.approx(
+        json.loads((trained / "results.json").read_text())["dev"], rel=1e-5
+    )
+    assert_trees_close(*(open_source(each).read_params() for each in (run, trained)), atol=1e-4)
+
+
+def test_two_hosts_fine_tune_and_predict_as_one(tmp_path):
+    rows = [f"{a} {b},{a < b}" for a, b in itertools.product(WORDS[:6], WORDS[3:])]
+    (tmp_path / "table.csv").write_text("\n".join(["text,label", *rows]))
+    settings = {
+        "init": REFERENCE / "pretraining",
+        "data.train": tmp_path / "table.csv",
+        "data.dev_share": 0.3,
+        "train.batch_size": 7,
+        "train.epochs": 2,
+        "optimizer.learning_rate": 1e-3,
+    }
+    statuses, logs = pod(2, flags("classify", settings, tmp_path / "two"), tmp_path)
+    assert statuses == [0, 0], logs
+    alone = bert_jax.run(configure("classify", settings), tmp_path / "one")
+    together = json.loads((tmp_path / "two" / "results.json").read_text())
+    assert together["dev"] == pytest.approx(alone["dev"], rel=1e-4)
+    one, two = (
+        [
+            json.loads(x)["score"]
+            for x in (tmp_path / n / "dev_predictions.jsonl").read_text().splitlines()
+        ]
+        for n in ("one", "two")
+    )
+    assert two == pytest.approx(one, abs=1e-5)
+
+
+def test_when_a_host_dies_the_other_ends(pretraining, tmp_path):
+    arguments = flags("tiny_cpu", pretraining, tmp_path / "run")
+    statuses, logs = pod(2, arguments, tmp_path, f"6 {signal.SIGKILL}")
+    assert statuses[1] == -signal.SIGKILL and statuses[0] != 0, logs
+    assert saved(tmp_path / "run")[-1] in (2, 4)
+
+
+def test_a_workdir_that_is_not_shared_is_refused_at_the_start(pretraining, tmp_path):
+    statuses, logs = pod(2, flags("tiny_cpu", pretraining, "relative"), tmp_path)
+    assert statuses == [1, 1]
+    assert all("do not share the workdir" in log and "Traceback" not in log for log in logs)
+
+
+SRUN = {"SLURM_STEP_NODELIST": "n[1-2]", "SLURM_NTASKS": "2"}
+
+
+@pytest.mark.parametrize(
+    ("environment", "chips", "arguments"),
+    [
+        ({}, 0, None),
+        ({"TPU_NAME": "from a shell profile"}, 0, None),
+        ({}, 4, {}),
+        ({"JAX_PLATFORMS": "cpu"}, 4, None),
+        ({"BERT_JAX_DISTRIBUTED": "0"} | SRUN, 4, None),
+        (SRUN, 0, {"cluster_detection_method": "slurm"}),
+        ({"SLURM_NTASKS": "2"}, 0, None),
+        (SRUN | {"SLURM_NTASKS": "1"}, 0, None),
+    ],
+)
+def test_hosts_join_only_on_a_tpu_vm_or_under_srun(monkeypatch, environment, chips, arguments):
+    monkeypatch.setattr(
+        hosts.hardware_utils, "num_available_tpu_chips_and_device_id", lambda: (chips, None)
+    )
+    assert hosts.cluster(environment) == arguments
+
+
+def test_half_of_the_settings_by_hand_are_refused():
+    with pytest.raises(UserError, match="Set all of JAX_COORDINATOR_ADDRESS"):
+        hosts.cluster({"JAX_NUM_PROCESSES": "2"})

@@ -1,0 +1,110 @@
+import csv
+import json
+import shutil
+import signal
+
+import pytest
+from support import REFERENCE, WORDS
+
+import bert_jax
+from bert_jax.cli import main
+from bert_jax.sweeps import grid
+
+
+def test_a_sweep_survives_a_failure_and_a_stop_and_keeps_the_best_weights(
+    tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setenv("BERT_JAX_DISTRIBUTED", "0")
+    for name in "train", "dev":
+        rows = [f"{a} {b}\t{int(a < 'm')}\n" for a in WORDS for b in WORDS[:3]]
+        (tmp_path / f"{name}.tsv").write_text("".join(["sentence\tlabel\n", *rows]))
+    out = tmp_path / "sweep"
+    command = [
+        "sweep",
+        f"--init={REFERENCE / 'pretraining'}",
+        f"--data={tmp_path}",
+        f"--output={out}",
+    ]
+    command += [
+        "--tasks=sst2",
+        "--rates=0,1e38,1e-2",
+        "--config.train.epochs=12",
+        "--config.data.max_length=16",
+    ]
+    command += ["--config.eval.every=6"]
+    started, wait = [], grid.subprocess.Popen.wait
+
+    def stop_the_third(process, *arguments):
+        if "bert_jax.main" in process.args and process not in started:
+            started.append(process)
+            if len(started) == 3:
+                signal.raise_signal(signal.SIGINT)
+        return wait(process, *arguments)
+
+    monkeypatch.setattr(grid.subprocess.Popen, "wait", stop_the_third)
+    assert main(command) == 130
+    assert "lr1e+38_batch32_seed0 failed: Training diverged" in capsys.readouterr().err
+    command[5] = "--rates=0,1e-2"
+    assert main(command) == 0
+    assert len(started) == 4
+    assert "GLUE dev average" in capsys.readouterr().out
+    (kept,) = out.glob("sst2/lr0*/checkpoints/*")
+    assert kept.parent.parent.name == "lr0.01_batch32_seed0" and not (kept / "moments").exists()
+    assert bert_jax.load(kept.parent.parent).encode(["a"])[0].shape == (3, 16)
+    assert main([*command, "--config.model.dropout=0.3"]) == 1
+    assert "from another sweep: model.dropout was 0.1" in capsys.readouterr().err
+
+
+def test_shards_share_out_the_papers_grid(capsys):
+    def trials(*flags):
+        assert main(["sweep", "--init=a/b", "--dry-run", *flags]) == 0
+        return capsys.readouterr().out.splitlines()
+
+    assert len(set(whole := trials())) == 8 * 4
+    assert sorted(sum((trials(f"--shard={i}/3") for i in range(3)), [])) == sorted(whole)
+    assert main(["sweep", "--init=a/b", "--config.train.epoch=1"]) == 1
+    assert "Did you mean train.epochs" in capsys.readouterr().err
+
+
+@pytest.fixture
+def write_run(trained, tmp_path):
+    def write_run(task, seed, rate, results, init="base"):
+        (folder := tmp_path / "runs" / f"{init} {task} {seed} {rate}").mkdir(parents=True)
+        config = bert_jax.get_config(f"glue:{task}")
+        config.seed, config.optimizer.learning_rate, config.init = seed, rate, init
+        stored = json.loads((trained / "config.json").read_text()) | {"config": config.to_dict()}
+        (folder / "config.json").write_text(json.dumps(stored))
+        shutil.copy(trained / "metrics.jsonl", folder)
+        if results:
+            (folder / "results.json").write_text(json.dumps(results))
+
+    return write_run
+
+
+def test_the_papers_table_gives_the_papers_average(write_run, tmp_path, capsys):
+    scores = {"qqp": ("f1", 71.2), "qnli": ("accuracy", 90.5), "sst2": ("accuracy", 93.5)}
+    scores |= {"cola": ("matthews", 52.1), "stsb": ("spearman", 85.8), "mrpc": ("f1", 88.9)}
+    scores |= {"rte": ("accuracy", 66.4), "wnli": ("accuracy", 65.1)}
+    for task, (metric, score) in scores.items():
+        write_run(task, 0, 1e-5, {"dev": {"accuracy": 0, metric: score}})
+    write_run("mnli", 0, 1e-5, {"dev": {"accuracy": 84.6}, "dev_mismatched": {"accuracy": 83.4}})
+    write_run("rte", 0, 2e-5, {"dev": {"accuracy": 50}})
+    assert main(["report", str(tmp_path / "runs")]) == 0
+    assert "GLUE dev average: 79.60 (the best setting of each of 8 of" in capsys.readouterr().out
+
+
+def test_seeds_give_mean_and_spread_in_a_table_a_csv_and_a_plot(write_run, tmp_path, capsys):
+    for seed, score in enumerate([60.0, 62.0, 67.0, None]):
+        write_run("rte", seed, 1e-5, score and {"dev": {"accuracy": score}})
+    write_run("rte", 0, 1e-5, {"dev": {"accuracy": 55.0}}, init="=$x$")
+    files = ["--csv", str(tmp_path / "t.csv"), "--plot", str(tmp_path / "p.svg")]
+    assert main(["report", str(tmp_path / "runs"), *files]) == 0
+    out = capsys.readouterr().out
+    assert "63.00  3.61" in out and "Left out, unfinished" in out and out.count("GLUE dev") == 2
+    rows = list(csv.DictReader((tmp_path / "t.csv").read_text().splitlines()))
+    assert [(r["init"], r["runs"], r["dev/accuracy"]) for r in rows] == [
+        ("base", "3", "63.0"),
+        ("'=$x$", "1", "55.0"),
+    ]
+    assert "rte: dev accuracy" in (tmp_path / "p.svg").read_text()
+    assert main(["report", str(tmp_path / "nothing")]) == 1
