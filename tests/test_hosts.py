@@ -87,6 +87,7 @@ def test_two_hosts_fine_tune_and_predict_as_one(tmp_path):
         "init": REFERENCE / "pretraining",
         "data.train": tmp_path / "table.csv",
         "data.dev_share": 0.3,
+        "data.max_length": 16,
         "train.batch_size": 7,
         "train.epochs": 2,
         "optimizer.learning_rate": 1e-3,

@@ -117,8 +117,9 @@ def _enough_memory() -> Iterator[None]:
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
+        cause = str(error).partition("\n")[0][:300]
         raise UserError(
-            f"The step does not fit in a device's memory: {str(error).partition(chr(10))[0][:300]}\n"
+            f"The step does not fit in a device's memory: {cause}\n"
             "Run again with --config.train.remat=true, or a higher --config.train.accumulation. "
             "Neither changes the update, and the run resumes."
         ) from None
