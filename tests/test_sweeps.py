@@ -14,7 +14,6 @@ from bert_jax.sweeps import grid
 def test_a_sweep_survives_a_failure_and_a_stop_and_keeps_the_best_weights(
     tmp_path, capsys, monkeypatch
 ):
-    monkeypatch.setenv("BERT_JAX_DISTRIBUTED", "0")
     for name in "train", "dev":
         rows = [f"{a} {b}\t{int(a < 'm')}\n" for a in WORDS for b in WORDS[:3]]
         (tmp_path / f"{name}.tsv").write_text("".join(["sentence\tlabel\n", *rows]))

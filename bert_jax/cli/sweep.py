@@ -1,7 +1,6 @@
 """Fine-tune over tasks x learning rates x batch sizes x seeds. The default is the paper's grid."""
 
 import argparse
-import os
 import re
 import shlex
 from collections.abc import Callable
@@ -57,7 +56,6 @@ def run(args: argparse.Namespace) -> None:
         for name, arguments in list(whole.trials().items())[int(shard[1]) :: int(shard[2])]:
             print("python -m bert_jax.main", shlex.join([f"--workdir={output / name}", *arguments]))
         return
-    os.environ["BERT_JAX_DISTRIBUTED"] = "0"  # Each trial has one host to itself.
     failed = grid.sweep(whole, output, args.keep, int(shard[1]), int(shard[2]))
     if any(output.glob("*/*/results.json")):
         report.show([output])

@@ -1,6 +1,7 @@
 """Compiles a config's train step, in each of its shapes, and says whether it fits."""
 
 import dataclasses
+import logging
 import re
 import time
 from concurrent import futures
@@ -45,6 +46,7 @@ def compile_config(config: ConfigDict, topology: str, length: int = 0) -> dict[s
     if config.task != "pretrain":
         fill_lengths(config, source.notes)
         finetuning.check_length(config, source)
+    logging.getLogger(finetuning.__name__).setLevel(logging.WARNING)  # It would count the examples.
     task, batches = OUTLINES[config.task](config, source, mesh.size)
     chosen = [batch for batch in batches if batch["token_ids"].shape[1] == length] or batches
     with futures.ThreadPoolExecutor() as pool:

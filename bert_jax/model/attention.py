@@ -46,6 +46,10 @@ class Attention(nn.Module):
             precision=precision(c),
             preferred_element_type=jnp.float32,
         )
+        # The TPU compiler (libtpu 0.0.42) can crash where it fuses this product with the next one.
+        scores_BxHxQxL = jax.lax.platform_dependent(
+            scores_BxHxQxL, tpu=jax.lax.optimization_barrier, default=lambda x: x
+        )
         if c.positions == "alibi":
             distance_Bx1xQxL = jnp.abs(
                 positions_BxQ[:, None, :, None] - positions_BxL[:, None, None]

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import logging
+import os
 import signal
 import subprocess
 import sys
@@ -89,10 +90,12 @@ def _run(folder: epath.Path, arguments: Sequence[str], title: str) -> str:
     """Gives the last words of a trial that failed. A signal is passed on, and the trial saves."""
     _log.info("%s: running", title)
     command = [sys.executable, "-m", "bert_jax.main", f"--workdir={folder}", *arguments]
-    received = []
+    received, alone = [], os.environ | {"BERT_JAX_DISTRIBUTED": "0"}
     with tempfile.TemporaryFile() as log:
         # Apart from the terminal, it gets one signal for Ctrl-C, from here, and not two.
-        process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
+        process = subprocess.Popen(
+            command, stdout=log, stderr=log, env=alone, start_new_session=True
+        )
 
         def pass_on(number: int, _: object) -> None:
             received.append(number)
