@@ -1,6 +1,6 @@
 """BERT in JAX: pre-training, fine-tuning and inference."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from bert_jax.config import default_config, get_config
 from bert_jax.errors import Stopped, UserError
@@ -10,16 +10,17 @@ if TYPE_CHECKING:
 
     from bert_jax.inference.bert import Bert
     from bert_jax.paths import PathLike
+    from bert_jax.runner import Builder
 
 __version__ = "0.1.0"
-__all__ = ["Stopped", "UserError", "default_config", "get_config", "load", "run"]
+__all__ = ["Stopped", "UserError", "default_config", "export", "get_config", "load", "run"]
 
-# The two entry points import JAX when they are called, so that `--help`, a mistyped key and the
+# The entry points import JAX when they are called, so that `--help`, a mistyped key and the
 # workers of `prepare` do not wait for it.
 
 
 def load(source: "PathLike", lowercase: bool | None = None) -> "Bert":
-    """Opens a Hub id, a Hugging Face folder or a workdir (`WORKDIR@STEP` picks a checkpoint)."""
+    """Opens a Hub id, a Hugging Face or TensorFlow 1 folder, or a workdir (or `WORKDIR@STEP`)."""
     from bert_jax.inference.bert import Bert
     from bert_jax.weights.lookup import open_source
 
@@ -27,11 +28,30 @@ def load(source: "PathLike", lowercase: bool | None = None) -> "Bert":
 
 
 def run(
-    config: "ConfigDict | str", workdir: "PathLike | None" = None
+    config: "ConfigDict | str",
+    workdir: "PathLike | None" = None,
+    *,
+    train: Any = None,
+    dev: Any = None,
+    test: Any = None,
+    build: "Builder | None" = None,
 ) -> dict[str, dict[str, float]]:
-    """Does what `python -m bert_jax.main` does, and gives the contents of `results.json`."""
+    """Does what `python -m bert_jax.main` does, and gives the contents of `results.json`.
+
+    `train`, `dev` and `test` are examples in memory, in place of files. `build` makes a task of
+    your own, in place of the config's.
+    """
     from bert_jax import runner
     from bert_jax.console import show_messages
 
     show_messages()
-    return runner.run(config, workdir)
+    given = {"train": train, "dev": dev, "test": test}
+    return runner.run(config, workdir, {k: v for k, v in given.items() if v is not None}, build)
+
+
+def export(source: "PathLike", output: "PathLike", encoder_only: bool = False) -> str:
+    """Writes a Hugging Face folder, and gives the name of its class in transformers."""
+    from bert_jax.weights.export import export
+    from bert_jax.weights.lookup import open_source
+
+    return export(open_source(source), output, encoder_only)

@@ -2,8 +2,11 @@
 
 import dataclasses
 import logging
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
+import numpy as np
 from etils import epath
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
@@ -13,6 +16,7 @@ from bert_jax.config import checked, fill_lengths, get_config
 from bert_jax.corpus.embedded import embedded_records
 from bert_jax.errors import UserError
 from bert_jax.model.encoder import Params
+from bert_jax.readers.memory import write_examples
 from bert_jax.tasks import classify, finetuning, glue, ner, pretrain, records, squad, swag
 from bert_jax.training import checkpoints, devices, hosts, loop, workdir
 from bert_jax.training.evaluation import make_evaluator
@@ -23,6 +27,8 @@ from bert_jax.weights.initial import given_params, initial_source, with_run_sett
 from bert_jax.weights.locations import open_tokenizer, settled
 from bert_jax.weights.lookup import open_source
 from bert_jax.weights.source import Source
+
+Builder = Callable[[ConfigDict, Source, epath.Path], Task]
 
 _BUILDERS = {
     "pretrain": pretrain.build,
@@ -54,13 +60,20 @@ def default_workdir(config: ConfigDict) -> epath.Path:
     return paths.root() / "runs" / (f"{config.name}_{config.mode}" if apart else config.name)
 
 
-def run(config: ConfigDict | str, workdir_path: paths.PathLike | None = None) -> Results:
+def run(
+    config: ConfigDict | str,
+    workdir_path: paths.PathLike | None = None,
+    examples: Mapping[str, Any] | None = None,
+    build: Builder | None = None,
+) -> Results:
     """See `bert_jax.run`."""
     config = checked(get_config(config) if isinstance(config, str) else config)
     folder = paths.absolute(workdir_path) if workdir_path else default_workdir(config)
     devices.set_up(join_hosts=True)
     mesh = devices.make_mesh(config.mesh.fsdp)
-    with hosts.first_then_others("embedded records"):
+    with hosts.first_then_others("data"):
+        for split, given in (examples or {}).items():
+            _take_examples(config, split, given, folder)
         workdir.inherit_data(folder, config)
         _resolve_locations(config)
     with hosts.claim(folder):
@@ -73,12 +86,20 @@ def run(config: ConfigDict | str, workdir_path: paths.PathLike | None = None) ->
         if config.task != "pretrain":
             fill_lengths(config, source.notes)
             finetuning.check_length(config, source)
-        task = _BUILDERS[config.task](config, source, folder)
+        task = (build or _BUILDERS[config.task])(config, source, folder)
         this = _Run(config, folder, mesh, source, task, earlier)
         results = _train(this, state) if config.mode == "train" else _evaluate(this)
         if hosts.is_first():
             paths.write_json(folder / workdir.RESULTS_FILE, results)
     return results
+
+
+def _take_examples(config: ConfigDict, split: str, examples: Any, folder: epath.Path) -> None:
+    if split not in config.data:
+        raise UserError(f"{config.task} takes no {split} examples. Leave them out.")
+    config.data[split] = str(write_examples(config.task, split, examples, folder / "examples"))
+    if config.task == "pretrain" and not config.data.raw_text:
+        raise UserError("Texts in memory go with the adapt config. Use that, with vocab or init.")
 
 
 def _resolve_locations(config: ConfigDict) -> None:
@@ -145,6 +166,9 @@ def _train(run: _Run, resumed: State | None) -> Results:
 def _checked(run: _Run, state: State) -> State:
     assert run.earlier
     workdir.check_same_data(run.folder, run.earlier, run.config, run.task)
+    shapes = (jax.tree.map(np.shape, tree) for tree in (state.params, abstract_params(run.task)))
+    if next(shapes) != next(shapes):
+        raise UserError(f"{run.folder} holds the weights of another model. Name another workdir.")
     step = int(state.step)
     if step > run.task.steps:
         raise UserError(

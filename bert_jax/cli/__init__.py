@@ -7,7 +7,18 @@ from collections.abc import Sequence
 from bert_jax import __version__
 from bert_jax.console import exit_status
 
-_VERBS = ("prepare", "show", "vocab", "compile", "sweep", "report", "score")
+_VERBS = (
+    "prepare",
+    "show",
+    "vocab",
+    "compile",
+    "sweep",
+    "report",
+    "score",
+    "export",
+    "predict",
+    "embed",
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,130 +1,112 @@
 """A model that is ready to query."""
 
-import dataclasses
-import functools
-import warnings
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Sequence
 
-import flax.linen as nn
-import jax
 import numpy as np
+from scipy.special import softmax
 
-from bert_jax.data.packing import Example, join, lay_out, pack, pad_rows
 from bert_jax.errors import UserError
-from bert_jax.model.encoder import Encoder, Params
-from bert_jax.model.heads import MaskedLM
+from bert_jax.inference import heads, inside, states
+from bert_jax.inference.engine import Engine, Text, checked
+from bert_jax.inference.results import Answer, Candidate, Prediction, Ranked, Tagged
 from bert_jax.text.wordpiece import Tokens
-from bert_jax.training import devices
-from bert_jax.weights.source import Source, take_params
-
-_TOKENS_IN_BATCH = 2048
-
-
-@dataclasses.dataclass(frozen=True)
-class Candidate:
-    token: str
-    # Its probability.
-    score: float
+from bert_jax.weights.source import Source
 
 
 class Bert:
-    """Computes in float32 on one device. `config`, `params` and `tokenizer` are its parts."""
+    """A model on one device, in float32, with its `config`, `params`, `tokenizer` and `labels`.
+
+    In a list of texts, a tuple of two is a pair. Where a method does not read a long text in
+    windows, it cuts it, with a warning.
+    """
 
     def __init__(self, source: Source) -> None:
-        devices.set_up()
-        self._source = source
-        self.config = dataclasses.replace(source.config, dtype="float32", read_layers=())
-        self.tokenizer = source.tokenizer
-        found = source.read_params()
-        expected = jax.eval_shape(MaskedLM(self.config).init, jax.random.key(0), self._sample())
-        taken, _ = take_params(source, found, expected["params"])
-        self.params: Params = jax.device_put(found | taken)
+        self._engine = Engine(source)
+        self.config, self.params = self._engine.config, self._engine.params
+        self.tokenizer, self.labels = source.tokenizer, source.labels
 
     def __repr__(self) -> str:
-        return (
-            f"Bert({self._source.name!r}, layers={self.config.layers}, width={self.config.width})"
-        )
+        shape = f"layers={self.config.layers}, width={self.config.width}"
+        return f"Bert({self._engine.source.name!r}, {shape}, heads={self._engine.heads})"
 
     def tokenize(self, text: str, pair: str | None = None) -> Tokens:
         """The ids, tokens and character offsets of a text or a pair, whatever its length."""
-        _check_texts([text] if pair is None else [text, pair])
+        checked([text] if pair is None else [text, pair])
         return self.tokenizer.tokenize(text, pair)
 
-    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """The last layer's [tokens, width] states for each text, with [CLS] and [SEP].
+    def encode(self, texts: Iterable[Text], layers: int | Sequence[int] = -1) -> list[np.ndarray]:
+        """For each text, a layer's [tokens, width] states, with [CLS] and [SEP].
 
-        A text that is longer than the model is cut, with a warning.
+        Layer 0 is the embeddings and -1 the last. A list of layers gives [layers, tokens, width].
         """
-        if isinstance(texts, str):
-            raise UserError("encode takes a list of texts. For one text, call encode([text])[0].")
-        pieces = self.tokenizer.piece_ids(_check_texts(texts))
-        most = self.config.max_positions - 2
-        if cut := sum(len(ids) > most for ids in pieces):
-            warnings.warn(f"{cut} text(s) were cut to {most + 2} tokens.", stacklevel=2)
-        examples = [join(self.tokenizer, ids[:most]) for ids in pieces]
-        states = {}
-        for batch in _batches(examples):
-            hidden = np.asarray(_apply(Encoder(self.config), self.params["encoder"], batch))
-            for row, slot in zip(*np.nonzero(batch["example_weights"]), strict=True):
-                inside = batch["segment_ids"][row] == slot + 1
-                states[batch["example_ids"][row, slot]] = hidden[row, inside]
-        return [states[i] for i in range(len(examples))]
+        examples = self._engine.examples(texts, self.config.max_positions)
+        several = isinstance(layers, Iterable)
+        found = dict(states.layers_of(self._engine, examples, np.atleast_1d(layers).tolist()))
+        return [found[i] if several else found[i][0] for i in range(len(examples))]
+
+    def embed(
+        self, texts: Iterable[Text], pooling: str | None = None, max_length: int | None = None
+    ) -> np.ndarray:
+        """[texts, width]: as a sentence-transformers model says, else the mean of the last layer.
+
+        `pooling` overrides that: "mean", "cls" or "max", without normalisation.
+        """
+        return states.embed(self._engine, texts, pooling, max_length)
 
     def fill_mask(self, text: str, top_k: int = 5) -> list[list[Candidate]]:
         """For each [MASK] in the text, the likeliest tokens. Only here is "[MASK]" special."""
-        if "mlm" not in self.params:
-            raise UserError(f"{self._source.name} has no MLM head. Load a pre-trained model.")
-        if top_k < 1:
-            raise UserError(f"top_k is {top_k}. It must be 1 or more.")
-        first, *rest = self.tokenizer.piece_ids(_check_texts([text])[0].split("[MASK]"))
-        if not rest:
-            raise UserError("The text has no [MASK]. Put one, in capitals, for each gap.")
-        ids = first + [i for part in rest for i in (self.tokenizer.mask_id, *part)]
-        if len(ids) + 2 > self.config.max_positions:
+        return heads.fill_masks(self._engine, [text], top_k)[0]
+
+    def next_sentence(self, first: str, second: str) -> float:
+        """The probability that the second text follows the first."""
+        return float(softmax(heads.logits(self._engine, "nsp", [(first, second)])[0])[0])
+
+    def classify(self, texts: Iterable[Text], max_length: int | None = None) -> list[Prediction]:
+        """By default it reads as many tokens as the model did in training."""
+        return heads.classify(self._engine, texts, max_length)
+
+    def rank(self, query: str, passages: Iterable[str]) -> list[Ranked]:
+        """The passages by a cross-encoder's logit, the best first."""
+        passages = checked(passages)
+        logits = heads.logits(self._engine, "classifier", [(query, text) for text in passages])
+        if logits.shape[1] > 2:
             raise UserError(
-                f"The text has {len(ids) + 2} tokens, and the model takes "
-                f"{self.config.max_positions}. Shorten it."
+                f"This model has {logits.shape[1]} classes. Load one with a single score."
             )
-        batch = next(_batches([join(self.tokenizer, ids)]))
-        places = np.flatnonzero(batch["token_ids"][0] == self.tokenizer.mask_id)[: len(rest)]
-        batch["mlm_places"] = np.resize(places, (1, _power_of_two(len(places))))
-        logits = _apply(MaskedLM(self.config), self.params, batch)
-        # Rows of a padded embedding table are no tokens.
-        scores = np.asarray(jax.nn.softmax(logits[: len(self.tokenizer)], 0)).T[: len(places)]
-        return [
-            [Candidate(self.tokenizer.vocab[i], float(row[i])) for i in np.argsort(-row)[:top_k]]
-            for row in scores
-        ]
+        # Of two classes, the second means relevant.
+        return _ranked(
+            passages, logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
+        )
 
-    def _sample(self) -> dict[str, np.ndarray]:
-        batch = next(_batches([join(self.tokenizer, [])]))
-        return batch | {"mlm_places": batch["cls_places"]}
+    def choose(self, start: str, endings: Iterable[str]) -> list[Ranked]:
+        """The endings by their probability, for a model that was trained as for SWAG."""
+        endings = checked(endings)
+        logits = heads.logits(self._engine, "chooser", [(start, text) for text in endings])
+        return _ranked(endings, softmax(logits[:, 0])) if endings else []
+
+    def answer(self, question: str, context: str, null_threshold: float | None = None) -> Answer:
+        """A slice of the context, which may have any length.
+
+        A model from `squad:v2.0` gives no answer past its own threshold. Others can be given one.
+        """
+        return heads.answer(self._engine, [(question, context)], null_threshold)[0]
+
+    def tag(self, text: str) -> list[Tagged]:
+        """The entities in a text of any length, or each word if the tags are not of entities."""
+        return heads.tag(self._engine, [text])[0]
+
+    def attention(self, text: str, pair: str | None = None) -> inside.AttentionMaps:
+        """Every head's attention weights. Its `plot(layer)` draws them."""
+        given = text if pair is None else (text, pair)
+        (example,) = self._engine.examples([given], self.config.max_positions)
+        tokens = [self.tokenizer.vocab[i] for i in example.ids]
+        return inside.AttentionMaps(tokens, states.attention(self._engine, example))
+
+    def probe(self, texts: Iterable[Text], labels: Iterable[Hashable]) -> inside.Probe:
+        """How well a logistic regression on each layer's mean state predicts the labels."""
+        return inside.probe(self._engine, texts, labels)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _apply(model: nn.Module, params: Params, batch: dict[str, np.ndarray]) -> Any:
-    return model.apply({"params": params}, batch)
-
-
-def _check_texts(texts: Sequence[str]) -> list[str]:
-    texts = list(texts)
-    for i, text in enumerate(texts):
-        if not isinstance(text, str):
-            raise UserError(f"Text {i} is {text!r:.50}, not a string.")
-    return texts
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
-
-
-def _batches(examples: Sequence[Example]) -> Iterator[dict[str, np.ndarray]]:
-    """Packed batches whose sides are powers of two, so that few shapes are ever compiled."""
-    lengths = [len(example.ids) for example in examples]
-    length = _power_of_two(max([32, *lengths]))
-    rows = pack(lengths, length, slots=length // 2)
-    height = max(1, _TOKENS_IN_BATCH // length)
-    for start in range(0, len(rows), height):
-        some = rows[start : start + height]
-        yield pad_rows(lay_out(examples, some, length, length // 2), _power_of_two(len(some)))
+def _ranked(texts: Sequence[str], scores: np.ndarray) -> list[Ranked]:
+    order = np.argsort(-scores, kind="stable").tolist()
+    return [Ranked(index, texts[index], float(scores[index])) for index in order]

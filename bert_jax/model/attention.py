@@ -60,6 +60,7 @@ class Attention(nn.Module):
         segments_BxQ = gather(segments_BxL, places_BxQ)
         visible_Bx1xQxL = segments_BxQ[:, None, :, None] == segments_BxL[:, None, None]
         weights_BxHxQxL = jax.nn.softmax(jnp.where(visible_Bx1xQxL, scores_BxHxQxL, -1e30))
+        self.sow("intermediates", "weights", weights_BxHxQxL)  # Only where a caller asks for it.
         weights_BxHxQxL = dropout(weights_BxHxQxL, c.attention_dropout, seeds).astype(c.dtype)
         y_BxQxHxK = jnp.einsum(
             "bhql,blhk->bqhk", weights_BxHxQxL, v_BxLxHxK, precision=precision(c)

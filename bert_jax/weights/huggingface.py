@@ -4,16 +4,18 @@ from typing import Any
 
 import safetensors.numpy
 from etils import epath
-from flax import traverse_util
 
 from bert_jax import paths
 from bert_jax.errors import UserError
 from bert_jax.model.config import EncoderConfig
-from bert_jax.model.encoder import Params
 from bert_jax.text.wordpiece import WordPiece
 from bert_jax.weights.locations import WEIGHTS_FILE
 from bert_jax.weights.names import MODEL_TYPES, Names
+from bert_jax.weights.sentence_transformers import read_pooling
 from bert_jax.weights.source import Source
+
+# Of what an export keeps under "bert_jax" in config.json.
+FORMAT_VERSION = 1
 
 _GELUS = {"gelu": "erf", "gelu_new": "tanh", "gelu_pytorch_tanh": "tanh", "gelu_fast": "tanh"}
 # Settings that change what the model computes, with the values that we implement.
@@ -37,20 +39,39 @@ _HEADS = {"ForTokenClassification": "tagger", "ForMultipleChoice": "chooser"}
 
 def read_source(name: str, folder: epath.Path, tokenizer: WordPiece) -> Source:
     theirs = paths.read_json(folder / "config.json")
-    config = _encoder_config(theirs, folder / "config.json")
-    file = folder / WEIGHTS_FILE
-    if not file.exists():
+    config, files = encoder_config(theirs, folder / "config.json"), _weight_files(name, folder)
+    kind = (theirs.get("architectures") or [""])[0]
+    head = next((head for end, head in _HEADS.items() if kind.endswith(end)), "classifier")
+    names = Names(theirs.get("model_type", "bert"), head)
+    pooling, notes = read_pooling(folder)
+    if exported := theirs.get("bert_jax"):
+        paths.check_format(folder / "config.json", exported.get("format_version"), FORMAT_VERSION)
+        notes |= exported["notes"]
+    return Source(
+        name,
+        config,
+        tokenizer,
+        lambda: names.ours({k: v for file in files for k, v in _read_tensors(file).items()}),
+        _labels(theirs) if kind.endswith("Classification") else (),
+        notes,
+        names.their_name,
+        pooling,
+    )
+
+
+def _weight_files(name: str, folder: epath.Path) -> list[epath.Path]:
+    if (folder / WEIGHTS_FILE).exists():
+        return [folder / WEIGHTS_FILE]
+    if not (index := folder / f"{WEIGHTS_FILE}.index.json").exists():
         raise UserError(
             f"{name} has no {WEIGHTS_FILE}. Pickled weights (pytorch_model.bin) are not read: "
             "load the model in transformers and write it again with save_pretrained."
         )
-    kind = (theirs.get("architectures") or [""])[0]
-    head = next((head for end, head in _HEADS.items() if kind.endswith(end)), "classifier")
-    names = Names(theirs.get("model_type", "bert"), head)
-    labels = _labels(theirs) if kind.endswith("Classification") else ()
-    return Source(
-        name, config, tokenizer, lambda: _read_params(file, names), labels, spell=names.their_name
-    )
+    shards = sorted(set(paths.read_json(index).get("weight_map", {}).values()))
+    for shard in shards:
+        if "/" in shard or not (folder / shard).exists():
+            raise UserError(f"{index} lists {shard}, which is not beside it. Copy the model again.")
+    return [folder / shard for shard in shards]
 
 
 def _labels(theirs: dict[str, Any]) -> tuple[str, ...]:
@@ -59,7 +80,7 @@ def _labels(theirs: dict[str, Any]) -> tuple[str, ...]:
     return tuple(str(named[i]).removeprefix("LABEL_") for i in sorted(named, key=int))
 
 
-def _encoder_config(theirs: dict[str, Any], file: epath.Path) -> EncoderConfig:
+def encoder_config(theirs: dict[str, Any], file: epath.Path) -> EncoderConfig:
     distilled = theirs.get("model_type") == "distilbert"
     if distilled:
         theirs = {_DISTILBERT_KEYS.get(key, key): value for key, value in theirs.items()}
@@ -86,17 +107,28 @@ def _encoder_config(theirs: dict[str, Any], file: epath.Path) -> EncoderConfig:
         raise UserError(f"{file} does not describe a BERT: {error!r}. Correct it.") from None
 
 
-def _read_params(file: epath.Path, names: Names) -> Params:
+def their_config(config: EncoderConfig) -> dict[str, Any]:
+    """The other way round."""
+    theirs = {
+        "num_hidden_layers": config.layers,
+        "hidden_size": config.width,
+        "num_attention_heads": config.heads,
+        "intermediate_size": config.mlp_width,
+        "vocab_size": config.vocab_size,
+        "max_position_embeddings": config.max_positions,
+        "hidden_act": {"erf": "gelu", "tanh": "gelu_pytorch_tanh"}[config.gelu],
+    }
+    if not config.type_count:
+        renamed = {bert: distilbert for distilbert, bert in _DISTILBERT_KEYS.items()}
+        return {"model_type": "distilbert"} | {renamed.get(k, k): v for k, v in theirs.items()}
+    own = {"type_vocab_size": config.type_count, "layer_norm_eps": config.norm_epsilon}
+    return {"model_type": "bert"} | theirs | own
+
+
+def _read_tensors(file: epath.Path) -> dict[str, Any]:
     try:
-        tensors = (
-            safetensors.numpy.load_file(file)
-            if not paths.is_remote(file)
-            else (safetensors.numpy.load(file.read_bytes()))
-        )
+        if paths.is_remote(file):
+            return safetensors.numpy.load(file.read_bytes())
+        return safetensors.numpy.load_file(file)
     except safetensors.SafetensorError as error:
         raise UserError(f"{file} is damaged ({error}). Copy or download it again.") from None
-    params = {}
-    for name, tensor in tensors.items():
-        if path := names.our_path(name):
-            params[path] = tensor.T if path.endswith("kernel") else tensor  # torch has [out, in].
-    return traverse_util.unflatten_dict(params, sep="/")

@@ -16,7 +16,10 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 def open_tokenizer(name: paths.PathLike, lowercase: bool | None = None) -> WordPiece:
     """The tokenizer of a source, of a vocabulary file, or of any folder that has one."""
-    return read_wordpiece(locate(split_step(str(name))[0], weights=False), lowercase)
+    place = locate(split_step(str(name))[0], weights=False)
+    return read_wordpiece(
+        place.parent if ".ckpt" in place.name and not place.is_dir() else place, lowercase
+    )
 
 
 def settled(name: str) -> str:
@@ -34,18 +37,20 @@ def split_step(name: str) -> tuple[str, int | None]:
 
 def locate(name: str, weights: bool) -> epath.Path:
     """A path as it is, or the folder of a Hub model in the local cache."""
-    if (path := paths.absolute(name)).exists():
+    # A TensorFlow checkpoint is named by the start of its files' names.
+    if (path := paths.absolute(name)).exists() or paths.absolute(f"{name}.index").exists():
         return path
     if name.endswith(".txt") or not _HUB_ID.fullmatch(name):
         raise UserError(f"{path} does not exist. Check the path.")
     import huggingface_hub
 
     wanted = ["config.json", VOCAB_FILE, SETTINGS_FILE, "tokenizer.json"]
+    if weights:
+        wanted += [WEIGHTS_FILE, f"{WEIGHTS_FILE}.index.json", "model-*-of-*.safetensors"]
+        wanted += ["modules.json", "sentence_bert_config.json", "*_Pooling/config.json"]
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
-        folder = huggingface_hub.snapshot_download(
-            name, allow_patterns=[*wanted, WEIGHTS_FILE] if weights else wanted
-        )
+        folder = huggingface_hub.snapshot_download(name, allow_patterns=wanted)
     except Exception as error:  # The client raises its own errors and those of its HTTP library.
         raise UserError(
             f"{name} is not a folder here, and the Hugging Face Hub did not give it "

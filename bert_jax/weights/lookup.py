@@ -1,4 +1,4 @@
-"""Finds what the name of a source means: a workdir, a Hugging Face folder or a Hub id."""
+"""Finds what the name of a source means: a workdir, another library's folder or a Hub id."""
 
 import functools
 
@@ -6,7 +6,7 @@ from bert_jax import paths
 from bert_jax.errors import UserError
 from bert_jax.text.wordpiece import read_wordpiece
 from bert_jax.training import checkpoints, workdir
-from bert_jax.weights import huggingface
+from bert_jax.weights import huggingface, tensorflow1
 from bert_jax.weights.locations import locate, split_step
 from bert_jax.weights.source import Source
 
@@ -18,12 +18,14 @@ def open_source(name: paths.PathLike, lowercase: bool | None = None) -> Source:
     folder = locate(place, weights=True)
     description = workdir.read_description(folder) if folder.is_dir() else None
     if description is None:
-        if step is not None or not (folder.is_dir() and (folder / "config.json").exists()):
-            raise UserError(
-                f"{name} is not a model. Name a workdir (WORKDIR@STEP picks a checkpoint), a "
-                "Hugging Face folder with config.json, or a Hub id."
-            )
-        return huggingface.read_source(name, folder, read_wordpiece(folder, lowercase))
+        if step is None and folder.is_dir() and (folder / "config.json").exists():
+            return huggingface.read_source(name, folder, read_wordpiece(folder, lowercase))
+        if step is None and (prefix := tensorflow1.find_checkpoint(folder)):
+            return tensorflow1.read_source(name, prefix, lowercase)
+        raise UserError(
+            f"{name} is not a model. Name a workdir (WORKDIR@STEP picks a checkpoint), a Hugging "
+            "Face folder with config.json, a folder with bert_model.ckpt, or a Hub id."
+        )
 
     saved = folder / workdir.CHECKPOINTS
     if not (steps := checkpoints.saved_steps(saved)):

@@ -3,6 +3,11 @@
 import re
 from collections.abc import Mapping
 
+import numpy as np
+from flax import traverse_util
+
+from bert_jax.model.encoder import Params
+
 # Ours: (BERT's, DistilBERT's). "#" is a layer's number.
 _LAYER = {
     "attention/query": ("attention.self.query", "attention.q_lin"),
@@ -43,6 +48,26 @@ class Names:
             head: "classifier"
         }
         self._ours = {theirs: ours for ours, theirs in self._theirs.items()}
+
+    def ours(self, tensors: Mapping[str, np.ndarray]) -> Params:
+        params = {}
+        for name, tensor in tensors.items():
+            if path := self.our_path(name):
+                params[path] = (
+                    tensor.T if path.endswith("kernel") else tensor
+                )  # torch has [out, in].
+        return traverse_util.unflatten_dict(params, sep="/")
+
+    def theirs(self, params: Params, prefixed: bool) -> dict[str, np.ndarray]:
+        """A model with a head keeps its encoder under a prefix, and BERT its pooler too."""
+        inner = ("encoder/", "pooler/") if self._prefix == "bert." else ("encoder/",)
+        tensors = {}
+        for path, leaf in traverse_util.flatten_dict(params, sep="/").items():
+            name = self._prefix * (prefixed and path.startswith(inner)) + self.their_name(path)
+            tensors[name] = np.ascontiguousarray(
+                leaf.T if path.endswith("kernel") else leaf, "float32"
+            )
+        return tensors
 
     def our_path(self, name: str) -> str | None:
         """None for a tensor that is no parameter of ours, such as a buffer or a tied copy."""

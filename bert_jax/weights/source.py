@@ -12,6 +12,22 @@ from bert_jax.model.config import EncoderConfig
 from bert_jax.model.encoder import Params
 from bert_jax.text.wordpiece import WordPiece
 
+# From [tokens, width] states to one vector.
+POOLINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "mean": lambda states: states.mean(0),
+    "cls": lambda states: states[0],
+    "max": lambda states: states.max(0),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Pooling:
+    mode: str = "mean"
+    # To a length of 1.
+    normalize: bool = False
+    # Why the source's own way cannot be followed, if it cannot.
+    refusal: str = ""
+
 
 @dataclasses.dataclass(frozen=True)
 class Source:
@@ -26,6 +42,8 @@ class Source:
     notes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     # Spells a parameter's path as the source does, for messages.
     spell: Callable[[str], str] = str
+    # How it makes one vector of a text.
+    pooling: Pooling = Pooling()
 
     def __post_init__(self) -> None:
         if len(self.tokenizer) > self.config.vocab_size:

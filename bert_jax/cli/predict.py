@@ -1,0 +1,47 @@
+"""Classify, tag, answer or fill masks in each line of a file, by the head that the model has."""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any
+
+from bert_jax.cli import streaming
+from bert_jax.errors import UserError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    streaming.add_arguments(parser)
+    parser.add_argument("--top-k", type=int, default=5, help="for each [MASK]; default: 5")
+
+
+def run(args: argparse.Namespace) -> None:
+    def compute(engine: Any, lines: Sequence[streaming.Line]) -> list[dict[str, Any]]:
+        from bert_jax.inference import heads
+
+        def texts(count: int, what: str, holding: str = "") -> list[Any]:
+            for line in lines:
+                if len(line.texts) != count or holding not in line.texts[0]:
+                    raise UserError(f"{args.input}, line {line.number}: this model needs {what}.")
+            return [line.texts if count == 2 else line.texts[0] for line in lines]
+
+        if "classifier" in engine.heads:
+            found = heads.classify(engine, [line.texts for line in lines], args.max_length)
+            return [vars(prediction) for prediction in found]
+        if "span" in engine.heads:
+            return [
+                vars(answer) for answer in heads.answer(engine, texts(2, "QUESTION ||| CONTEXT"))
+            ]
+        if "tagger" in engine.heads:
+            return [
+                {"spans": list(map(vars, own))} for own in heads.tag(engine, texts(1, "one text"))
+            ]
+        if "mlm" in engine.heads:
+            filled = heads.fill_masks(
+                engine, texts(1, "one text with a [MASK]", "[MASK]"), args.top_k
+            )
+            return [{"masks": [list(map(vars, mask)) for mask in own]} for own in filled]
+        raise UserError(
+            f"{args.source} has no head that reads single lines. Use bert-jax embed, or for "
+            "multiple choice run main with --config=swag --config.mode=predict."
+        )
+
+    streaming.stream(args, compute)

@@ -1,0 +1,183 @@
+"""Runs a model on any number of examples, in packed batches of few shapes."""
+
+import collections
+import dataclasses
+import functools
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+
+from bert_jax.data.packing import Example, fitted_lengths, join, lay_out, pack, pad_rows
+from bert_jax.errors import UserError
+from bert_jax.model.encoder import Encoder, Params
+from bert_jax.model.heads import MaskedLM
+from bert_jax.training import devices
+from bert_jax.weights.source import Source, take_params
+
+# One text, or a pair.
+Text = str | tuple[str, ...]
+
+_TOKENS_IN_BATCH = 2048
+# Shorter examples share rows. A longer one does not make the others' rows as long as its own.
+_SHARED_LENGTH = 128
+_HEADS = {
+    "mlm": "MLM head",
+    "nsp": "next-sentence head",
+    "classifier": "classifier",
+    "span": "question-answering head",
+    "tagger": "tagger",
+    "chooser": "multiple-choice head",
+}
+
+
+class Truncated(UserWarning):
+    """Texts were cut to the length that the model reads."""
+
+
+class Engine:
+    """Computes in float32 on one device."""
+
+    def __init__(self, source: Source) -> None:
+        devices.set_up()
+        self.source, self.tokenizer = source, source.tokenizer
+        plain = {"dtype": "float32", "remat": False, "scan": False, "frozen": False}
+        # The heads may read several layers. Everything else means the last.
+        self.head_config = dataclasses.replace(source.config, **plain)  # type: ignore[arg-type]
+        self.config = dataclasses.replace(self.head_config, read_layers=())
+        found = source.read_params()
+        taken, _ = take_params(source, found, self._expected(MaskedLM(self.config)))
+        self.params: Params = jax.device_put(jax.tree.map(np.float32, found | taken))
+        # How many texts have been cut so far.
+        self.truncated = 0
+        self._checked: set[nn.Module] = set()
+
+    @property
+    def heads(self) -> list[str]:
+        return [head for head in _HEADS if head in self.params]
+
+    def require(self, head: str) -> None:
+        if head not in self.params:
+            own = ", ".join(_HEADS[name] for name in self.heads) or "no head"
+            raise UserError(
+                f"{self.source.name} has no {_HEADS[head]} (it has: {own}). Load a model that was "
+                "trained with one, or fine-tune this one."
+            )
+
+    def length(self, wanted: int | None = None) -> int:
+        """The tokens to read: those asked for, else as many as in its training, else all."""
+        most = self.config.max_positions
+        if wanted is not None and not 5 <= wanted <= most:
+            raise UserError(f"max_length is {wanted}. It must be from 5 to the model's {most}.")
+        return wanted or min(most, self.source.notes.get("max_length", most))
+
+    def examples(self, texts: Iterable[Text], max_length: int) -> list[Example]:
+        """Cuts those that are too long, a pair from the end of its longer side, with a warning."""
+        sides = [checked(t if isinstance(t, tuple | list) else [t]) for t in listed(texts)]
+        pieces = iter(self.tokenizer.piece_ids([side for both in sides for side in both]))
+        examples, cut = [], 0
+        for number, both in enumerate(sides):
+            if len(both) not in (1, 2) or len(both) == 2 and self.config.type_count == 1:
+                raise UserError(
+                    f"Text {number} has {len(both)} parts, which this model cannot take."
+                )
+            a, b = next(pieces), next(pieces) if len(both) == 2 else []
+            keep_a, keep_b = fitted_lengths(len(a), len(b), max_length - len(both) - 1)
+            examples.append(
+                join(self.tokenizer, a[:keep_a], b[:keep_b] if len(both) == 2 else None)
+            )
+            cut += keep_a + keep_b < len(a) + len(b)
+        if cut:
+            self.truncated += cut
+            warnings.warn(
+                f"{cut} text(s) were cut to {max_length} tokens.", Truncated, stacklevel=4
+            )
+        return examples
+
+    def by_token(
+        self, model: nn.Module, examples: Sequence[Example]
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        """The index and the [tokens, ...] output of each example, in any order."""
+        for batch in batches(examples):
+            output = np.asarray(apply(model, self._params_of(model), batch))
+            for row, slot in zip(*np.nonzero(batch["example_weights"]), strict=True):
+                yield (
+                    batch["example_ids"][row, slot],
+                    output[row, batch["segment_ids"][row] == slot + 1],
+                )
+
+    def in_order(self, model: nn.Module, examples: Sequence[Example]) -> list[np.ndarray]:
+        outputs = dict(self.by_token(model, examples))
+        return [outputs[index] for index in range(len(examples))]
+
+    def by_example(self, model: Any, examples: Sequence[Example]) -> np.ndarray:
+        """The [examples, classes] logits of a `Classifier`."""
+        logits = np.zeros((len(examples), model.classes), np.float32)
+        for batch in batches(examples):
+            filled = batch["example_weights"] > 0
+            output = np.asarray(apply(model, self._params_of(model), batch))
+            logits[batch["example_ids"][filled]] = output[filled]
+        return logits
+
+    def _params_of(self, model: nn.Module) -> Params:
+        if isinstance(model, Encoder):
+            return self.params["encoder"]
+        if model not in self._checked:
+            shapes = jax.tree.map(
+                lambda leaf: np.broadcast_to(np.float32(0), leaf.shape), self.params
+            )
+            if absent := take_params(self.source, shapes, self._expected(model))[1]:
+                raise UserError(f"{self.source.name} has no weights for: {', '.join(absent)}.")
+            self._checked.add(model)
+        return self.params
+
+    def _expected(self, model: nn.Module) -> Params:
+        batch = next(batches([join(self.tokenizer, [])]))
+        batch["mlm_places"] = batch["cls_places"]
+        return jax.eval_shape(model.init, jax.random.key(0), batch)["params"]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def apply(model: nn.Module, params: Params, *inputs: Any) -> Any:
+    return model.apply({"params": params}, *inputs)
+
+
+def listed(texts: Iterable[Any]) -> list[Any]:
+    if isinstance(texts, str) or not isinstance(texts, Iterable):
+        raise UserError(f"This takes a list of texts, not {texts!r:.50}. For one, pass [text].")
+    return list(texts)
+
+
+def checked(texts: Iterable[Any]) -> list[str]:
+    texts = listed(texts)
+    for text in texts:
+        if not isinstance(text, str):
+            raise UserError(f"A text is {text!r:.50}, not a string.")
+    return texts
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def batches(examples: Sequence[Example]) -> Iterator[dict[str, np.ndarray]]:
+    """Their sides are powers of two, so that few shapes are ever compiled."""
+    sizes = [len(example.ids) for example in examples]
+    shared = min(_SHARED_LENGTH, power_of_two(max([32, *sizes])))
+    by_length = collections.defaultdict(list)
+    for index, size in enumerate(sizes):
+        by_length[max(shared, power_of_two(size))].append(index)
+    for length, indices in by_length.items():
+        slots = length // 8 if length == shared else 1
+        rows = [
+            [indices[i] for i in row] for row in pack([sizes[i] for i in indices], length, slots)
+        ]
+        height = max(1, _TOKENS_IN_BATCH // length)
+        for start in range(0, len(rows), height):
+            some = rows[start : start + height]
+            # A last, short batch has the shape of those before it.
+            size = height if start else power_of_two(len(some))
+            yield pad_rows(lay_out(examples, some, length, slots), size)

@@ -1,0 +1,61 @@
+"""What the encoder itself gives: hidden states, embeddings of texts, and attention."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+
+import jax
+import numpy as np
+
+from bert_jax.data.packing import Example
+from bert_jax.errors import UserError
+from bert_jax.inference.engine import Engine, Text, batches
+from bert_jax.model.encoder import Batch, Encoder, Params
+from bert_jax.weights.source import POOLINGS
+
+
+def layers_of(
+    engine: Engine, examples: Sequence[Example], layers: Sequence[int]
+) -> Iterator[tuple[int, np.ndarray]]:
+    """The index and the [layers, tokens, width] states of each example, in any order."""
+    last = engine.config.layers
+    if not layers or any(layer not in range(-last - 1, last + 1) for layer in layers):
+        raise UserError(
+            f"layers is {list(layers)}. Give layers from 0 (the embeddings) to {last}, or count "
+            "back from -1."
+        )
+    read = tuple(int(layer) % (last + 1) for layer in layers)
+    encoder = Encoder(dataclasses.replace(engine.config, read_layers=read))
+    for index, states in engine.by_token(encoder, examples):
+        yield index, states.reshape(len(states), len(read), -1).swapaxes(0, 1)
+
+
+def embed(
+    engine: Engine, texts: Iterable[Text], pooling: str | None = None, max_length: int | None = None
+) -> np.ndarray:
+    own = engine.source.pooling
+    if own.refusal and not pooling:
+        raise UserError(f'{own.refusal} For the encoder\'s own states, pass pooling="mean".')
+    if pooling and pooling not in POOLINGS:
+        raise UserError(f"pooling is {pooling!r}. It must be one of: {', '.join(POOLINGS)}.")
+    pool = POOLINGS[pooling or own.mode]
+    examples = engine.examples(texts, engine.length(max_length))
+    embeddings = np.zeros((len(examples), engine.config.width), np.float32)
+    for index, states in layers_of(engine, examples, [-1]):
+        embeddings[index] = pool(states[0])
+    if own.normalize and not pooling:
+        embeddings /= np.maximum(np.linalg.norm(embeddings, axis=1, keepdims=True), 1e-12)
+    return embeddings
+
+
+def attention(engine: Engine, example: Example) -> np.ndarray:
+    """[layers, heads, queries, keys]."""
+    size = len(example.ids)
+    weights = _attention(Encoder(engine.config), engine.params["encoder"], next(batches([example])))
+    return np.stack([np.asarray(layer)[0, :, :size, :size] for layer in weights])
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _attention(encoder: Encoder, params: Params, batch: Batch) -> list[jax.Array]:
+    sown = encoder.apply({"params": params}, batch, mutable="intermediates")[1]["intermediates"]
+    return [sown[f"layer_{i}"]["attention"]["weights"][0] for i in range(encoder.config.layers)]

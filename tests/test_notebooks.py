@@ -1,0 +1,65 @@
+"""The notebooks at a small size, one after another in one real kernel, and the manual's example."""
+
+import pathlib
+import re
+import runpy
+import sys
+
+import nbclient
+import nbformat
+from support import REFERENCE
+
+import bert_jax
+
+TOP = pathlib.Path(__file__).parent.parent
+INTERRUPT = """
+import signal
+from bert_jax.training.progress import Progress
+
+advance = Progress.advance
+Progress.advance = lambda *arguments: (signal.raise_signal(signal.SIGINT), advance(*arguments))
+try:
+    bert_jax.run(table_config, "runs/interrupted", train=rows)
+except bert_jax.Stopped as stop:
+    print(stop)
+Progress.advance = advance
+assert bert_jax.run(table_config, "runs/interrupted", train=rows) == results
+"""
+
+
+def test_the_notebooks_run_in_one_kernel_and_an_interrupt_saves(corpus, tmp_path):
+    folders = {"BERT": "pretraining", "EMBEDDER": "pretraining", "MODEL": "pretraining"}
+    folders |= {"SENTIMENT": "distilled_classifier", "READER": "distilled_span", "TAGGER": "tagger"}
+    small = {name: str(REFERENCE / folder) for name, folder in folders.items()}
+    small |= {"EPOCHS": 2, "TEXT": str(corpus), "VOCABULARY": 45, "PASSES": 1, "STEPS": 2}
+    sources = []
+    for name in "use_and_inspect", "fine_tune", "pretrain":
+        for cell in nbformat.read(TOP / "notebooks" / f"{name}.ipynb", 4).cells:
+            sources += [cell.source] * (cell.cell_type == "code")
+            sources += [f"globals().update({small})"] * (
+                "parameters" in cell.metadata.get("tags", ())
+            )
+        sources += ["table_config = config"] * (name == "fine_tune")
+    notebook = nbformat.v4.new_notebook(
+        cells=list(map(nbformat.v4.new_code_cell, [*sources, INTERRUPT]))
+    )
+    nbclient.execute(notebook, cwd=str(tmp_path), timeout=600)
+    outputs = [output for cell in notebook.cells for output in cell.outputs]
+    assert sum("image/png" in output.get("data", ()) for output in outputs) == 3
+    printed = "".join(output.get("text", "") for output in outputs)
+    assert "error:" not in printed and "⟦[MASK]→" in printed
+    assert re.search(r"Saved step \d and stopped", printed) and "Resuming at step" in printed
+    assert (tmp_path / "my_model" / "model.safetensors").exists()
+
+
+def test_the_manuals_own_task_learns(tmp_path, monkeypatch):
+    core, task = re.findall(
+        r"```python\n(.*?)```", (TOP / "docs" / "extending.md").read_text(), re.S
+    )
+    model = str(REFERENCE / "pretraining")
+    exec(core.replace("google-bert/bert-base-uncased", model).replace("Another", "B"), found := {})
+    assert found["states"].shape == (1, 16, 16)
+    (tmp_path / "topics.py").write_text(task)
+    monkeypatch.setattr(sys, "argv", ["topics.py", model, str(tmp_path / "run")])
+    assert runpy.run_path(str(tmp_path / "topics.py"))["results"]["dev"]["accuracy"] == 100
+    assert "topics" in bert_jax.load(tmp_path / "run").params
