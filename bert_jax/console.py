@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import tqdm
 
-from bert_jax.errors import Stopped, UserError
+from bert_jax.errors import Stopped, is_for_user
 
 
 class _AboveBar(logging.Handler):
@@ -28,18 +28,19 @@ def show_messages() -> None:
 def exit_status(command: Callable[[], object]) -> int:
     """Runs a command. A user's mistake gives 1; a stop by signal gives 128 plus its number."""
     show_messages()
-    if isinstance(
-        sys.stdout, io.TextIOWrapper
-    ):  # A label may not exist in the terminal's encoding.
+    # A label may not exist in the terminal's encoding.
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         command()
-    except (UserError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
     except Stopped as stop:
         print(stop, file=sys.stderr)
         return 128 + stop.signal_number
     except KeyboardInterrupt:
         return 130
+    except Exception as error:
+        if not is_for_user(error):
+            raise
+        print(f"error: {error}", file=sys.stderr)
+        return 1
     return 0

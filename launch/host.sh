@@ -3,7 +3,7 @@
 #   host.sh setup                        install Python and bert_jax
 #   host.sh start ROOT ARGUMENT...       start python -m bert_jax.main in the background
 #   host.sh sweep ROOT I/N ARGUMENT...   the same for a share of bert-jax sweep, on this host alone
-#   host.sh status | logs | stop
+#   host.sh status | logs | tail | stop
 # With --dry-run first, it prints what it would run.
 set -euo pipefail
 launch=$(cd "$(dirname "$0")" && pwd)
@@ -61,6 +61,7 @@ case ${1:-} in
     fi
     ;;
   logs) run tail -n 50 -F "$home/log" ;;
+  tail) run tail -n 30 "$home/log" ;;
   stop) if is_running; then run kill -TERM "$(< "$home/pid")"; fi ;;
   *) sed -n '2,/^[^#]/s/^# \{0,1\}//p' "$0" >&2 && exit 1 ;;
 esac

@@ -3,4 +3,4 @@
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
 cd "$checkout"
-exec python -m pytest "$@"
+exec python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile "$@"

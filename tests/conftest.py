@@ -12,7 +12,8 @@ os.environ.update(
     JAX_NUM_CPU_DEVICES="4",
     # The models are so small that compiling them is nearly all of the time.
     XLA_FLAGS="--xla_backend_optimization_level=0",
-    JAX_COMPILATION_CACHE_DIR=f"{_SCRATCH.name}/xla",
+    # The workers of pytest-xdist inherit this, and so share what they compile.
+    JAX_COMPILATION_CACHE_DIR=os.environ.setdefault("BERT_JAX_TEST_CACHE", f"{_SCRATCH.name}/xla"),
     TFDS_DATA_DIR=f"{_SCRATCH.name}/tfds",
     BERT_JAX_ROOT=_SCRATCH.name,
     BERT_JAX_OFFLINE="1",

@@ -87,7 +87,13 @@ def documents_of(tmp_path, content, counts=None, **reading):
         (zipped(PROSE), DOCUMENTS),
         (parquet(id=[1, 2, 3, 4], Text=[*PROSE, None]), DOCUMENTS),
         (bz2.compress(dump(*map(page, PROSE)).encode()), DOCUMENTS),
-        ("".join(json.dumps({"title": "T", "text": f"T\n\n{p}"}) + "\n" for p in PROSE), DOCUMENTS),
+        (
+            "".join(
+                json.dumps({"url": "?curid=1", "title": "T", "text": f"T\n\n{p}"}) + "\n"
+                for p in PROSE
+            ),
+            DOCUMENTS,
+        ),
         (json.dumps({"text": WRAPPED}), ONE_BOOK),
         ("".join(f" \n = T = \n \n = = H = = \n {p} \n" for p in PROSE), DOCUMENTS),
     ],
@@ -128,7 +134,14 @@ It is {{convert|30|m|ft}} tall &amp; [http://a.b green].<!-- Is it? -->
 
 def test_text_that_is_no_wiki_keeps_its_marks(tmp_path):
     text = "Write {{a}} &amp; <b>b</b> in x_y."
-    assert documents_of(tmp_path, json.dumps({"Body": text}), text_field="body") == [[text]]
+    record = json.dumps({"title": "T", "Body": f"T\n# {text}"})
+    assert documents_of(tmp_path, record, text_field="body") == [["T", f"# {text}"]]
+
+
+def test_text_that_is_joined_to_a_book_is_no_licence(tmp_path):
+    mark = "*** {} OF THIS PROJECT GUTENBERG EBOOK X ***"
+    text = "\n\n".join([mark.format("START"), WRAPPED, mark.format("END"), *["My own."] * 300])
+    assert documents_of(tmp_path, text)[1].count("My own.") == 300
 
 
 @pytest.mark.parametrize(

@@ -107,6 +107,14 @@ def test_two_hosts_fine_tune_and_predict_as_one(tmp_path):
     assert two == pytest.approx(one, abs=1e-5)
 
 
+def test_two_hosts_adapt_a_workdir_to_raw_text(trained, corpus, tmp_path):
+    settings = {"init": trained, "data.train": corpus, "data.max_length": 32, "train.steps": 2}
+    statuses, logs = pod(2, flags("adapt", settings, tmp_path / "two"), tmp_path)
+    assert statuses == [0, 0], logs
+    bert_jax.run(configure("adapt", settings), tmp_path / "one")
+    assert dict(losses(tmp_path / "two")) == pytest.approx(dict(losses(tmp_path / "one")), rel=1e-5)
+
+
 def test_when_a_host_dies_the_other_ends(pretraining, tmp_path):
     arguments = flags("tiny_cpu", pretraining, tmp_path / "run")
     statuses, logs = pod(2, arguments, tmp_path, f"6 {signal.SIGKILL}")

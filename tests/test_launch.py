@@ -130,7 +130,7 @@ def test_supervise_gives_up_on_a_run_that_keeps_failing(launch):
     answers = ["ACTIVE", "ACTIVE", "bert_jax: exited 0\nbert_jax: exited 1"] * 3
     done, calls = launch("supervise", answers=answers)
     assert done.returncode == 1 and "giving up" in done.stderr
-    assert verbs(calls).count("start") == 3 and "delete" not in verbs(calls)
+    assert verbs(calls).count("start") == 3 and verbs(calls)[-1] == "tail"
 
 
 @pytest.mark.parametrize(

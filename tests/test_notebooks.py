@@ -17,12 +17,16 @@ import signal
 from bert_jax.training.progress import Progress
 
 advance = Progress.advance
-Progress.advance = lambda *arguments: (signal.raise_signal(signal.SIGINT), advance(*arguments))
+def interrupting(*arguments):
+    Progress.advance = advance
+    signal.raise_signal(signal.SIGINT)
+    advance(*arguments)
+
+Progress.advance = interrupting
 try:
     bert_jax.run(table_config, "runs/interrupted", train=rows)
 except bert_jax.Stopped as stop:
     print(stop)
-Progress.advance = advance
 assert bert_jax.run(table_config, "runs/interrupted", train=rows) == results
 """
 

@@ -180,6 +180,15 @@ def test_inputs_are_mixed_and_shuffled(tmp_path, tokenizer, mixture, share):
     assert all(stretch.any() and not stretch.all() for stretch in np.array_split(is_b, 16))
 
 
+def test_a_few_long_documents_are_held_out_in_parts(tmp_path, tokenizer, monkeypatch):
+    monkeypatch.setattr("bert_jax.corpus.documents.MAX_DOCUMENT_CHARACTERS", 30)
+    (tmp_path / "text").write_text(
+        "\n".join("".join(f"{c} {i}\n" for i in range(200)) for c in "abcd")
+    )
+    summary = prepare([tmp_path / "text"], tokenizer, tmp_path / "out", Recipe((16,), 1))
+    assert 0 < summary["held-out tokens"] < 0.03 * summary["training tokens"]
+
+
 def test_a_mixture_that_cannot_be_met_is_refused(corpus, tokenizer, tmp_path):
     (tmp_path / "few").write_text("a\nb")
     for weights, message in ((1,), "1 --weights for 2 inputs"), ((1, 1), "few has too little"):

@@ -50,6 +50,11 @@ def test_a_sweep_survives_a_failure_and_a_stop_and_keeps_the_best_weights(
     (kept,) = out.glob("sst2/lr0*/checkpoints/*")
     assert kept.parent.parent.name == "lr0.01_batch32_seed0" and not (kept / "moments").exists()
     assert bert_jax.load(kept.parent.parent).encode(["a"])[0].shape == (3, 16)
+    other = shutil.copytree(kept.parent.parent, out / "sst2" / "z")  # It ties, and comes later.
+    (other / "sweep.json").write_text(
+        (other / "sweep.json").read_text().replace("pretraining", "b")
+    )
+    assert main(command) == 0 and (other / "checkpoints").exists()
     assert main([*command, "--config.model.dropout=0.3"]) == 1
     assert "from another sweep: model.dropout was 0.1" in capsys.readouterr().err
 

@@ -26,6 +26,8 @@ def run(args: argparse.Namespace) -> None:
         if "classifier" in engine.heads:
             found = heads.classify(engine, [line.texts for line in lines], args.max_length)
             return [vars(prediction) for prediction in found]
+        if args.max_length:
+            raise UserError("--max-length is for classifiers. This model reads texts whole.")
         if "span" in engine.heads:
             return [
                 vars(answer) for answer in heads.answer(engine, texts(2, "QUESTION ||| CONTEXT"))

@@ -14,6 +14,7 @@ from ml_collections import ConfigDict
 
 from bert_jax.compiling import program, slices
 from bert_jax.config import fill_lengths
+from bert_jax.errors import UserError
 from bert_jax.model.config import EncoderConfig
 from bert_jax.tasks import classify, finetuning, ner, pretrain, squad, swag
 from bert_jax.text.wordpiece import SPECIAL_TOKENS, WordPiece
@@ -48,7 +49,10 @@ def compile_config(config: ConfigDict, topology: str, length: int = 0) -> dict[s
         finetuning.check_length(config, source)
     logging.getLogger(finetuning.__name__).setLevel(logging.WARNING)  # It would count the examples.
     task, batches = OUTLINES[config.task](config, source, mesh.size)
-    chosen = [batch for batch in batches if batch["token_ids"].shape[1] == length] or batches
+    by_length = {batch["token_ids"].shape[1]: batch for batch in batches}
+    if length and length not in by_length:
+        raise UserError(f"--length is {length}. Give one of {list(by_length)}, or none.")
+    chosen = [by_length[length]] if length else batches
     with futures.ThreadPoolExecutor() as pool:
         phases = list(pool.map(lambda batch: _compile(config, task, batch, mesh, tpu), chosen))
     fits = all(phase["fits"] for phase in phases)

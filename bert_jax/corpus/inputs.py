@@ -107,7 +107,7 @@ def _parquet(name: str, file: Any, reading: Reading) -> Iterator[tuple[int, Any]
     with textfiles.reading(name, (pyarrow.ArrowException,)):
         table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
         names = table.schema_arrow.names
-        wanted = [n for n in names if n.lower() in (reading.text_field.lower(), "title")]
+        wanted = [n for n in names if n.lower() in (reading.text_field.lower(), "title", "url")]
         has_text = reading.text_field.lower() in map(str.lower, wanted)
         batches = table.iter_batches(64, columns=wanted if has_text else names, use_threads=False)
         yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)

@@ -20,6 +20,7 @@ DOCUMENT_RULES = ("auto", "line", "file")
 MAX_RAW_CHARACTERS = 2_000_000
 
 _SAMPLE_CHARACTERS = 200_000
+_MOST_LICENCE_LINES = 500
 _BOOK_START = re.compile(r"\*\*\* ?START OF TH(E|IS) PROJECT GUTENBERG")
 _BOOK_END = re.compile(r"\*\*\* ?END OF TH(E|IS) PROJECT GUTENBERG|End of (the )?Project Gutenberg")
 _SENTENCE_END = re.compile(r"[.!?。！？।؟][\"'”’」)\]\s]*$")
@@ -94,10 +95,10 @@ def _from_record(where: str, record: dict[str, Any], reading: Reading) -> Raw:
     text = (text or "").encode(errors="replace").decode().strip()
     if "_START_ARTICLE_" in text[:20]:
         return Raw("wiki40b", text)
-    first, _, rest = text.partition("\n")
-    if first.strip() == title:  # WikiExtractor repeats it.
-        return Raw("article", rest)
-    return Raw("article" if "curid=" in str(fields.get("url")) else "text", text)
+    if "curid=" not in str(fields.get("url")):
+        return Raw("text", text)
+    first, _, rest = text.partition("\n")  # WikiExtractor may repeat the title.
+    return Raw("article", rest if first.strip() == title else text)
 
 
 def _json_lines(name: str, pieces: Iterable[str]) -> Iterator[tuple[int, Any]]:
@@ -195,11 +196,13 @@ def _book(lines: Iterable[str]) -> Iterator[Raw]:
         inside = result or bool(_BOOK_START.match(line))
         return result
 
-    for is_book, run in itertools.groupby(lines, within):
-        if is_book:
-            yield from _gathered("book", run)
+    for is_book, group in itertools.groupby(lines, within):
+        run = iter(group)
+        start = list(itertools.islice(run, _MOST_LICENCE_LINES))
+        if is_book or len(start) == _MOST_LICENCE_LINES:  # Other text may be joined to a book.
+            yield from _gathered("book" if is_book else "wrapped", itertools.chain(start, run))
         else:
-            yield from (Raw("dropped", "lines of Project Gutenberg's licence") for x in run if x)
+            yield from (Raw("dropped", "lines of Project Gutenberg's licence") for x in start if x)
 
 
 def _wikitext(lines: Iterable[str]) -> Iterator[Raw]:

@@ -51,7 +51,7 @@ def make_plan(tally: Tally, recipe: Recipe, inputs: Sequence[str]) -> Plan:
         _check_pairs_make_sense(tally)
     return Plan(
         -(-total // _BUCKET_TOKENS),
-        _held_out(tally, min(recipe.held_out * total, _MOST_HELD_OUT_TOKENS)),
+        _held_out(tally, min(recipe.held_out * total, _MOST_HELD_OUT_TOKENS), total),
         _repeats(sizes, recipe, inputs),
         total / tally.sizes["parts"],
     )
@@ -74,24 +74,34 @@ def _check_pairs_make_sense(tally: Tally) -> None:
         _log.warning("%s. Its parts stand in for documents, which weakens NSP.", cause)
 
 
-def _held_out(tally: Tally, tokens: float) -> frozenset[str]:
-    """Two or more documents, and half of them at most, in the order of their keys."""
+def _held_out(tally: Tally, tokens: float, total: int) -> frozenset[str]:
     if not tokens:
         return frozenset()
-    by_part = len(tally.first_documents) < 4
-    candidates = tally.candidates(by_part)
-    if len(candidates) < 4:
+    most = max(2 * tokens, total / 4)
+    chosen = _first(tally.candidates(by_part=False), tokens)
+    if (not chosen or sum(chosen.values()) > most) and len(tally.first_parts) > len(
+        tally.first_documents
+    ):
+        _log.warning("There are few documents, so parts of them are held out.")
+        chosen = _first(tally.candidates(by_part=True), tokens)
+    if not chosen:
         _log.warning("No held-out split: each side needs two documents, and there are too few.")
-        return frozenset()
-    if by_part:
-        _log.warning("There are under four documents, so parts of them are held out.")
-    keys: list[str] = []
-    for key, size in candidates[: len(candidates) // 2]:
-        if tokens <= 0 and len(keys) >= 2:
+    elif sum(chosen.values()) > most:
+        share = 100 * sum(chosen.values()) / total
+        _log.warning(
+            "The two held-out documents are %.0f%% of the text. A share of 0 keeps them.", share
+        )
+    return frozenset(chosen)
+
+
+def _first(candidates: Sequence[tuple[str, int]], tokens: float) -> dict[str, int]:
+    """Two or more, and half of them at most."""
+    chosen: dict[str, int] = {}
+    for key, size in candidates[: len(candidates) // 2] if len(candidates) >= 4 else ():
+        if tokens <= 0 and len(chosen) >= 2:
             break
-        keys.append(key)
-        tokens -= size
-    return frozenset(keys)
+        chosen[key], tokens = size, tokens - size
+    return chosen
 
 
 def _repeats(sizes: Sequence[int], recipe: Recipe, inputs: Sequence[str]) -> tuple[float, ...]:

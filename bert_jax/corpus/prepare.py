@@ -102,6 +102,8 @@ def claimed(folder: epath.Path) -> Iterator[None]:
             raise UserError(f"{folder} already holds records. Name another --output, or delete it.")
         if names and UNFINISHED_FILE not in names:
             raise UserError(f"{folder} is not empty. Name a new folder as --output.")
+        if not names:  # What is left of a folder that was emptied would pass for finished work.
+            shutil.rmtree(_scratch(folder), ignore_errors=True)
         with paths.writing(folder):
             paths.write_text(folder / UNFINISHED_FILE, "Run bert-jax prepare again to finish.\n")
         yield

@@ -23,6 +23,7 @@ FORMAT_VERSION = 1
 
 _SETTINGS_FILE = "sweep.json"
 _LOG_FILE = "log.txt"
+_SWEPT = ("optimizer.learning_rate", "train.batch_size", "seed")
 
 _log = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ class Grid:
             self.seeds, self.tasks, self.rates, self.batch_sizes
         ):
             spec = f"glue:{task.lower()}" if task.lower() in glue.TASKS else task
-            own = {"optimizer.learning_rate": rate, "train.batch_size": size, "seed": seed}
+            own = dict(zip(_SWEPT, (rate, size, seed), strict=True))
             flags = [*self.flags, *(f"--config.{key}={value}" for key, value in own.items())]
             name = checked(with_flags(get_config(spec), flags)).name.removeprefix("glue_")
             found[f"{name}/lr{rate:g}_batch{size}_seed{seed}"] = [f"--config={spec}", *flags]
@@ -57,18 +58,21 @@ def sweep(grid: Grid, output: epath.Path, keep: str, shard: int = 0, shards: int
     failed = []
     for number, (name, arguments) in enumerate(trials, 1):
         folder, title = output / name, f"[{number}/{len(trials)}] {name}"
-        _check_same_settings(folder, arguments)
+        _note_settings(folder, arguments, keep)
         if (folder / workdir.RESULTS_FILE).exists():
             _log.info("%s: done before", title)
         elif error := _run(folder, arguments, title):
             _log.warning("%s failed: %s (see %s)", name, error, folder / _LOG_FILE)
             failed.append(name)
             continue
-        _tidy(folder, keep)
+        try:
+            _tidy(folder)
+        except Exception as clash:  # Another host of the sweep may be removing the same files.
+            _log.warning("%s was not tidied: %s", name, clash)
     return failed
 
 
-def _check_same_settings(folder: epath.Path, arguments: Sequence[str]) -> None:
+def _note_settings(folder: epath.Path, arguments: Sequence[str], keep: str) -> None:
     """A finished trial of another sweep must not pass for one of this."""
     config = flatten(with_flags(get_config(arguments[0].partition("=")[2]), arguments[1:]))
     file = folder / _SETTINGS_FILE
@@ -83,7 +87,7 @@ def _check_same_settings(folder: epath.Path, arguments: Sequence[str]) -> None:
                 )
     else:
         folder.mkdir(parents=True, exist_ok=True)
-        paths.write_json(file, {"format_version": FORMAT_VERSION, "config": config})
+        paths.write_json(file, {"format_version": FORMAT_VERSION, "keep": keep, "config": config})
 
 
 def _run(folder: epath.Path, arguments: Sequence[str], title: str) -> str:
@@ -115,13 +119,19 @@ def _run(folder: epath.Path, arguments: Sequence[str], title: str) -> str:
     return [f"exit status {status}", *errors][-1].removeprefix("error: ") if status else ""
 
 
-def _tidy(folder: epath.Path, keep: str) -> None:
-    """Drops only what a finished trial has beaten, so hosts that share a sweep do no harm."""
-    if keep == "all":
-        return
-    checkpoints.keep_only_weights(folder / workdir.CHECKPOINTS)
-    siblings = (read_trial(each) for each in sorted(folder.parent.iterdir()) if each.is_dir())
-    scored = [trial for trial in siblings if trial and "dev" in trial.results]
-    for trial in sorted(scored, key=lambda trial: -trial.score)[1:] if keep == "best" else []:
-        if (trial.folder / _SETTINGS_FILE).exists():
+def _tidy(folder: epath.Path) -> None:
+    """Drops only what a finished trial of the same sweep has beaten, as each was told to keep."""
+    own = paths.read_json(folder / _SETTINGS_FILE)
+    if own["keep"] != "all":
+        checkpoints.keep_only_weights(folder / workdir.CHECKPOINTS)
+    rivals = []
+    for file in sorted(folder.parent.glob(f"*/{_SETTINGS_FILE}")):
+        theirs, trial = paths.read_json(file), read_trial(file.parent)
+        same = all(
+            theirs["config"].get(k) == v for k, v in own["config"].items() if k not in _SWEPT
+        )
+        if same and trial and "dev" in trial.results:
+            rivals.append((trial, theirs["keep"]))
+    for trial, keep in sorted(rivals, key=lambda rival: -rival[0].score)[1:]:
+        if keep == "best":
             (trial.folder / workdir.CHECKPOINTS).rmtree(missing_ok=True)

@@ -8,6 +8,7 @@ checksum of each part, since Orbax does not notice changed bytes in an array.
 
 import contextlib
 import logging
+import re
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -27,6 +28,10 @@ from bert_jax.training.step import State
 from bert_jax.training.task import Results
 
 FORMAT_VERSION = 1
+
+_PASSING = re.compile(
+    "UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|retry attempts"
+)
 
 _log = logging.getLogger(__name__)
 
@@ -100,7 +105,11 @@ def keep_only_weights(folder: epath.Path) -> None:
 
 
 def _load(path: epath.Path, names: Sequence[str]) -> dict[str, Any]:
-    with _reading(path) as about:
+    # Each host reads for itself, and waits for no other.
+    alone = ocp.Context()
+    alone.multiprocessing.active_processes = {jax.process_index()}
+    alone.multiprocessing.primary_host = jax.process_index()
+    with alone, _reading(path) as about:
         wanted = {
             name: jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), about.metadata[name])
             for name in names
@@ -139,7 +148,12 @@ def _reading(path: epath.Path) -> Iterator[Any]:
     except UserError:
         raise
     except Exception as error:  # Orbax and TensorStore raise many kinds, the plain one included.
-        raise _Damaged(f"The checkpoint {path} cannot be read: {str(error)[:300]}") from error
+        cause = f"The checkpoint {path} cannot be read: {str(error)[:300] or repr(error)}"
+        if isinstance(error, MemoryError | PermissionError | TimeoutError) or _PASSING.search(
+            str(error)
+        ):
+            raise UserError(f"{cause}\nIt may well be whole. Mend that, and run again.") from error
+        raise _Damaged(cause) from error
 
 
 class Saver:

@@ -4,7 +4,6 @@ import contextlib
 import json
 import logging
 import os
-import signal
 import sys
 import time
 import traceback
@@ -19,7 +18,7 @@ from jax._src import hardware_utils
 from jax.experimental import multihost_utils
 
 from bert_jax import paths
-from bert_jax.errors import Stopped, UserError
+from bert_jax.errors import Stopped, UserError, is_for_user
 
 _BY_HAND = ("JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID")
 _SHARED_FILE_SECONDS = 10
@@ -53,8 +52,12 @@ def cluster(environment: Mapping[str, str]) -> dict[str, Any] | None:
 def start() -> None:
     """Joins the other hosts, if there are any. Call it before the first use of a device."""
     if not jax.distributed.is_initialized() and (arguments := cluster(os.environ)) is not None:
+        jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
         try:
-            jax.distributed.initialize(**arguments, heartbeat_timeout_seconds=60)
+            jax.distributed.initialize(**arguments, heartbeat_timeout_seconds=30)
+        except ValueError as error:
+            if arguments:  # Otherwise there are TPU chips, but they are part of no cluster.
+                raise UserError(f"The other hosts were not found: {error}") from None
         except RuntimeError as error:
             if "must be called before" not in str(error):
                 raise
@@ -129,15 +132,6 @@ def _check_shared(folder: epath.Path) -> None:
         )
 
 
-def is_preempted(step: int) -> bool:
-    """True on all hosts at one step, soon after any of them got SIGTERM. Call it at every step."""
-    return jax.distributed.is_initialized() and multihost_utils.reached_preemption_sync_point(step)
-
-
-def preempt() -> None:
-    os.kill(os.getpid(), signal.SIGTERM)
-
-
 @contextlib.contextmanager
 def leaving_on_failure() -> Iterator[None]:
     """Ends the process at once. On a normal exit it would wait for the hosts that wait for it."""
@@ -146,7 +140,7 @@ def leaving_on_failure() -> Iterator[None]:
     except BaseException as error:
         if isinstance(error, Stopped) or not jax.distributed.is_initialized():
             raise
-        if isinstance(error, UserError | OSError):
+        if is_for_user(error):
             print(f"error: {error}", file=sys.stderr)
         else:
             traceback.print_exc()

@@ -49,7 +49,7 @@ def train(
 
     with (
         _enough_memory(),
-        signals.noted() as requests,
+        signals.noted(mesh) as requests,
         contextlib.closing(Saver(folder / CHECKPOINTS, config.checkpoint, best_by)) as saver,
         contextlib.closing(Progress(folder, task, start, config.log.every)) as progress,
         on_devices(task.batches(start), mesh, config.train.accumulation) as batches,
@@ -66,7 +66,7 @@ def train(
                 progress.advance(step - 1, _fetch(step - 1, late), {})
             late = values
 
-            stop = requests.stop_at(step) if step < task.steps else 0
+            stop = requests.agreed_stop() if step < task.steps else 0
             save = stop or due(step, config.checkpoint.every, config.checkpoint.keep_every)
             # A stop is in a hurry, but must not change which checkpoint is the best.
             test = due(step, eval_every) and (best_by or not stop)

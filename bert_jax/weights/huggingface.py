@@ -1,5 +1,6 @@
 """Reads Hugging Face folders and Hub models. Only safetensors: nothing is unpickled."""
 
+import tempfile
 from typing import Any
 
 import safetensors.numpy
@@ -127,8 +128,9 @@ def their_config(config: EncoderConfig) -> dict[str, Any]:
 
 def _read_tensors(file: epath.Path) -> dict[str, Any]:
     try:
-        if paths.is_remote(file):
-            return safetensors.numpy.load(file.read_bytes())
-        return safetensors.numpy.load_file(file)
+        if not paths.is_remote(file):
+            return safetensors.numpy.load_file(file)
+        with tempfile.TemporaryDirectory() as scratch:  # From bytes, it would not read bfloat16.
+            return safetensors.numpy.load_file(file.copy(f"{scratch}/{file.name}"))
     except safetensors.SafetensorError as error:
         raise UserError(f"{file} is damaged ({error}). Copy or download it again.") from None

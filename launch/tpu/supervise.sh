@@ -24,7 +24,8 @@ failed() {
   echo "$(date): $1" >&2
   healthy=0
   ((++failures < 3)) || {
-    echo "error: giving up. Read the hosts' output with logs.sh." >&2
+    on_hosts all tail >&2 || true
+    echo "error: giving up. Above is the end of each host's log." >&2
     finish 1
   }
 }
