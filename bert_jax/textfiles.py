@@ -5,6 +5,7 @@ import codecs
 import contextlib
 import gzip
 import io
+import itertools
 import logging
 import lzma
 import re
@@ -143,3 +144,11 @@ def whole_lines(
             begun, number, size = [], number + 1, 0
     if begun:
         yield "".join(begun)
+
+
+def is_json_lines(name: object, first_lines: Iterable[str]) -> bool:
+    """Also below a title, so that the title is refused, and the JSON is not taken for prose."""
+    start = "\n".join(itertools.islice(filter(None, map(str.strip, first_lines)), 3))
+    if re.match(r'\[\s*\{|\{\n|\[\n"', start):
+        raise UserError(f'{name} is one JSON value. Give JSON Lines, with a "text" field in each.')
+    return bool(re.search(r'^\{ *"', start, re.M))

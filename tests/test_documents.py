@@ -236,6 +236,8 @@ def test_real_corpora_come_out_clean(real_data, path, documents, sentence):
         (zipped(PROSE)[:-30], "text cannot be read"),
         (parquet(text=PROSE)[:-30], "text cannot be read"),
         (parquet(body=PROSE), r"row 1: has no .text. string among \['body'\]"),
+        (b'// exported\n{"text": "a"}', "line 1: is not a JSON object"),
+        (b'[\n  {"text": "a"}]', "one JSON value"),
         (b'{"text": "a"}\n{"text": 5}', "line 2: has no .text. string"),
         (dump(page("Text."))[:-20].encode(), "truncated or damaged XML"),
         (b'<?xml version="1.0"?><html/>', "no MediaWiki dump"),

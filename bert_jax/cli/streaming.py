@@ -76,17 +76,15 @@ def _read(name: str) -> Iterator[Line]:
         lines = textfiles.whole_lines(name, pieces)
     else:
         lines = textfiles.read_lines(paths.absolute(name))
-    is_json = None
-    for number, line in enumerate(lines, 1):
+    first = list(itertools.islice(lines, 10))
+    is_json = textfiles.is_json_lines(name, first)
+    for number, line in enumerate(itertools.chain(first, lines), 1):
         if not line.strip():
             yield Line(number, ())
-            continue
-        is_json = bool(re.match(r'\s*\{\s*"', line)) if is_json is None else is_json
-        yield (
-            _from_json(name, number, line)
-            if is_json
-            else Line(number, tuple(line.split(" ||| ", 1)))
-        )
+        elif is_json:
+            yield _from_json(name, number, line)
+        else:
+            yield Line(number, tuple(line.split(" ||| ", 1)))
 
 
 def _from_json(name: str, number: int, line: str) -> Line:

@@ -60,18 +60,17 @@ def from_text(name: str, stream: textfiles.Peeked, reading: Reading) -> Iterator
             break
     pieces = itertools.chain(head, pieces)
     sample = [piece.strip() for piece in head]
-    start = "\n".join(itertools.islice(filter(None, sample), 2))
+    start = next(filter(None, sample), "")
 
-    if re.search(r"\.[ct]sv(\.\w+)?$", name, re.I) or re.match(r"\[\s*\{|\{\n", start):
+    if re.search(r"\.[ct]sv(\.\w+)?$", name, re.I):
         raise UserError(
-            f"{name} is a table or one JSON value. Give its text alone, or JSON Lines with a "
-            '"text" field.'
+            f'{name} is a table. Give its text alone, or JSON Lines with a "text" field.'
         )
     if start.startswith(("<mediawiki", "<?xml")):
         return _mediawiki(name, pieces)
     if start.startswith("<doc "):
         return _wikiextractor(name, textfiles.whole_lines(name, pieces))
-    if re.match(r'\{\s*"', start):
+    if textfiles.is_json_lines(name, sample):
         return from_records(f"{name}, line", _json_lines(name, pieces), reading)
     return _plain(name, sample, _bounded_lines(pieces), reading)
 
