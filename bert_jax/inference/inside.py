@@ -88,7 +88,7 @@ def probe(engine: Engine, texts: Iterable[Text], labels: Iterable[Hashable]) -> 
     for index, states in layers_of(engine, examples, layers):
         features[:, index] = states.mean(1)
     model = pipeline.make_pipeline(
-        preprocessing.StandardScaler(), linear_model.LogisticRegression(C=0.1, max_iter=1000)
+        preprocessing.StandardScaler(), linear_model.LogisticRegression(max_iter=1000)
     )
     folds = model_selection.StratifiedKFold(_FOLDS, shuffle=True, random_state=0)
     scores = 100 * np.array(

@@ -28,7 +28,7 @@ def scores_by_class(
 
     present = np.union1d(gold, predicted)
     precision, recall, f1, count = metrics.precision_recall_fscore_support(
-        gold, predicted, labels=present, zero_division=0
+        gold, predicted, labels=present, average=None, zero_division=0
     )
     columns = {
         "precision": 100 * precision,
