@@ -152,3 +152,8 @@ def is_json_lines(name: object, first_lines: Iterable[str]) -> bool:
     if re.match(r'\[\s*\{|\{\n|\[\n"', start):
         raise UserError(f'{name} is one JSON value. Give JSON Lines, with a "text" field in each.')
     return bool(re.search(r'^\{ *"', start, re.M))
+
+
+def is_named_as_table(name: str) -> bool:
+    """CSV or TSV, compressed or not."""
+    return bool(re.search(r"\.[ct]sv(\.\w+)?$", name, re.I))

@@ -7,7 +7,6 @@ import itertools
 import json
 import logging
 import os
-import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -66,7 +65,7 @@ def stream(args: argparse.Namespace, compute: Compute, lines_at_once: int = _POR
 
 
 def _read(name: str) -> Iterator[Line]:
-    if re.search(r"\.[ct]sv(\.\w+)?$", name, re.I):
+    if textfiles.is_named_as_table(name):
         raise UserError(
             f"{name} is a table. Give a text on each line, or for a table run main with "
             "--config=classify --config.mode=predict --config.data.test=FILE."

@@ -96,12 +96,11 @@ def _shown(code: mwparserfromhell.wikicode.Wikicode) -> str:
     for node in code.nodes:
         if isinstance(node, nodes.Template):
             name = str(node.name).strip().lower()
-            given = [_shown(p.value).strip() for p in node.params if not p.showkey]
-            if name in ("convert", "cvt"):
+            is_measure = name in ("convert", "cvt")
+            if is_measure or name in _INLINE_TEMPLATES or name.startswith("lang-"):
+                given = [_shown(p.value).strip() for p in node.params if not p.showkey]
                 is_range = len(given) > 3 and given[2][:1].isdigit()
-                shown.append(" ".join(given[: 4 if is_range else 2]))
-            elif given and (name in _INLINE_TEMPLATES or name.startswith("lang-")):
-                shown.append(given[-1])
+                shown.append(" ".join(given[: 4 if is_range else 2] if is_measure else given[-1:]))
         elif isinstance(node, nodes.Wikilink):
             title = str(node.title)
             # A file, a category or another language's page. [[Alien: Covenant]] has a space.

@@ -62,7 +62,7 @@ def from_text(name: str, stream: textfiles.Peeked, reading: Reading) -> Iterator
     sample = [piece.strip() for piece in head]
     start = next(filter(None, sample), "")
 
-    if re.search(r"\.[ct]sv(\.\w+)?$", name, re.I):
+    if textfiles.is_named_as_table(name):
         raise UserError(
             f'{name} is a table. Give its text alone, or JSON Lines with a "text" field.'
         )

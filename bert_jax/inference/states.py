@@ -11,20 +11,14 @@ from bert_jax.data.packing import Example
 from bert_jax.errors import UserError
 from bert_jax.inference.engine import Engine, Text, batches
 from bert_jax.model.encoder import Batch, Encoder, Params
-from bert_jax.weights.source import POOLINGS
+from bert_jax.weights.source import POOLINGS, layer_numbers
 
 
 def layers_of(
     engine: Engine, examples: Sequence[Example], layers: Sequence[int]
 ) -> Iterator[tuple[int, np.ndarray]]:
     """The index and the [layers, tokens, width] states of each example, in any order."""
-    last = engine.config.layers
-    if not layers or any(layer not in range(-last - 1, last + 1) for layer in layers):
-        raise UserError(
-            f"layers is {list(layers)}. Give layers from 0 (the embeddings) to {last}, or count "
-            "back from -1."
-        )
-    read = tuple(int(layer) % (last + 1) for layer in layers)
+    read = layer_numbers(engine.config, list(layers), "layers")
     encoder = Encoder(dataclasses.replace(engine.config, read_layers=read))
     for index, states in engine.by_token(encoder, examples):
         yield index, states.reshape(len(states), len(read), -1).swapaxes(0, 1)

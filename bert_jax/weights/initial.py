@@ -16,7 +16,7 @@ from bert_jax.training import devices
 from bert_jax.weights.added_tokens import with_tokens
 from bert_jax.weights.locations import open_tokenizer
 from bert_jax.weights.lookup import open_source
-from bert_jax.weights.source import Source, take_params
+from bert_jax.weights.source import Source, layer_numbers, take_params
 
 _SHAPE_KEYS = ("layers", "width", "heads", "mlp_width", "max_positions", "positions", "gelu")
 _LABELLED_HEADS = ("classifier", "tagger")
@@ -63,12 +63,7 @@ def with_run_settings(source: Source, config: ConfigDict) -> Source:
     model, stored = config.model, source.config
     read_layers = stored.read_layers if config.task != "pretrain" else ()
     if chosen := model.get("read_layers"):
-        if any(layer not in range(-stored.layers - 1, stored.layers + 1) for layer in chosen):
-            raise UserError(
-                f"model.read_layers is {chosen}. Give layers from 0 (the embeddings) to "
-                f"{stored.layers}, or count back from -1."
-            )
-        read_layers = tuple(int(layer) % (stored.layers + 1) for layer in chosen)
+        read_layers = layer_numbers(stored, chosen, "model.read_layers")
         read_layers = () if read_layers == (stored.layers,) else read_layers
     encoder = dataclasses.replace(
         stored,

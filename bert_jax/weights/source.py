@@ -1,7 +1,7 @@
 """A model to start from, and the strict check of its weights against what a task expects."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -52,6 +52,17 @@ class Source:
                 f"embedding table only {self.config.vocab_size:,} rows. Use the vocab.txt that "
                 "the model was trained with."
             )
+
+
+def layer_numbers(config: EncoderConfig, chosen: Sequence[float], name: str) -> tuple[int, ...]:
+    """Counted from 0, the embeddings. `name` is the key or the argument that gave them."""
+    last = config.layers
+    if not chosen or any(layer not in range(-last - 1, last + 1) for layer in chosen):
+        raise UserError(
+            f"{name} is {chosen}. Give layers from 0 (the embeddings) to {last}, or count "
+            "back from -1."
+        )
+    return tuple(int(layer) % (last + 1) for layer in chosen)
 
 
 def take_params(source: Source, found: Params, expected: Params) -> tuple[Params, list[str]]:
