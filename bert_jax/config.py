@@ -76,6 +76,7 @@ def default_config(task: str) -> ConfigDict:
             "dtype": "auto",
             "remat": False,
             "scan": config_dict.placeholder(bool),
+            "fused_attention": True,
         },
         "mesh": {"fsdp": 1},
         "optimizer": {

@@ -1,6 +1,7 @@
 """Trains or evaluates one config: `python -m bert_jax.main --config=configs/large_tpu.py`."""
 
 import argparse
+import gc
 import sys
 from collections.abc import Sequence
 
@@ -38,4 +39,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    # Importing and tracing make millions of objects that live on, and each collection walks them.
+    gc.set_threshold(200_000)
+    status = main()
+    gc.freeze()
+    sys.exit(status)

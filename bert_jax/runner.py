@@ -15,7 +15,6 @@ from bert_jax import paths
 from bert_jax.config import checked, fill_lengths, get_config
 from bert_jax.corpus.embedded import embedded_records
 from bert_jax.errors import UserError
-from bert_jax.model.encoder import Params
 from bert_jax.readers.memory import write_examples
 from bert_jax.tasks import classify, finetuning, glue, ner, pretrain, records, squad, swag
 from bert_jax.training import checkpoints, devices, hosts, loop, workdir
@@ -23,7 +22,7 @@ from bert_jax.training.evaluation import make_evaluator
 from bert_jax.training.progress import log_results
 from bert_jax.training.step import State, abstract_params, initial_params, initial_state
 from bert_jax.training.task import Results, Task
-from bert_jax.weights.initial import given_params, initial_source, with_run_settings
+from bert_jax.weights.initial import initial_source, starting_params, with_run_settings
 from bert_jax.weights.locations import open_tokenizer, settled
 from bert_jax.weights.lookup import open_source
 from bert_jax.weights.source import Source
@@ -125,7 +124,10 @@ def _resolve_locations(config: ConfigDict) -> None:
 
 def _train(run: _Run, resumed: State | None) -> Results:
     config, folder, task = run.config, run.folder, run.task
-    state = _checked(run, resumed) if resumed else initial_state(_starting_params(run), run.mesh)
+    if resumed:
+        state = _checked(run, resumed)
+    else:
+        state = initial_state(starting_params(config, run.source, task, run.mesh), run.mesh)
     hosts.wait("the others have read the workdir")
     if hosts.is_first():
         workdir.describe(folder, config, run.source.config, run.source.tokenizer, task)
@@ -180,19 +182,10 @@ def _checked(run: _Run, state: State) -> State:
 
 
 def _evaluate(run: _Run) -> Results:
-    params, kept = _starting_params(run), {}
+    params, kept = starting_params(run.config, run.source, run.task, run.mesh), {}
     hosts.wait("the others have read the workdir")
     if not run.earlier and hosts.is_first():
         workdir.describe(run.folder, run.config, run.source.config, run.source.tokenizer, run.task)
     if run.earlier and (run.folder / workdir.RESULTS_FILE).exists():
         kept = paths.read_json(run.folder / workdir.RESULTS_FILE)
     return kept | make_evaluator(run.task, run.mesh)(params)
-
-
-def _starting_params(run: _Run) -> Params:
-    config, expected = run.config, abstract_params(run.task)
-    given: Params = {}
-    absent = list(expected)
-    if config.init or run.earlier:
-        given, absent = given_params(run.source, expected, run.task.labels, config.mode)
-    return initial_params(run.task, given, absent, config.seed, run.mesh)

@@ -39,10 +39,9 @@ def compile_config(config: ConfigDict, topology: str, length: int = 0) -> dict[s
     mesh = devices.make_mesh(config.mesh.fsdp, chips)
     # What a run on that slice would choose.
     config.train.dtype = config.train.dtype.replace("auto", "bfloat16")
-    config.train.scan = config.train.scan is not False
     blanks = map(str, range(EncoderConfig.vocab_size - len(SPECIAL_TOKENS)))
     source = with_run_settings(
-        initial_source(config, WordPiece([*SPECIAL_TOKENS, *blanks], True)), config
+        initial_source(config, WordPiece([*SPECIAL_TOKENS, *blanks], True)), config, "tpu"
     )
     if config.task != "pretrain":
         fill_lengths(config, source.notes)

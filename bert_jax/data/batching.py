@@ -46,9 +46,12 @@ class Batcher:
     def sample(self) -> dict[str, np.ndarray]:
         return self._batch([[0]], 1)
 
-    def training(self, start: int) -> Iterator[dict[str, np.ndarray]]:
-        """Endless batches from a step on. Epochs run into each other, so every batch is full."""
-        sizes = self._row_counts()
+    def training(self, start: int, worth: float = 0) -> Iterator[dict[str, np.ndarray]]:
+        """Endless batches from a step on. Epochs run into each other, so every batch is full.
+
+        A second height, which must be compiled too, has to save `worth` tokens in a step.
+        """
+        sizes = self._row_counts(worth)
         for indices in self._draws(start):
             rows = self._pack(indices)
             while sizes[-1] < len(rows):
@@ -73,13 +76,14 @@ class Batcher:
             seen = range(step * self._batch_size, (step + 1) * self._batch_size)
             yield np.array([order(i // count)[i % count] for i in seen])
 
-    def _row_counts(self) -> list[int]:
+    def _row_counts(self, worth: float) -> list[int]:
         """The two batch heights to compile: one that nearly always fits, and the best below it."""
         sample = itertools.islice(self._draws(0), _SAMPLED_BATCHES)
         needed = np.array([len(self._pack(indices)) for indices in sample])
         top = min(int(needed.max()) + 1, self._batch_size)
         usual = min(np.unique(needed), key=lambda size: np.where(needed <= size, size, top).sum())
-        return sorted({int(usual), top})
+        saved = (top - usual) * np.mean(needed <= usual) * self._row_length
+        return sorted({int(usual), top}) if saved >= worth else [top]
 
     def _pack(self, indices: np.ndarray) -> list[list[int]]:
         rows = pack(self._lengths[indices].tolist(), self._row_length, self._slots)

@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import os
 import struct
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -62,7 +63,13 @@ def tensorflow() -> Any:
     """Imports TensorFlow, which takes seconds, and keeps it off the accelerators."""
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # Or it prints a notice.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
-    import tensorflow as tf
+    # It would import Keras too, which takes as long again. `tf.keras` still does, when it is used.
+    hidden = sys.modules.setdefault("keras", None) is None  # type: ignore[arg-type]
+    try:
+        import tensorflow as tf
+    finally:
+        if hidden:
+            del sys.modules["keras"]
 
     # Looking for GPUs prints CUDA errors on a machine that has none, whatever the log level.
     stderr = os.dup(2)

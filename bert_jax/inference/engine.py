@@ -21,7 +21,7 @@ from bert_jax.weights.source import Source, take_params
 # One text, or a pair.
 Text = str | tuple[str, ...]
 
-_TOKENS_IN_BATCH = 2048
+_TOKENS_IN_BATCH = 1024
 # Shorter examples share rows. A longer one does not make the others' rows as long as its own.
 _SHARED_LENGTH = 128
 _HEADS = {
@@ -44,7 +44,7 @@ class Engine:
     def __init__(self, source: Source) -> None:
         devices.set_up()
         self.source, self.tokenizer = source, source.tokenizer
-        plain = {"dtype": "float32", "remat": False, "scan": False, "frozen": False}
+        plain = {"dtype": "float32", "remat": False, "scan": False, "frozen": False, "kernel": ""}
         # The heads may read several layers. Everything else means the last.
         self.head_config = dataclasses.replace(source.config, **plain)  # type: ignore[arg-type]
         self.config = dataclasses.replace(self.head_config, read_layers=())
@@ -166,7 +166,7 @@ def power_of_two(least: int) -> int:
 def batches(examples: Sequence[Example]) -> Iterator[dict[str, np.ndarray]]:
     """Their sides are powers of two, so that few shapes are ever compiled."""
     sizes = [len(example.ids) for example in examples]
-    shared = min(_SHARED_LENGTH, power_of_two(max([32, *sizes])))
+    shared = min(_SHARED_LENGTH, power_of_two(max(32, sum(sizes))))
     by_length = collections.defaultdict(list)
     for index, size in enumerate(sizes):
         by_length[max(shared, power_of_two(size))].append(index)

@@ -5,6 +5,17 @@ from typing import Any
 
 POSITIONS = ("learned", "rotary", "alibi")
 GELUS = ("erf", "tanh")
+DIRECTIONS = ("both", "left_to_right", "right_to_left", "two_way")
+
+# What sets each architecture of transformers apart from BERT, whatever its size.
+FAMILIES: dict[str, dict[str, Any]] = {
+    "bert": {},
+    "roberta": {"type_count": 1, "norm_epsilon": 1e-5},
+    "xlm-roberta": {"type_count": 1, "norm_epsilon": 1e-5},
+    "albert": {"shared_layers": True},
+    "distilbert": {"type_count": 0, "pooler": "relu"},
+    "electra": {"pooler": "gelu"},
+}
 
 # (layers, width). The names of the small ones are those of Turc et al. 2019.
 SIZES = {
@@ -37,7 +48,7 @@ class EncoderConfig:
     positions: str = "learned"
     gelu: str = "erf"
     norm_epsilon: float = 1e-12
-    # "tanh", or DistilBERT's "relu".
+    # "tanh", DistilBERT's "relu" or ELECTRA's "gelu".
     pooler: str = "tanh"
     # The layers whose states the heads read, side by side; 0 is the embeddings. Empty: the last.
     read_layers: tuple[int, ...] = ()
@@ -50,6 +61,21 @@ class EncoderConfig:
     scan: bool = False
     # A frozen encoder has no dropout and passes no gradient.
     frozen: bool = False
+    # Fused attention where it applies: "splash" or "cudnn". Empty: the plain one.
+    kernel: str = ""
+    # The devices that it is compiled for, if they are not this process's own.
+    platform: str = ""
+
+    # The architecture that it is exported as. The encoder reads only the fields below.
+    family: str = "bert"
+    # Embeddings of another width are projected to the layers' (ALBERT, ELECTRA). 0: the same.
+    embedding_width: int = 0
+    # Every layer has the first one's weights (ALBERT).
+    shared_layers: bool = False
+    # The rows of the position table before the first one in use (RoBERTa).
+    position_offset: int = 0
+    # What a token sees. "two_way" is a stack of layers for each side, joined only at the top.
+    direction: str = "both"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "read_layers", tuple(self.read_layers))  # JSON gives a list.
@@ -57,10 +83,24 @@ class EncoderConfig:
             raise ValueError(f"positions is {self.positions!r}, not one of {POSITIONS}")
         if self.gelu not in GELUS:
             raise ValueError(f"gelu is {self.gelu!r}, not one of {GELUS}")
+        if self.direction not in DIRECTIONS:
+            raise ValueError(f"direction is {self.direction!r}, not one of {DIRECTIONS}")
         if self.heads < 1 or self.width % self.heads:
             raise ValueError(f"width {self.width} does not divide into {self.heads} heads")
         if self.positions == "rotary" and self.width // self.heads % 2:
             raise ValueError("rotary positions need heads of an even width")
+
+    @property
+    def table_width(self) -> int:
+        return self.embedding_width or self.width
+
+    @property
+    def stacks(self) -> dict[str, list[str]]:
+        """For each direction that has layers of its own, their names from the bottom up."""
+        names = [f"layer_{0 if self.shared_layers else i}" for i in range(self.layers)]
+        if self.direction != "two_way":
+            return {self.direction: names}
+        return {"left_to_right": names, "right_to_left": [f"reverse_{name}" for name in names]}
 
 
 def preset(size: str, **changes: Any) -> EncoderConfig:
@@ -68,4 +108,4 @@ def preset(size: str, **changes: Any) -> EncoderConfig:
     layers, width = SIZES[size]
     width = changes.get("width", width)
     shape = {"layers": layers, "width": width, "heads": max(1, width // 64), "mlp_width": 4 * width}
-    return EncoderConfig(**(shape | changes))
+    return EncoderConfig(**(shape | FAMILIES[changes.get("family", "bert")] | changes))

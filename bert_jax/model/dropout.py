@@ -35,15 +35,23 @@ def dropout(x: jax.Array, rate: float, seeds: Seeds) -> jax.Array:
     """Zeroes each element of `x`, whose first axis is the rows, with probability `rate`."""
     if seeds is None or rate == 0:
         return x
-    index = jnp.arange(math.prod(x.shape[1:]), dtype=jnp.uint32).reshape(x.shape[1:])
+    keep = _bits(seeds, x.shape[1:]) >= np.uint32(rate * 2**32)
+    # bfloat16 would round 1/0.9 by 0.16%, which would bias every activation.
+    return jnp.where(keep, x.astype(jnp.float32) * (1 / (1 - rate)), 0).astype(x.dtype)
+
+
+def uniform(seeds: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """For each row, numbers of this shape that lie strictly between 0 and 1."""
+    return ((_bits(seeds, shape) >> 9).astype(jnp.float32) + 0.5) * 2.0**-23
+
+
+def _bits(seeds: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Read only the high bits: they need no last shift to be well mixed."""
+    index = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
     first, second = (seeds[:, i].reshape((-1,) + (1,) * index.ndim) for i in range(2))
     bits = index + first
     bits = (bits ^ (bits >> 16)) * _FIRST
-    # The comparison reads the high bits, which need no last shift to be well mixed.
-    bits = (bits ^ (bits >> 15) ^ second) * _SECOND
-    keep = bits >= np.uint32(rate * 2**32)
-    # bfloat16 would round 1/0.9 by 0.16%, which would bias every activation.
-    return jnp.where(keep, x.astype(jnp.float32) * (1 / (1 - rate)), 0).astype(x.dtype)
+    return (bits ^ (bits >> 15) ^ second) * _SECOND
 
 
 def _mix(x: jax.Array) -> jax.Array:

@@ -3,7 +3,8 @@
 Shapes: B rows, L row length, Q places read, D width.
 """
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 from bert_jax.model.attention import Attention
 from bert_jax.model.config import EncoderConfig
 from bert_jax.model.dropout import Seeds, dropout, fold
-from bert_jax.model.layers import INIT, dense, gather, gelu, layer_norm
+from bert_jax.model.layers import INIT, KEPT, dense, gather, gelu, layer_norm
 
 # Arrays of one shape for each key, with the rows first. The encoder reads four, each [B, L]:
 #   token_ids
@@ -50,6 +51,8 @@ class Layer(nn.Module):
 
 class Encoder(nn.Module):
     config: EncoderConfig
+    # The parameters of another encoder, whose embedding tables this one reads in place of its own.
+    tables: Params | None = None
 
     @nn.compact
     def __call__(
@@ -57,54 +60,80 @@ class Encoder(nn.Module):
     ) -> jax.Array:
         """The last hidden states: [B, L, D], or [B, Q, D] at the given [B, Q] places.
 
-        With `places`, the last layer computes nothing that no head reads. With
-        `config.read_layers`, the states are those layers', side by side.
+        With `places`, the last layer computes nothing that no head reads. The states of several
+        `config.read_layers`, and then of several `config.stacks`, lie side by side.
         """
         c = self.config
         seeds = None if c.frozen else seeds
-
-        def embed(name: str, size: int, ids_BxL: jax.Array) -> jax.Array:
-            return nn.Embed(size, c.width, embedding_init=INIT, name=name)(ids_BxL)
-
-        x = embed("tokens", c.vocab_size, batch["token_ids"])
-        if c.type_count:
-            x += embed("types", c.type_count, batch["type_ids"])
-        x += embed("positions", c.max_positions, batch["positions"])
+        x = self._embed("tokens", c.vocab_size, batch["token_ids"])
+        if c.type_count:  # With one type, as in RoBERTa, sentence B has it too.
+            x += self._embed("types", c.type_count, batch["type_ids"] % c.type_count)
+        offset = c.position_offset
+        x += self._embed("positions", c.max_positions + offset, batch["positions"] + offset)
         x = dropout(layer_norm(c, "embedding_norm")(x), c.dropout, fold(seeds, 0))
+        if c.embedding_width:
+            x = dense(c, c.width, "embedding_projection")(x)
 
-        context = batch["segment_ids"], batch["positions"]
-        layer = nn.remat(Layer) if c.remat else Layer
-        states = [x]
-        if c.scan and c.layers > 2 and not self.is_initializing():
-            states += self._scan_all_but_last(x, context, seeds)
-        for i in range(len(states) - 1, c.layers):
-            its_places = places if i == c.layers - 1 else None
-            x = layer(c, name=f"layer_{i}")(states[-1], *context, its_places, fold(seeds, i + 1))
-            states.append(x)
-        if c.read_layers:
-            read = [x if i == c.layers else gather(states[i], places) for i in c.read_layers]
-            x = jnp.concatenate(read, axis=-1)
+        context, read = (batch["segment_ids"], batch["positions"]), []
+        for number, (direction, names) in enumerate(c.stacks.items()):
+            own_seeds = [fold(seeds, number * c.layers + i + 1) for i in range(c.layers)]
+            one_way = dataclasses.replace(c, direction=direction)
+            states = self._stack(one_way, names, x, context, places, own_seeds)
+            for i in c.read_layers or (c.layers,):
+                read.append(states[i] if i == c.layers else gather(states[i], places))
+        x = jnp.concatenate(read, axis=-1)
         return jax.lax.stop_gradient(x) if c.frozen else x
 
-    def _scan_all_but_last(self, x: jax.Array, context: Any, seeds: Seeds) -> list[jax.Array]:
-        """The weights are stacked only here, so that they are stored and updated by layer."""
-        c = self.config
-        layers = [
-            (self.variables["params"][f"layer_{i}"], fold(seeds, i + 1))
-            for i in range(c.layers - 1)
-        ]
-
-        def one(x: jax.Array, own: Any) -> Any:
-            y = Layer(c, parent=None).apply({"params": own[0]}, x, *context, None, own[1])
-            return y, y if c.read_layers else None
-
-        # A loop would store every value that the backward pass reads, masks and attention weights
-        # too. It is quicker to keep only the results of the dense layers, and compute the rest.
-        kept = None if c.remat else jax.checkpoint_policies.dots_with_no_batch_dims_saveable
-        stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *layers)
-        x, each = jax.lax.scan(jax.checkpoint(one, prevent_cse=False, policy=kept), x, stacked)
-        return list(each) if c.read_layers else [x] * len(layers)
-
     def token_table(self) -> jax.Array:
-        """The [vocabulary, D] embeddings, for a head that is tied to them."""
-        return self.variables["params"]["tokens"]["embedding"]
+        """The [vocabulary, width] embeddings, for a head that is tied to them."""
+        return (self.tables or self.variables["params"])["tokens"]["embedding"]
+
+    @nn.nowrap
+    def _embed(self, name: str, size: int, ids_BxL: jax.Array) -> jax.Array:
+        if self.tables:
+            return jnp.take(self.tables[name]["embedding"], ids_BxL, axis=0)
+        return nn.Embed(size, self.config.table_width, embedding_init=INIT, name=name)(ids_BxL)
+
+    @nn.nowrap
+    def _stack(
+        self,
+        c: EncoderConfig,
+        names: Sequence[str],
+        x: jax.Array,
+        context: tuple[jax.Array, jax.Array],
+        places: jax.Array | None,
+        seeds: Sequence[Seeds],
+    ) -> list[jax.Array]:
+        """The embeddings, and each layer's states. Layers of one name have one set of weights."""
+        states = [x]
+        if c.scan and c.layers > 2 and not self.is_initializing():
+            weights = [self.variables["params"][name] for name in names[:-1]]
+            states += _scanned(c, weights, x, context, seeds[:-1])
+        done, layer = len(states) - 1, nn.remat(Layer) if c.remat else Layer
+        modules = {name: layer(c, name=name) for name in dict.fromkeys(names[done:])}
+        for i in range(done, c.layers):
+            its_places = places if i == c.layers - 1 else None
+            states.append(modules[names[i]](states[-1], *context, its_places, seeds[i]))
+        return states
+
+
+def _scanned(
+    c: EncoderConfig, weights: Sequence[Params], x: jax.Array, context: Any, seeds: Sequence[Seeds]
+) -> list[jax.Array]:
+    """The weights are stacked only here, so that they are stored and updated by layer."""
+
+    def one(x: jax.Array, own: Any) -> Any:
+        y = Layer(c, parent=None).apply({"params": own[0] or weights[0]}, x, *context, None, own[1])
+        return y, y if c.read_layers else None
+
+    # A loop would store every value that the backward pass reads, masks and attention weights
+    # too. It is quicker to keep only the results of the products, and compute the rest again.
+    policies = jax.checkpoint_policies
+    kept = policies.save_from_both_policies(
+        policies.dots_with_no_batch_dims_saveable, policies.save_only_these_names(KEPT)
+    )
+    step = jax.checkpoint(one, prevent_cse=False, policy=None if c.remat else kept)
+    each = [(None if c.shared_layers else w, s) for w, s in zip(weights, seeds, strict=True)]
+    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *each)
+    x, states = jax.lax.scan(step, x, stacked, len(each))
+    return list(states) if c.read_layers else [x] * len(each)

@@ -19,13 +19,13 @@ class MaskedLMHead(nn.Module):
 
     @nn.compact
     def __call__(self, x_BxPxD: jax.Array, table_VxD: jax.Array) -> jax.Array:
-        c = self.config
-        x_BxPxD = layer_norm(c, "norm")(gelu(c, dense(c, c.width, "transform")(x_BxPxD)))
+        c, width = self.config, table_VxD.shape[1]
+        x_BxPxD = layer_norm(c, "norm")(gelu(c, dense(c, width, "transform")(x_BxPxD)))
         # With the vocabulary first, the backward pass transposes nothing of the logits' size.
         logits_VxN = jnp.einsum(
             "vd,nd->vn",
             table_VxD.astype(c.dtype),
-            x_BxPxD.reshape(-1, c.width),
+            x_BxPxD.reshape(-1, width),
             precision=precision(c),
             preferred_element_type=jnp.float32,
         )
@@ -34,8 +34,24 @@ class MaskedLMHead(nn.Module):
 
 def pool(config: EncoderConfig, cls_BxExD: jax.Array) -> jax.Array:
     """The pooler. Call it inside a compact module, which gets its weights as `pooler`."""
-    activation = {"tanh": jnp.tanh, "relu": jax.nn.relu}[config.pooler]
-    return activation(dense(config, config.width, "pooler")(cls_BxExD))
+    x_BxExD = dense(config, config.width, "pooler")(cls_BxExD)
+    if config.pooler == "gelu":
+        return gelu(config, x_BxExD)
+    return jax.nn.relu(x_BxExD) if config.pooler == "relu" else jnp.tanh(x_BxExD)
+
+
+def summaries(encoder: Encoder, batch: Batch, seeds: Seeds) -> jax.Array:
+    """[B, E, D]: each example's state at [CLS]. From left to right, only its last token sees it."""
+    first_BxE, stacks = batch["cls_places"], encoder.config.stacks
+    if "left_to_right" not in stacks:
+        return encoder(batch, seeds, first_BxE)
+    own_BxExL = batch["segment_ids"][:, None] == jnp.arange(1, first_BxE.shape[1] + 1)[:, None]
+    last_BxE = first_BxE + jnp.maximum(own_BxExL.sum(-1) - 1, 0)
+    if len(stacks) == 1:
+        return encoder(batch, seeds, last_BxE)
+    last, first = jnp.split(encoder(batch, seeds, jnp.hstack([last_BxE, first_BxE])), 2, axis=1)
+    half = last.shape[-1] // 2
+    return jnp.concatenate([last[..., :half], first[..., half:]], axis=-1)
 
 
 class MaskedLM(nn.Module):
@@ -79,7 +95,7 @@ class Classifier(nn.Module):
     @nn.compact
     def __call__(self, batch: Batch, seeds: Seeds = None) -> jax.Array:
         c = self.config
-        cls_BxExD = Encoder(c, name="encoder")(batch, fold(seeds, 0), batch["cls_places"])
+        cls_BxExD = summaries(Encoder(c, name="encoder"), batch, fold(seeds, 0))
         pooled_BxExD = dropout(pool(c, cls_BxExD), c.dropout, fold(seeds, 1))
         return dense(c, self.classes, self.head)(pooled_BxExD).astype(jnp.float32)
 

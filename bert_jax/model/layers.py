@@ -1,5 +1,7 @@
 """Flax's basic layers, with BERT's settings in place of Flax's defaults."""
 
+from typing import Any
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -7,6 +9,8 @@ import jax.numpy as jnp
 from bert_jax.model.config import EncoderConfig
 
 INIT = nn.initializers.truncated_normal(stddev=0.02)
+# Marks the values, beside the dense layers' results, that a scanned layer keeps for its gradient.
+KEPT = "kept"
 
 
 def precision(config: EncoderConfig) -> str | None:
@@ -15,9 +19,24 @@ def precision(config: EncoderConfig) -> str | None:
 
 
 def dense(config: EncoderConfig, width: int, name: str) -> nn.Dense:
+    on_cpu = (config.platform or jax.default_backend()) == "cpu"
     return nn.Dense(
-        width, dtype=config.dtype, precision=precision(config), kernel_init=INIT, name=name
+        width,
+        dtype=config.dtype,
+        precision=precision(config),
+        kernel_init=INIT,
+        dot_general=_flat_product if on_cpu else None,
+        name=name,
     )
+
+
+def _flat_product(x: jax.Array, kernel: jax.Array, _: Any, precision: Any) -> jax.Array:
+    """With one leading axis, a CPU takes the kernel's gradient without transposing a copy first.
+
+    A TPU does better without: it cannot fuse across the reshapes.
+    """
+    flat = jnp.dot(x.reshape(-1, x.shape[-1]), kernel, precision=precision)
+    return flat.reshape(*x.shape[:-1], kernel.shape[-1])
 
 
 def layer_norm(config: EncoderConfig, name: str) -> nn.LayerNorm:

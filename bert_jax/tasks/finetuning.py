@@ -26,6 +26,9 @@ from bert_jax.weights.source import Source
 
 STEMS = {"train": ("train",), "dev": ("dev", "val", "valid", "validation"), "test": ("test",)}
 
+# Compiling a step takes a CPU as long as training on this many tokens over the width squared.
+_COMPILE_COST = 4e9
+
 _log = logging.getLogger(__name__)
 
 
@@ -155,13 +158,15 @@ def make_task(
 
     first = batchers.get("train") or next(iter(batchers.values()))
     epoch = len(first) / train.batch_size
+    steps = train.steps or math.ceil(train.epochs * epoch)
+    worth = _COMPILE_COST / model.config.width**2 / max(steps, 1)
     return Task(
         model=model,
         sample=first.sample(),
         apply=apply,
         losses={"loss": 1},
-        steps=train.steps or math.ceil(train.epochs * epoch),
-        batches=first.training,
+        steps=steps,
+        batches=functools.partial(first.training, worth=worth),
         evaluations={
             name: Evaluation(
                 functools.partial(batcher.evaluation, train.accumulation),

@@ -88,6 +88,11 @@ def set_up(join_hosts: bool = False) -> None:
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
+    # XLA leaves half of AVX-512's width unused unless it is told otherwise.
+    flags = os.environ.get("XLA_FLAGS", "").strip()
+    if "prefer_vector_width" not in flags and flags[:1] in ("", "-"):  # Or it names a file.
+        os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_prefer_vector_width=512".strip()
+
     # On a CPU, XLA allocates its scratch memory anew for every step, and glibc gives large blocks
     # back to the kernel, so a third of a small step goes to page faults. glibc can keep them only
     # for the main thread, which therefore runs the steps. Accelerators are not affected.

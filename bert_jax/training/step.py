@@ -10,6 +10,7 @@ import optax
 from jax.sharding import Mesh, PartitionSpec
 from ml_collections import ConfigDict
 
+from bert_jax.model.config import EncoderConfig
 from bert_jax.model.dropout import row_seeds
 from bert_jax.model.encoder import Batch, Params
 from bert_jax.training import devices, hardware, optimizer
@@ -66,7 +67,7 @@ def make_train_step(task: Task, config: ConfigDict, mesh: Mesh, state: State) ->
         check_vma=False,
     )
     def gradients(params: Params, batch: Batch, seeds: jax.Array) -> Any:
-        params = jax.tree.map(_gathered, _for_products(params, encoder.dtype), specs)
+        params = jax.tree.map(_gathered, _for_products(params, encoder), specs)
         grads, losses = _local_gradients(task, params, batch, seeds, config.train.accumulation)
         return jax.tree.map(_reduced, grads, specs), jax.lax.psum(losses, devices.AXES)
 
@@ -93,13 +94,15 @@ def make_train_step(task: Task, config: ConfigDict, mesh: Mesh, state: State) ->
     )
 
 
-def _for_products(params: Params, dtype: str) -> Params:
+def _for_products(params: Params, encoder: EncoderConfig) -> Params:
     """Rounds the encoder's kernels as its layers would, so that half as many bytes travel."""
 
     def rounded(path: Any, leaf: jax.Array) -> jax.Array:
-        return leaf.astype(dtype) if (path[0].key, path[-1].key) == ("encoder", "kernel") else leaf
+        is_kernel = (path[0].key, path[-1].key) == ("encoder", "kernel")
+        return leaf.astype(encoder.dtype) if is_kernel else leaf
 
-    return jax.tree.map_with_path(rounded, params)
+    # The gradients of a shared layer add up over its uses, which needs float32.
+    return params if encoder.shared_layers else jax.tree.map_with_path(rounded, params)
 
 
 def _gathered(leaf: jax.Array, spec: PartitionSpec) -> jax.Array:
@@ -108,6 +111,8 @@ def _gathered(leaf: jax.Array, spec: PartitionSpec) -> jax.Array:
 
 def _reduced(grad: jax.Array, spec: PartitionSpec) -> jax.Array:
     grad = grad.astype(jnp.float32)
+    if jax.lax.axis_size(devices.AXES) == 1:  # A sum over one device would still copy.
+        return grad
     if not spec:
         return jax.lax.psum(grad, devices.AXES)
     own = jax.lax.psum_scatter(grad, "fsdp", scatter_dimension=len(spec) - 1, tiled=True)

@@ -23,7 +23,7 @@ CHECKPOINTS = "checkpoints"
 # Keys, and sections of keys, that a resumed run may change.
 _FREE = (
     *("mode", "name", "mesh.", "log.", "eval.", "checkpoint.", "data.test"),
-    *("data.null_threshold", "data.n_best"),
+    *("data.null_threshold", "data.n_best", "train.fused_attention"),
     *("train.steps", "train.epochs", "train.accumulation", "train.remat", "train.scan"),
 )
 # These may change if the data is the same: a folder can move.

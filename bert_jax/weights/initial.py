@@ -4,6 +4,7 @@ import dataclasses
 import logging
 
 import jax
+from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from bert_jax import paths
@@ -12,7 +13,9 @@ from bert_jax.errors import UserError
 from bert_jax.model.config import preset
 from bert_jax.model.encoder import Params
 from bert_jax.text.wordpiece import VOCAB_FILE, WordPiece
-from bert_jax.training import devices
+from bert_jax.training import devices, kernel_check
+from bert_jax.training.step import abstract_params, initial_params
+from bert_jax.training.task import Task
 from bert_jax.weights.added_tokens import with_tokens
 from bert_jax.weights.locations import open_tokenizer
 from bert_jax.weights.lookup import open_source
@@ -58,9 +61,13 @@ def initial_source(config: ConfigDict, fallback: WordPiece | None = None) -> Sou
     return Source("random weights", encoder, tokenizer)
 
 
-def with_run_settings(source: Source, config: ConfigDict) -> Source:
-    """The source's shape, with this run's dropout, precision and choice of layers."""
+def with_run_settings(source: Source, config: ConfigDict, platform: str = "") -> Source:
+    """The source's shape, with this run's dropout, precision and choice of layers.
+
+    `platform` is for compiling a run without its devices.
+    """
     model, stored = config.model, source.config
+    scan = (platform or jax.default_backend()) != "cpu"
     read_layers = stored.read_layers if config.task != "pretrain" else ()
     if chosen := model.get("read_layers"):
         read_layers = layer_numbers(stored, chosen, "model.read_layers")
@@ -73,17 +80,30 @@ def with_run_settings(source: Source, config: ConfigDict) -> Source:
         else model.attention_dropout,
         dtype=devices.compute_dtype(config.train.dtype),
         remat=config.train.remat,
-        scan=jax.default_backend() != "cpu" if config.train.scan is None else config.train.scan,
+        scan=scan if config.train.scan is None else config.train.scan,
         frozen=config.train.get("freeze_encoder", False),
         read_layers=read_layers,
+        platform=platform,
     )
-    if read_layers == stored.read_layers:
+    kernel = kernel_check.kernel_for(encoder) if config.train.fused_attention else ""
+    encoder = dataclasses.replace(encoder, kernel=kernel)
+    encoder = encoder if platform else kernel_check.checked(encoder)
+    if read_layers == stored.read_layers or source.read_params is dict:
         return dataclasses.replace(source, config=encoder)
 
     def encoder_alone() -> Params:  # The source's heads were trained on other layers.
         return {"encoder": source.read_params().get("encoder", {})}
 
     return dataclasses.replace(source, config=encoder, read_params=encoder_alone)
+
+
+def starting_params(config: ConfigDict, source: Source, task: Task, mesh: Mesh) -> Params:
+    """On the mesh: what the source has, and fresh draws for the rest."""
+    expected = abstract_params(task)
+    if source.read_params is dict:
+        return initial_params(task, {}, list(expected), config.seed, mesh)
+    given, absent = given_params(source, expected, task.labels, config.mode)
+    return initial_params(task, given, absent, config.seed, mesh)
 
 
 def given_params(

@@ -1,0 +1,67 @@
+"""Our side: the real step on the real input pipeline (CONFIG FLAG...), or encode MODEL TEXTS."""
+
+import json
+import pathlib
+import sys
+import tempfile
+
+import jax
+import turns
+
+import bert_jax
+from bert_jax import paths
+from bert_jax.config import checked, with_flags
+from bert_jax.tasks import glue, pretrain
+from bert_jax.training import devices, hardware, step
+from bert_jax.training.prefetch import on_devices
+from bert_jax.weights.initial import initial_source, starting_params, with_run_settings
+
+
+def encode(model, file):
+    bert, texts = bert_jax.load(model), json.loads(pathlib.Path(file).read_text())
+    c = bert.config
+
+    def work(_):
+        sizes = [len(states) for states in bert.encode(texts)]
+        each = 2 * c.width * (4 * c.width + 2 * c.mlp_width)
+        flops = c.layers * sum(n * (each + 4 * c.width * n) for n in sizes)
+        return {"tokens": sum(sizes), "flops": flops}
+
+    serve(work, "float32")
+
+
+def train(spec, *flags):
+    config = checked(with_flags(bert_jax.get_config(spec), flags))
+    devices.set_up()
+    mesh, source = devices.make_mesh(), with_run_settings(initial_source(config), config)
+    build = glue.build if config.task == "glue" else pretrain.build
+    task = build(config, source, paths.absolute(tempfile.gettempdir()))
+    state = step.initial_state(starting_params(config, source, task, mesh), mesh)
+    train_step = step.make_train_step(task, config, mesh, state)
+    with on_devices(task.batches(0), mesh) as batches:
+
+        def work(steps):
+            nonlocal state
+            counted = []
+            for _ in range(steps):
+                state, values = train_step(state, next(batches))
+                counted.append(values)
+            jax.block_until_ready(state)
+            return {name: sum(v[name].item() for v in counted) for name in ("tokens", "flops")}
+
+        serve(work, source.config.dtype)
+
+
+def serve(work, dtype):
+    def untimed():
+        rate = {"matrix_rate": hardware.peak_flops.__wrapped__(dtype)}
+        memory = jax.devices()[0].memory_stats()
+        return rate | ({"peak": memory["peak_bytes_in_use"]} if memory else {})
+
+    turns.serve(work, untimed)
+
+
+if sys.argv[1] == "encode":
+    encode(*sys.argv[2:])
+else:
+    train(*sys.argv[1:])

@@ -1,0 +1,40 @@
+"""What makes transformers faster, for the peers' scripts."""
+
+import torch
+
+
+def product(x, weight):
+    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+
+
+class OneDNNLinear(torch.autograd.Function):
+    """On some processors oneDNN's products are far faster than the default ones."""
+
+    @staticmethod
+    def forward(context, x, weight):
+        context.save_for_backward(x, weight)
+        return product(x, weight)
+
+    @staticmethod
+    def backward(context, grad):
+        x, weight = context.saved_tensors
+        return product(grad, weight.T), product(grad.flatten(0, -2).T, x.flatten(0, -2).T)
+
+
+def trainer(model, how, loss_of, rate):
+    """Gives the function that takes one step on a batch, and its optimizer."""
+    optimizer = torch.optim.AdamW(model.train().parameters(), rate, eps=1e-6, fused=True)
+    for layer in model.modules():
+        if "onednn" in how and isinstance(layer, torch.nn.Linear):
+            layer.forward = lambda x, own=layer: OneDNNLinear.apply(x, own.weight) + own.bias
+    loss_of = torch.compile(loss_of) if "compiled" in how else loss_of
+
+    def step(batch):
+        with torch.autocast("cuda", torch.bfloat16, enabled="gpu" in how):
+            loss = loss_of(batch)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step, optimizer

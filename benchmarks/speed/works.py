@@ -1,0 +1,160 @@
+"""What is compared: for each work, the data and each side's command."""
+
+import functools
+import json
+import os
+import pathlib
+import subprocess
+import sys
+import tempfile
+import time
+
+import numpy as np
+import turns
+
+import bert_jax
+from bert_jax import paths
+from bert_jax.corpus.prepare import prepare
+from bert_jax.corpus.recipe import Recipe
+from bert_jax.data import manifest, tfrecords
+from bert_jax.weights.locations import open_tokenizer
+
+HERE = pathlib.Path(__file__).parent
+TINY = "google/bert_uncased_L-2_H-128_A-2"
+BASE = os.environ.get("BERT_BASE", "google-bert/bert-base-uncased")  # Or a folder with it.
+MAIN = [sys.executable, "-m", "bert_jax.main"]
+# bert_jax has glibc keep freed memory. "+malloc" gives the peer the same.
+MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+# "onednn" takes the products from oneDNN, which torch.compile cannot trace.
+CPU_SETTINGS = ["eager+onednn", "eager+onednn+malloc", "eager+malloc", "compiled+malloc"]
+
+
+def flags(**keys):
+    return [f"--config.{key.replace('__', '.')}={value}" for key, value in keys.items()]
+
+
+def our_sides(args, *arguments):
+    command = [sys.executable, HERE / "ours.py", *arguments]
+    shared = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    sides = {"bert_jax": (command, shared)}
+    for keys in args.also:
+        sides[f"bert_jax, {keys}"] = [*command, *(f"--config.{k}" for k in keys.split(","))], shared
+    return sides
+
+
+def peer_sides(args, script, settings, *arguments):
+    name = "ONNX Runtime" if "encode" in script else "transformers"
+    return {
+        f"{name}, {how}": (
+            [args.peer_python, HERE / script, how, *arguments],
+            MALLOC if "malloc" in how else {},
+        )
+        for how in settings
+        if how in args.settings or not args.settings
+    }
+
+
+def records(args, length):
+    """Our packed records, and the same examples one to a row, as an array file for the peer."""
+    folder = args.scratch / str(length)
+    if not folder.exists():
+        tokenizer = open_tokenizer(BASE)
+        for name, packed in (("packed", True), ("plain", False)):
+            prepare(args.text, tokenizer, folder / name, Recipe((length,), 1, 0, packed))
+        split = manifest.read_manifest(paths.absolute(folder / "plain"), tokenizer).train[0]
+        rows = next(tfrecords.read_in_order([split.shards[0].path], split.shape, 8192))
+        np.savez(folder / "plain.npz", **rows)
+    return folder
+
+
+def pretrain(size, length, rows, steps, args, gpu=False):
+    folder, dtype = records(args, length), "bfloat16" if gpu else "float32"
+    keys = flags(model__size=size, train__batch_size=rows, train__dtype=dtype)
+    sides = our_sides(args, "base_tpu", *keys, *flags(data__dir=folder / "packed"))
+    settings = ["eager+gpu", "compiled+gpu"] if gpu else CPU_SETTINGS
+    sides |= peer_sides(args, "peer_pretrain.py", settings, size, rows, folder / "plain.npz")
+    return turns.table(turns.alternate(sides, steps, args.turns, 2 + 8 * gpu))
+
+
+def glue_splits(args, task):
+    """The config's keys, and its rows in a JSON file for the peer."""
+    from bert_jax.tasks import glue
+
+    config, file = bert_jax.get_config(f"glue:{task}"), args.scratch / f"{task}.json"
+    config.data.dir = args.glue
+    found = glue.read_splits(config)
+    file.write_text(json.dumps({name: [row.fields for row in found[name]] for name in found}))
+    return file
+
+
+def finetune_base(args):
+    sides = our_sides(args, "glue:mrpc", *flags(init=BASE, data__dir=args.glue))
+    settings = [*CPU_SETTINGS[:3], "eager+onednn+malloc+grouped"]
+    sides |= peer_sides(args, "peer_finetune.py", settings, BASE, glue_splits(args, "mrpc"), 0, "")
+    return turns.table(turns.alternate(sides, 1, args.turns, 2))
+
+
+def finetune_tiny(task, epochs, args):
+    """From the start of Python to the saved model, with an empty compilation cache."""
+    rows, found = glue_splits(args, task), {}
+    settings = ["eager+malloc", "eager+onednn+malloc", "eager+onednn+malloc+grouped"]
+    keys = flags(init=TINY, data__dir=args.glue, train__epochs=epochs)
+    keys += flags(optimizer__learning_rate=3e-4)
+    for _ in range(min(args.turns, 3)):
+        with tempfile.TemporaryDirectory() as out:
+            ours = [*MAIN, f"--config=glue:{task}", f"--workdir={out}/run", *keys]
+            sides = {"bert_jax": (ours, {"JAX_COMPILATION_CACHE_DIR": f"{out}/cache"})}
+            sides |= peer_sides(args, "peer_finetune.py", settings, TINY, rows, epochs, out)
+            for name, side in sides.items():
+                found.setdefault(name, []).append(turn := turns.whole(*side))
+                scores = [line for line in turn["output"].splitlines() if line.startswith("dev")]
+                print(task, name, *scores[-1:], file=sys.stderr)
+    return turns.table(found)
+
+
+def encode(args):
+    dev = json.loads(glue_splits(args, "mrpc").read_text())["dev"]
+    (file := args.scratch / "texts.json").write_text(json.dumps([t for r in dev for t in r[:2]]))
+    graph = args.scratch / "base.onnx"
+    turns.whole([args.peer_python, HERE / "peer_encode.py", "export", BASE, graph, file], {})
+    sides = {"bert_jax": ([sys.executable, HERE / "ours.py", "encode", BASE, file], {})}
+    sides |= peer_sides(args, "peer_encode.py", ["batch8", "batch32"], BASE, graph, file)
+    return turns.table(turns.alternate(sides, 1, min(args.turns, 3), 1))
+
+
+def first_step(args):
+    """From the start of Python to the log line of step 1. The first start fills the cache."""
+    keys = flags(data__dir=records(args, 128) / "packed", train__batch_size=8)
+    keys += flags(log__every=1, checkpoint__every=1)
+    environment, found = os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{args.scratch}/cache"}, []
+    for _ in range(4):
+        with tempfile.TemporaryDirectory() as out:
+            command = [*MAIN, "--config=base_tpu", f"--workdir={out}", *keys]
+            began = time.perf_counter()
+            with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE) as process:
+                if not any(line.startswith(b"step 1") for line in process.stderr):
+                    sys.exit(f"{command} failed.")
+                seconds = time.perf_counter() - began
+                found.append({"seconds": seconds, "peak": turns.peak(process.pid)})
+                process.kill()
+    return turns.table({"bert_jax, warm cache": found[1:], "bert_jax, cold cache": found[:1]})
+
+
+ALL = {
+    "pretrain-base-128": functools.partial(pretrain, "base", 128, 8, 1),
+    "pretrain-base-512": functools.partial(pretrain, "base", 512, 2, 1),
+    "pretrain-tiny-128": functools.partial(pretrain, "tiny", 128, 32, 8),
+    "finetune-tiny-sst2": functools.partial(finetune_tiny, "sst2", 1),
+    "finetune-tiny-stsb": functools.partial(finetune_tiny, "stsb", 3),
+    "finetune-base-mrpc": finetune_base,
+    "encode-base": encode,
+    "first-step-base": first_step,
+}
+ON_CPU = list(ALL)
+ALL |= {
+    f"gpu-pretrain-{size}-{length}": functools.partial(
+        pretrain, size, length, tokens // length, 10, gpu=True
+    )
+    for size, tokens in (("base", 16384), ("large", 8192))
+    for length in (128, 512)
+}

@@ -1,0 +1,58 @@
+"""Fused attention, which never stores the scores: splash on a TPU and cuDNN on a GPU.
+
+Shapes: B rows, L row length, H heads, K width of a head.
+"""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from bert_jax.model.config import EncoderConfig
+from bert_jax.model.layers import KEPT
+
+# What a row's length must be a multiple of. "interpreted" is splash on any device, for tests.
+_TILES = {"splash": 128, "interpreted": 128, "cudnn": 2}
+
+
+def in_sight(direction: str, ahead: Any) -> Any:
+    """Whether a query may read a key of its own example that is `ahead` places after it."""
+    return {"both": True, "left_to_right": ahead <= 0, "right_to_left": ahead >= 0}[direction]
+
+
+def apply_to(config: EncoderConfig, length: int, training: bool) -> bool:
+    """Neither kernel has dropout, and neither is given ALiBi's bias."""
+    if not config.kernel or config.positions == "alibi" or training and config.attention_dropout:
+        return False
+    return length % _TILES[config.kernel] == 0
+
+
+def attend(
+    config: EncoderConfig,
+    q_BxLxHxK: jax.Array,
+    k_BxLxHxK: jax.Array,
+    v_BxLxHxK: jax.Array,
+    segments_BxL: jax.Array,
+    visible_Bx1xLxL: jax.Array,
+) -> jax.Array:
+    """The queries come scaled."""
+    inputs = q_BxLxHxK, k_BxLxHxK, v_BxLxHxK
+    if config.kernel == "cudnn":
+        return jax.nn.dot_product_attention(
+            *inputs, mask=visible_Bx1xLxL, scale=1.0, implementation="cudnn"
+        )
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash
+
+    length = segments_BxL.shape[1]
+    ahead_LxL = np.arange(length) - np.arange(length)[:, None]
+    mask = splash.NumpyMask(np.ones_like(ahead_LxL, bool) & in_sight(config.direction, ahead_LxL))
+    blocks = ("q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute")
+    sizes: dict[str, Any] = {f"block_{name}": int(np.gcd(length, 512)) for name in blocks}
+    kernel = splash.make_splash_mha_single_device(
+        splash.MultiHeadMask([mask] * config.heads),
+        block_sizes=splash.BlockSizes(**sizes, use_fused_bwd_kernel=True),
+        residual_checkpoint_name=KEPT,
+        interpret=config.kernel == "interpreted",
+    )
+    segments = splash.SegmentIds(segments_BxL, segments_BxL)
+    return jax.vmap(kernel)(*(x.swapaxes(1, 2) for x in inputs), segments).swapaxes(1, 2)
