@@ -12,7 +12,7 @@ from typing import Any
 from ml_collections import ConfigDict, config_dict
 
 from bert_jax.errors import UserError
-from bert_jax.model.config import GELUS, POSITIONS, SIZES
+from bert_jax.model.config import DIRECTIONS, FAMILIES, GELUS, POSITIONS, SIZES
 
 # Each fine-tuning task's own keys under `data`.
 _TASK_DATA: dict[str, dict[str, Any]] = {
@@ -28,6 +28,8 @@ _TASK_DATA: dict[str, dict[str, Any]] = {
     "ner": {"column": 0},
     "classify": {"text": "", "pair": "", "label": "", "target": "auto", "dev_share": 0.1},
 }
+_TASK_DATA["xnli"] = {"languages": ""}
+_TASK_DATA["xquad"] = _TASK_DATA["squad"] | _TASK_DATA["xnli"]
 
 # Keys under `data` that `eval` and `predict` take from the model's training, unless they are set.
 INHERITED = ("max_length", "context")
@@ -35,6 +37,7 @@ INHERITED = ("max_length", "context")
 
 def _lengths(task: str) -> dict[str, int]:
     own = {"squad": {"max_length": 384}, "ner": {"max_length": 256, "context": 64}}
+    own["xquad"] = own["squad"]
     return {} if task == "pretrain" else own.get(task, {"max_length": 128})
 
 
@@ -64,6 +67,9 @@ def default_config(task: str) -> ConfigDict:
             "max_positions": config_dict.placeholder(int),
             "positions": "learned",
             "gelu": "erf",
+            "family": "bert",
+            "embedding_width": config_dict.placeholder(int),
+            "direction": "both",
             "dropout": 0.1,
             "attention_dropout": config_dict.placeholder(float),
         },
@@ -102,6 +108,11 @@ def default_config(task: str) -> ConfigDict:
             "redraw_masks": False,
             "mask_rate": config_dict.placeholder(float),
             "mask_shares": (),
+            "mask_spans": (),
+            "mask_by_span": config_dict.placeholder(bool),
+            "mask_smoothing": 0.0,
+            "sentence_order": False,
+            "prepare": "",
             "whole_word": config_dict.placeholder(bool),
             "raw_text": False,
             "max_length": 128,
@@ -111,13 +122,22 @@ def default_config(task: str) -> ConfigDict:
             "language": "en",
             "document": "auto",
         }
+        config["objective"] = {
+            "name": "mlm",
+            "generator_share": 0.25,
+            "detection_weight": 50.0,
+            "teacher": "",
+            "temperature": 2.0,
+            "distil_weights": (5.0, 2.0, 1.0),
+        }
         config["model"] |= {"add_tokens": ""}
+        config["train"] |= {"near_start": False}
         config["train"] |= {"phases": (0.9, 0.1), "phase_batches": (), "unigram_bias": False}
         config["optimizer"] |= {"phase_rates": (), "phase_warmups": ()}
     elif task in _TASK_DATA:
         config["data"] |= {"test": "", "pack": True} | _TASK_DATA[task]
         config["data"] |= {key: config_dict.placeholder(int) for key in _lengths(task)}
-        if task == "squad":
+        if task in ("squad", "xquad"):
             config["data"]["null_threshold"] = config_dict.placeholder(float)
         config["model"] |= {"read_layers": ()}
         config["train"] |= {"epochs": 3.0, "freeze_encoder": False}
@@ -242,6 +262,9 @@ _CHOICES = {
     "model.size": tuple(SIZES),
     "model.positions": POSITIONS,
     "model.gelu": GELUS,
+    "model.family": tuple(FAMILIES),
+    "model.direction": DIRECTIONS,
+    "objective.name": ("mlm", "lm", "span", "electra", "distil"),
     "train.dtype": ("auto", "float32", "bfloat16"),
     "data.target": ("auto", "class", "number"),
     "data.document": ("auto", "line", "file"),
@@ -252,6 +275,10 @@ _RANGES = {
     "seed": (0, 2**31 - 1),
     "model.layers": (1, 1024),
     "model.width": (1, 65536),
+    "model.embedding_width": (1, 65536),
+    "objective.generator_share": (0.01, 1),
+    "objective.temperature": (0.01, 100),
+    "data.mask_smoothing": (0, 1),
     "model.heads": (1, 1024),
     "model.mlp_width": (1, 262144),
     "model.max_positions": (8, 65536),

@@ -12,31 +12,29 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from bert_jax import paths
-from bert_jax.config import checked, fill_lengths, get_config
-from bert_jax.corpus.embedded import embedded_records
+from bert_jax.config import checked, get_config
+from bert_jax.corpus.embedded import RECIPE, embedded_records
 from bert_jax.errors import UserError
 from bert_jax.readers.memory import write_examples
-from bert_jax.tasks import classify, finetuning, glue, ner, pretrain, records, squad, swag
+from bert_jax.tasks import finetuning, records
+from bert_jax.tasks.kinds import BUILDERS
 from bert_jax.training import checkpoints, devices, hosts, loop, workdir
 from bert_jax.training.evaluation import make_evaluator
 from bert_jax.training.progress import log_results
 from bert_jax.training.step import State, abstract_params, initial_params, initial_state
 from bert_jax.training.task import Results, Task
-from bert_jax.weights.initial import initial_source, starting_params, with_run_settings
+from bert_jax.weights.initial import (
+    initial_source,
+    may_need_scan,
+    starting_params,
+    with_run_settings,
+)
 from bert_jax.weights.locations import open_tokenizer, settled
 from bert_jax.weights.lookup import open_source
 from bert_jax.weights.source import Source
 
 Builder = Callable[[ConfigDict, Source, epath.Path], Task]
 
-_BUILDERS = {
-    "pretrain": pretrain.build,
-    "glue": glue.build,
-    "squad": squad.build,
-    "swag": swag.build,
-    "ner": ner.build,
-    "classify": classify.build,
-}
 _START_FILE = "results_at_start.json"
 
 _log = logging.getLogger(__name__)
@@ -76,20 +74,31 @@ def run(
         workdir.inherit_data(folder, config)
         _resolve_locations(config)
     with hosts.claim(folder):
-        earlier = workdir.earlier_run(folder, config)
-        state, name = None, str(folder)
-        if earlier and config.mode == "train":
-            state = checkpoints.newest_whole_state(folder / workdir.CHECKPOINTS, mesh)
-            name = f"{folder}@{int(state.step)}"
-        source = with_run_settings(open_source(name) if earlier else initial_source(config), config)
-        if config.task != "pretrain":
-            fill_lengths(config, source.notes)
-            finetuning.check_length(config, source)
-        task = (build or _BUILDERS[config.task])(config, source, folder)
-        this = _Run(config, folder, mesh, source, task, earlier)
-        results = _train(this, state) if config.mode == "train" else _evaluate(this)
-        if hosts.is_first():
-            paths.write_json(folder / workdir.RESULTS_FILE, results)
+        try:
+            return _in_workdir(config, folder, mesh, build)
+        except loop.OutOfMemory:
+            if not may_need_scan(config):
+                raise
+        _log.warning("The unrolled layers do not fit in memory. Going on with train.scan=true.")
+        config.train.scan = True
+        return _in_workdir(config, folder, mesh, build)
+
+
+def _in_workdir(
+    config: ConfigDict, folder: epath.Path, mesh: Mesh, build: Builder | None
+) -> Results:
+    earlier = workdir.earlier_run(folder, config)
+    state, name = None, str(folder)
+    if earlier and config.mode == "train":
+        state = checkpoints.newest_whole_state(folder / workdir.CHECKPOINTS, mesh)
+        name = f"{folder}@{int(state.step)}"
+    source = with_run_settings(open_source(name) if earlier else initial_source(config), config)
+    finetuning.check_length(config, source)
+    task = (build or BUILDERS[config.task])(config, source, folder)
+    this = _Run(config, folder, mesh, source, task, earlier)
+    results = _train(this, state) if config.mode == "train" else _evaluate(this)
+    if hosts.is_first():
+        paths.write_json(folder / workdir.RESULTS_FILE, results)
     return results
 
 
@@ -104,13 +113,14 @@ def _take_examples(config: ConfigDict, split: str, examples: Any, folder: epath.
 def _resolve_locations(config: ConfigDict) -> None:
     """Fills in the default data, and makes local paths absolute."""
     config.init, config.vocab = settled(config.init), settled(config.vocab)
+    if config.task == "pretrain":
+        config.objective.teacher = settled(config.objective.teacher)
     data = config.data
     if config.task == "pretrain" and not (data.dir or data.train or data.dev):
         if data.embedded:
-            named = config.init or config.vocab
-            data.dir = str(
-                embedded_records(open_tokenizer(named, config.lowercase) if named else None)
-            )
+            named = records.named_vocabulary(config)
+            tokenizer = open_tokenizer(named, config.lowercase) if named else None
+            data.dir = str(embedded_records(tokenizer, records.with_wanted_pairs(config, RECIPE)))
         elif data.raw_text:
             raise UserError("There is no text. Name files or a folder with --config.data.train.")
         else:

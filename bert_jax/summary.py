@@ -35,7 +35,7 @@ def show(config: ConfigDict, workdir: paths.PathLike, results: Results) -> None:
     print(f"Results: {paths.absolute(workdir) / RESULTS_FILE}")
     data = config.data
     embedded = data.get("embedded") and not (data.dir or data.train or data.dev)
-    if embedded and config.mode == "train":
+    if embedded and config.mode == "train" and config.objective.name == "mlm":
         _tour(str(workdir), results)
 
 

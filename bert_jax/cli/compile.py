@@ -29,7 +29,8 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps(report, indent=2))
         return
-    print(f"{config.name} on {args.topology}, {report['devices']} devices")
+    layers = "scanned" if report["scan"] else "unrolled"
+    print(f"{config.name} on {args.topology}, {report['devices']} devices, {layers} layers")
     for phase in report["phases"]:
         _print_phase(phase)
 
@@ -41,7 +42,12 @@ def _print_phase(phase: dict[str, Any]) -> None:
     print(f"  Memory for each chip  {used} of {phase['capacity_bytes'] / 2**30:.2f} GiB")
     for each in phase.get("collectives", ()):
         print(f"  {each['kind']:<20}  {each['count']:,} in a step, {each['bytes'] / 1e6:,.1f} MB")
-    if cycles := phase.get("estimated_cycles"):
+    if calls := phase.get("kernel_calls"):
+        print(
+            f"  Compiler's estimate   {phase['estimated_cycles']:,} cycles, without {calls} calls "
+            "of splash attention, which has none. It is no timing."
+        )
+    elif cycles := phase.get("estimated_cycles"):
         print(
             f"  Compiler's estimate   {cycles:,} cycles, {phase['estimated_percent_of_peak']:.0f}% "
             "of peak. It is no timing, and leaves out the collectives."

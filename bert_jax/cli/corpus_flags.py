@@ -2,12 +2,9 @@
 
 import argparse
 
+from bert_jax.cli.lists import list_of
 from bert_jax.corpus.layouts import DOCUMENT_RULES, Reading
 from bert_jax.corpus.recipe import Mixture
-
-
-def numbers(text: str) -> tuple[float, ...]:
-    return tuple(float(part) for part in text.split(","))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +14,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--text-field", default="text", metavar="NAME", help="of JSON Lines, Parquet and TFDS")
     add("--language", default="en", metavar="CODE", help="for splitting sentences; default: en")
     add("--document", choices=DOCUMENT_RULES, default="auto", help="what a document is")
-    add("--weights", type=numbers, default=(), metavar="A,B", help="each INPUT's share of the text")
+    add(
+        "--weights",
+        type=list_of(float),
+        default=(),
+        metavar="A,B",
+        help="each INPUT's share of the text",
+    )
     add("--exponent", type=float, default=1.0, help="or shares by size to this power; mBERT: 0.7")
 
 

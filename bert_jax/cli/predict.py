@@ -1,6 +1,7 @@
 """Classify, tag, answer or fill masks in each line of a file, by the head that the model has."""
 
 import argparse
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ def run(args: argparse.Namespace) -> None:
 
         def texts(count: int, what: str, holding: str = "") -> list[Any]:
             for line in lines:
-                if len(line.texts) != count or holding not in line.texts[0]:
+                if len(line.texts) != count or not re.search(holding, line.texts[0]):
                     raise UserError(f"{args.input}, line {line.number}: this model needs {what}.")
             return [line.texts if count == 2 else line.texts[0] for line in lines]
 
@@ -37,9 +38,8 @@ def run(args: argparse.Namespace) -> None:
                 {"spans": list(map(vars, own))} for own in heads.tag(engine, texts(1, "one text"))
             ]
         if "mlm" in engine.heads:
-            filled = heads.fill_masks(
-                engine, texts(1, "one text with a [MASK]", "[MASK]"), args.top_k
-            )
+            masked = texts(1, "one text with a [MASK]", heads.mask_pattern(engine))
+            filled = heads.fill_masks(engine, masked, args.top_k)
             return [{"masks": [list(map(vars, mask)) for mask in own]} for own in filled]
         raise UserError(
             f"{args.source} has no head that reads single lines. Use bert-jax embed, or for "

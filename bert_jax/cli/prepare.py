@@ -6,6 +6,7 @@ import os
 import shlex
 
 from bert_jax.cli import corpus_flags
+from bert_jax.cli.lists import list_of
 from bert_jax.cli.show import print_summary
 from bert_jax.corpus.prepare import prepare
 from bert_jax.corpus.recipe import Recipe
@@ -14,16 +15,12 @@ from bert_jax.errors import UserError
 from bert_jax.weights.locations import open_tokenizer
 
 
-def lengths(text: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in text.split(","))
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     corpus_flags.add_arguments(parser)
     add, default = parser.add_argument, Recipe()
     add("--vocab", required=True, metavar="SOURCE", help="a model, a vocab.txt, or its folder")
     add("--output", required=True, metavar="DIR", help="a new folder, or an unfinished one")
-    add("--max-length", type=lengths, default=default.max_lengths, help="default: 128,512")
+    add("--max-length", type=list_of(int), default=default.max_lengths, help="default: 128,512")
     add("--dupe-factor", type=int, default=default.dupe_factor, help="passes; default: %(default)s")
     add("--held-out", type=float, default=default.held_out, help="a share; default: %(default)s")
     add("--no-pack", action="store_true", help="one example in a row, as the original writes")
@@ -33,11 +30,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--beam", metavar="FLAGS", help="run on Apache Beam: --beam='--runner=DataflowRunner ...'")
     add = parser.add_argument_group("objective").add_argument
     add("--no-nsp", action="store_true", help="single stretches of text, not sentence pairs")
+    add("--sentence-order", action="store_true", help="pairs in order or swapped, as for ALBERT")
     add("--whole-word", action="store_true", help="mask all the pieces of a word together")
     add("--mask-rate", type=float, default=default.masking.rate, help="default: %(default)s")
     add(
         "--mask-shares",
-        type=corpus_flags.numbers,
+        type=list_of(float),
         default=default.masking.shares,
         help="of [MASK], kept and random; default: 0.8,0.1,0.1",
     )
@@ -51,6 +49,7 @@ def run(args: argparse.Namespace) -> None:
         packed=not args.no_pack,
         seed=args.seed,
         nsp=not args.no_nsp,
+        sentence_order=args.sentence_order,
         masking=Masking(args.mask_rate, args.mask_shares, args.whole_word),
         mixture=corpus_flags.mixture(args),
         reading=corpus_flags.reading(args),

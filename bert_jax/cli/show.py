@@ -8,7 +8,7 @@ import numpy as np
 from bert_jax import paths
 from bert_jax.data import manifest, tfrecords
 from bert_jax.errors import UserError
-from bert_jax.text.wordpiece import WordPiece
+from bert_jax.text.tokenizer import Tokenizer
 from bert_jax.weights.locations import open_tokenizer
 
 _MUCH_UNKNOWN_PERCENT = 5
@@ -28,14 +28,16 @@ def run(args: argparse.Namespace) -> None:
     if not file.exists() or (file.is_dir() and not (file / manifest.MANIFEST_FILE).exists()):
         raise UserError(f"There are no whole records in {file}. Make them with bert-jax prepare.")
     tokenizer = open_tokenizer(args.vocab or (file if file.is_dir() else file.parent))
+    listed = (file if file.is_dir() else file.parent) / manifest.MANIFEST_FILE
+    about = paths.read_json(listed) if listed.exists() else {}
     if file.is_dir():
-        print_summary(paths.read_json(file / manifest.MANIFEST_FILE)["summary"])
+        print_summary(about["summary"])
         file = paths.absolute(manifest.read_manifest(file, tokenizer).train[0].shards[0].path)
     batch = next(tfrecords.read_in_order([str(file)], tfrecords.read_shape(str(file)), args.rows))
     if batch["token_ids"].max() >= len(tokenizer):
         raise UserError(f"{file} was made with a larger vocabulary. Name that one with --vocab.")
     print("\nA prediction is written ⟦what the model sees→what it must predict⟧.")
-    for text in _examples(batch, tokenizer):
+    for text in _examples(batch, tokenizer, about.get("pairs")):
         print(f"\n{text}")
 
 
@@ -46,13 +48,17 @@ def print_summary(summary: Mapping[str, float]) -> None:
         print("Much of the text is [UNK]. Use a multilingual vocabulary, or learn one: vocab.")
 
 
-def _examples(batch: dict[str, np.ndarray], tokenizer: WordPiece) -> Iterator[str]:
+def _examples(
+    batch: dict[str, np.ndarray], tokenizer: Tokenizer, pairs: str | None
+) -> Iterator[str]:
     for row, slot in zip(*np.nonzero(batch["example_weights"]), strict=True):
         tokens = np.array([tokenizer.vocab[i] for i in batch["token_ids"][row]], object)
         for k in np.flatnonzero(batch["mlm_weights"][row]):
             place, label = batch["mlm_places"][row, k], batch["mlm_labels"][row, k]
             tokens[place] = f"⟦{tokens[place]}→{tokenizer.vocab[label]}⟧"
         inside = batch["segment_ids"][row] == slot + 1
-        second = ("B follows A", "B is random")[batch["nsp_labels"][row, slot]]
-        about = f", {second}" if batch["type_ids"][row, inside].any() else ""
+        second = ("B follows A", "they are swapped" if pairs == "sop" else "B is random")[
+            batch["nsp_labels"][row, slot]
+        ]
+        about = f", {second}" if pairs or batch["type_ids"][row, inside].any() else ""
         yield f"Row {row + 1}, example {slot + 1}{about}:\n{' '.join(tokens[inside])}"

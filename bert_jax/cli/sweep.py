@@ -3,38 +3,43 @@
 import argparse
 import re
 import shlex
-from collections.abc import Callable
-from typing import Any
+
+from etils import epath
 
 from bert_jax import paths
 from bert_jax.cli import report
+from bert_jax.cli.lists import list_of
+from bert_jax.config import checked, get_config, with_flags
 from bert_jax.errors import UserError
-
-
-def _list_of(kind: Callable[[str], Any]) -> Callable[[str], list[Any]]:
-    def values(text: str) -> list[Any]:
-        return [kind(part.strip()) for part in text.split(",")]
-
-    return values
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--init", required=True, metavar="SOURCE", help="the model to fine-tune")
+    start = parser.add_mutually_exclusive_group(required=True).add_argument
+    start("--init", metavar="SOURCE", help="the model to fine-tune")
+    start(
+        "--pretrain", type=list_of(str), metavar="CONFIGS", help="or pre-train each of these first"
+    )
+    add("--pretrain-key", action="append", default=[], metavar="KEY=VALUE", help="as data.dir=DIR")
     add("--data", default="", metavar="DIR", help="GLUE's folder; default: tensorflow-datasets")
     add("--output", metavar="DIR", help="default: $BERT_JAX_ROOT/runs/sweep")
     tasks = "cola,sst2,mrpc,stsb,qqp,mnli,qnli,rte"
-    add("--tasks", type=_list_of(str), default=tasks, help="or configs; default: %(default)s")
-    add("--rates", type=_list_of(float), default="5e-5,4e-5,3e-5,2e-5", help="default: %(default)s")
-    add("--batch-sizes", type=_list_of(int), default="32", help="default: %(default)s")
-    add("--seeds", type=_list_of(int), default="0", help="default: %(default)s")
+    add("--tasks", type=list_of(str), default=tasks, help="or configs; default: %(default)s")
+    add("--rates", type=list_of(float), default="5e-5,4e-5,3e-5,2e-5", help="default: %(default)s")
+    add("--batch-sizes", type=list_of(int), default="32", help="default: %(default)s")
+    add("--seeds", type=list_of(int), default="0", help="default: %(default)s")
     add(
         "--keep",
         choices=("best", "each", "all"),
         default="best",
         help="the weights of each task's best trial (default), those of each trial, or everything",
     )
-    add("--shard", default="0/1", metavar="I/N", help="take every Nth trial, from the Ith on")
+    add(
+        "--shard",
+        default="0/1",
+        metavar="I/N",
+        help="every Nth trial, or --pretrain config, from the Ith",
+    )
     add("--dry-run", action="store_true", help="print the trials' commands")
     parser.epilog = "--config.KEY=VALUE sets a key in every trial."
     parser.set_defaults(keys=[])
@@ -49,15 +54,53 @@ def run(args: argparse.Namespace) -> None:
     from bert_jax.weights.locations import settled
 
     output = paths.absolute(args.output) if args.output else paths.root() / "runs" / "sweep"
-    flags = [f"--config.init={settled(args.init)}", *args.keys]
-    flags += [f"--config.data.dir={paths.absolute(args.data)}"] if args.data else []
-    whole = grid.Grid(args.tasks, args.rates, args.batch_sizes, args.seeds, flags)
-    if args.dry_run:
-        for name, arguments in list(whole.trials().items())[int(shard[1]) :: int(shard[2])]:
-            print("python -m bert_jax.main", shlex.join([f"--workdir={output / name}", *arguments]))
-        return
-    failed = grid.sweep(whole, output, args.keep, int(shard[1]), int(shard[2]))
-    if any(output.glob("*/*/results.json")):
+    index, count = int(shard[1]), int(shard[2])
+    flags = [*args.keys, *[f"--config.data.dir={paths.absolute(args.data)}"] * bool(args.data)]
+    failed = []
+
+    def fine_tune(init: str, folder: epath.Path, index: int, count: int) -> None:
+        own = [f"--config.init={init}", *flags]
+        whole = grid.Grid(args.tasks, args.rates, args.batch_sizes, args.seeds, own)
+        if args.dry_run:
+            for name, arguments in list(whole.trials().items())[index::count]:
+                _print_command(folder / name, arguments)
+        else:
+            failed.extend(grid.sweep(whole, folder, args.keep, index, count))
+
+    if args.init:
+        if args.pretrain_key:
+            raise UserError("--pretrain-key goes with --pretrain. Use --config.KEY=VALUE.")
+        fine_tune(settled(args.init), output, index, count)
+    else:
+        # A mistake in the grid should not wait for the first pre-training to end.
+        grid.Grid(args.tasks, args.rates, args.batch_sizes, args.seeds, flags).trials()
+    for name, arguments in list(_pretrainings(args).items())[index::count]:
+        folder = output / name / "pretrained"
+        if args.dry_run:
+            _print_command(folder, arguments)
+        if args.dry_run or grid.pretrain(folder, arguments):
+            fine_tune(str(folder), folder.parent, 0, 1)
+        else:
+            failed.append(f"{name}/pretrained")
+    if not args.dry_run and any(output.glob(f"{'*/' * (2 if args.init else 3)}results.json")):
         report.show([output])
     if failed:
         raise UserError(f"These trials failed: {', '.join(failed)}. Run it again to retry them.")
+
+
+def _pretrainings(args: argparse.Namespace) -> dict[str, list[str]]:
+    """The arguments of `main` by each config's name."""
+    found, flags = {}, [f"--config.{key}" for key in args.pretrain_key]
+    for spec in args.pretrain or ():
+        if get_config(spec).task != "pretrain":
+            raise UserError(f"--pretrain has {spec}, which is no pre-training. Move it to --tasks.")
+        if (name := checked(with_flags(get_config(spec), flags)).name) in found:
+            raise UserError(
+                f"Two configs of --pretrain are named {name}. Change one's config.name."
+            )
+        found[name] = [f"--config={spec}", *flags]
+    return found
+
+
+def _print_command(folder: epath.Path, arguments: list[str]) -> None:
+    print("python -m bert_jax.main", shlex.join([f"--workdir={folder}", *arguments]))

@@ -10,8 +10,8 @@ from bert_jax.cli import corpus_flags
 from bert_jax.corpus.documents import read_documents
 from bert_jax.corpus.inputs import find_units
 from bert_jax.errors import UserError
+from bert_jax.text.files import FILES
 from bert_jax.text.learn import learn_mixture
-from bert_jax.text.wordpiece import VOCAB_FILE
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,8 +32,8 @@ def run(args: argparse.Namespace) -> None:
     mixed = mixture.weights or mixture.exponent != 1
     groups = [[given] for given in args.inputs] if mixed else [args.inputs]
     with paths.exclusive(folder):
-        if (folder / VOCAB_FILE).exists():
-            raise UserError(f"{folder / VOCAB_FILE} exists. Name another --output, or delete it.")
+        for file in (folder / name for name in FILES if (folder / name).exists()):
+            raise UserError(f"{file} exists. Name another --output, or delete it.")
         documents = (read_documents(group, None, reading, args.sample) for group in groups)
         sources = (map(" ".join, tqdm.tqdm(d, unit=" documents", disable=None)) for d in documents)
         learn_mixture(sources, mixture.weight, args.size, args.lowercase).save(folder)

@@ -42,6 +42,12 @@ def costs(text: str) -> tuple[int, list[Collectives]]:
     return cycles, sorted(by_kind.values(), key=lambda each: each.kind)
 
 
+def kernel_calls(text: str) -> int:
+    """How often a step calls a Pallas kernel."""
+    lines = executed(_computations(text), "ENTRY")
+    return sum(times for line, times in lines if '"tpu_custom_call"' in line)
+
+
 def _computations(text: str) -> dict[str, list[str]]:
     found = re.finditer(r"^(ENTRY|%\S+) [^\n]*\{\n(.*?)^\}", text, re.M | re.S)
     return {match[1]: match[2].splitlines() for match in found}

@@ -13,23 +13,15 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from bert_jax.compiling import program, slices
-from bert_jax.config import fill_lengths
 from bert_jax.errors import UserError
 from bert_jax.model.config import EncoderConfig
-from bert_jax.tasks import classify, finetuning, ner, pretrain, squad, swag
+from bert_jax.tasks import finetuning
+from bert_jax.tasks.kinds import OUTLINES
 from bert_jax.text.wordpiece import SPECIAL_TOKENS, WordPiece
 from bert_jax.training import devices, hardware, optimizer, step
 from bert_jax.training.task import Arrays, Task
-from bert_jax.weights.initial import initial_source, with_run_settings
+from bert_jax.weights.initial import initial_source, may_need_scan, with_run_settings
 
-OUTLINES = {
-    "pretrain": pretrain.outline,
-    "glue": classify.outline,
-    "classify": classify.outline,
-    "squad": squad.outline,
-    "swag": swag.outline,
-    "ner": ner.outline,
-}
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 
@@ -43,9 +35,7 @@ def compile_config(config: ConfigDict, topology: str, length: int = 0) -> dict[s
     source = with_run_settings(
         initial_source(config, WordPiece([*SPECIAL_TOKENS, *blanks], True)), config, "tpu"
     )
-    if config.task != "pretrain":
-        fill_lengths(config, source.notes)
-        finetuning.check_length(config, source)
+    finetuning.check_length(config, source)
     logging.getLogger(finetuning.__name__).setLevel(logging.WARNING)  # It would count the examples.
     task, batches = OUTLINES[config.task](config, source, mesh.size)
     by_length = {batch["token_ids"].shape[1]: batch for batch in batches}
@@ -55,7 +45,11 @@ def compile_config(config: ConfigDict, topology: str, length: int = 0) -> dict[s
     with futures.ThreadPoolExecutor() as pool:
         phases = list(pool.map(lambda batch: _compile(config, task, batch, mesh, tpu), chosen))
     fits = all(phase["fits"] for phase in phases)
-    return {"topology": topology, "devices": mesh.size, "fits": fits, "phases": phases}
+    if not fits and may_need_scan(config, "tpu"):  # As a run would.
+        config.train.scan = True
+        return compile_config(config, topology, length)
+    how = {"scan": source.config.scan, "kernel": source.config.kernel}
+    return {"topology": topology, "devices": mesh.size, "fits": fits, **how, "phases": phases}
 
 
 def _compile(
@@ -87,23 +81,26 @@ def _compile(
         report["memory_bytes"] = max(memory.peak_memory_in_bytes, held + memory.temp_size_in_bytes)
         report["fits"] = report["memory_bytes"] <= capacity
         cycles, collectives = program.costs(text)
-        ideal = _flops(task.encoder, batch) / mesh.size / tpu.flops_in_cycle
+        # A kernel has no estimate, so the sum leaves its work out, and gives no share of the peak.
+        kernels = program.kernel_calls(text)
+        ideal = _flops(task, batch) / mesh.size / tpu.flops_in_cycle
         report |= {
             "collectives": [dataclasses.asdict(each) for each in collectives],
             "estimated_cycles": cycles,
-            "estimated_percent_of_peak": 100 * ideal / cycles if cycles else None,
+            "estimated_percent_of_peak": 100 * ideal / cycles if cycles and not kernels else None,
+            "kernel_calls": kernels,
         }
     report["compile_seconds"] = time.perf_counter() - began
     return report if report["fits"] else report | {"advice": _advice(config, rows // mesh.size)}
 
 
-def _flops(encoder: EncoderConfig, batch: Arrays) -> float:
+def _flops(task: Task, batch: Arrays) -> float:
     """Of the batch if every row were one full example."""
     rows, length = batch["token_ids"].shape
     row = {"segment_ids": np.ones(length), "positions": np.arange(length)}
     if "mlm_weights" in batch:
         row["mlm_weights"] = np.ones(batch["mlm_weights"].shape[1])
-    return rows * float(hardware.model_flops(encoder, row))
+    return rows * float(task.count_flops(row))
 
 
 def _advice(config: ConfigDict, rows_on_chip: int) -> list[str]:

@@ -14,12 +14,12 @@ from bert_jax.corpus.prepare import claimed, corpus_units, remove_shards
 from bert_jax.corpus.recipe import Recipe
 from bert_jax.corpus.shards import Report, Writer, jobs_of
 from bert_jax.data.manifest import MANIFEST_FILE
-from bert_jax.text.wordpiece import WordPiece
+from bert_jax.text.tokenizer import Tokenizer
 
 
 def prepare(
     inputs: Sequence[paths.PathLike],
-    tokenizer: WordPiece,
+    tokenizer: Tokenizer,
     output: paths.PathLike,
     recipe: Recipe,
     options: Sequence[str],
@@ -55,7 +55,7 @@ def prepare(
         return paths.read_json(folder / MANIFEST_FILE)["summary"]
 
 
-def _tokenize(chunk: Chunk, tokenizer: WordPiece, recipe: Recipe) -> Iterator[Any]:
+def _tokenize(chunk: Chunk, tokenizer: Tokenizer, recipe: Recipe) -> Iterator[Any]:
     parts, tally = tokenize_chunk(chunk, tokenizer, recipe)
     yield from parts
     yield beam.pvalue.TaggedOutput("tallies", tally)

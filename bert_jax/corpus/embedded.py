@@ -18,7 +18,7 @@ from bert_jax.corpus.prepare import prepare
 from bert_jax.corpus.recipe import Recipe
 from bert_jax.data.manifest import MANIFEST_FILE
 from bert_jax.text.learn import learn_wordpiece
-from bert_jax.text.wordpiece import WordPiece
+from bert_jax.text.tokenizer import Tokenizer
 
 VOCAB_SIZE = 2048
 RECIPE = Recipe(max_lengths=(64,), dupe_factor=10, held_out=0.05)
@@ -28,9 +28,10 @@ _NOT_PROSE = {"site-packages", "dist-packages", "test", "tests", "idle_test", "e
 _WORD = re.compile(r"\(?[A-Za-z][a-z’'-]*[.,;:)]*")
 
 
-def embedded_records(tokenizer: WordPiece | None = None) -> epath.Path:
+def embedded_records(tokenizer: Tokenizer | None = None, recipe: Recipe = RECIPE) -> epath.Path:
     """The folder of the corpus's records, made on first use. No tokenizer means: learn one."""
     suffix = f"_{tokenizer.fingerprint[:8]}" if tokenizer else ""
+    suffix += {"nsp": "", "sop": "_order", "": "_single"}[recipe.pairs]
     folder = paths.root() / "records" / f"python_docs{suffix}"
     if not (folder / MANIFEST_FILE).exists():
         documents = ["\n".join(document) for document in python_documents()]
@@ -43,7 +44,7 @@ def embedded_records(tokenizer: WordPiece | None = None) -> epath.Path:
         with tempfile.TemporaryDirectory() as scratch:
             text = pathlib.Path(scratch, "python_docs.txt")
             text.write_text("\n\n".join(documents), encoding="utf-8", errors="replace")
-            prepare([text], tokenizer, folder, RECIPE)
+            prepare([text], tokenizer, folder, recipe)
     return folder
 
 

@@ -19,6 +19,7 @@ class Pair:
     a: np.ndarray
     # None without sentence pairs.
     b: np.ndarray | None = None
+    # The label: B is random, or for sentence order the two are swapped.
     random_b: bool = False
 
 
@@ -52,6 +53,25 @@ def sentence_pairs(parts: Sequence[Part], max_tokens: int, rng: random.Random) -
                 start = stop
             length_a, length_b = fitted_lengths(len(a), len(b), max_tokens)
             yield Pair(_trim(a, length_a, rng), _trim(b, length_b, rng), random_b)
+
+
+def ordered_pairs(parts: Sequence[Part], max_tokens: int, rng: random.Random) -> Iterator[Pair]:
+    """Neighbouring runs of sentences, swapped half of the time. A lone sentence is cut in two."""
+    for part in parts:
+        bounds, start = _bounds(part, max_tokens), 0
+        target = rng.randint(2, max_tokens) if rng.random() < _SHORT_SHARE else max_tokens
+        while start < len(bounds) - 1:
+            stop = _reach(bounds, start, target)
+            cuts = bounds[start + 1 : stop] or range(bounds[start] + 1, bounds[stop])
+            # A last sentence of one token is paired with the one before it.
+            if not cuts and start:
+                start, cuts = start - 1, [bounds[start]]
+            cut = rng.choice(cuts or [bounds[stop]])
+            a, b = part.ids[bounds[start] : cut], part.ids[cut : bounds[stop]]
+            length_a, length_b = fitted_lengths(len(a), len(b), max_tokens)
+            a, b = _trim(a, length_a, rng), _trim(b, length_b, rng)
+            yield Pair(b, a, True) if rng.random() < 0.5 else Pair(a, b)
+            start = stop
 
 
 def _bounds(part: Part, max_tokens: int) -> list[int]:

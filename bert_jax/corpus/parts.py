@@ -13,7 +13,7 @@ from bert_jax.corpus import cleaning, documents
 from bert_jax.corpus.inputs import Unit, read_unit
 from bert_jax.corpus.layouts import Raw
 from bert_jax.corpus.recipe import Recipe
-from bert_jax.text.wordpiece import WordPiece
+from bert_jax.text.tokenizer import Tokenizer
 
 _CHUNK_CHARACTERS = 2**21
 # How many documents stand for the held-out split.
@@ -99,7 +99,7 @@ def read_chunks(units: Sequence[Unit], recipe: Recipe) -> Iterator[Chunk]:
         yield chunk
 
 
-def tokenize_chunk(chunk: Chunk, tokenizer: WordPiece, recipe: Recipe) -> tuple[list[Part], Tally]:
+def tokenize_chunk(chunk: Chunk, tokenizer: Tokenizer, recipe: Recipe) -> tuple[list[Part], Tally]:
     def key(sentences: list[str]) -> str:
         text = f"{recipe.seed} {' '.join(sentences)}"
         return hashlib.sha256(text.encode()).hexdigest()[:32]
@@ -107,7 +107,9 @@ def tokenize_chunk(chunk: Chunk, tokenizer: WordPiece, recipe: Recipe) -> tuple[
     counts: collections.Counter[str] = collections.Counter()
     sizes: collections.Counter[str] = collections.Counter()
     cleaned = [cleaning.sentences(raw, recipe.reading.language, counts) for _, raw in chunk]
-    tokenized = iter(tokenizer.corpus_ids([s for document in cleaned for s in document]))
+    # To a byte-level tokenizer, the space before a sentence is a part of its first word.
+    spaced = [" " * bool(i) + s for document in cleaned for i, s in enumerate(document)]
+    tokenized = iter(tokenizer.corpus_ids(spaced))
     parts, tally = [], Tally(counts, sizes)
     for (source, _), document in zip(chunk, cleaned, strict=True):
         document_key, tokens = key(document), 0

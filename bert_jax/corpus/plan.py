@@ -47,7 +47,7 @@ def make_plan(tally: Tally, recipe: Recipe, inputs: Sequence[str]) -> Plan:
     if not (total := sum(sizes)):
         dropped = "; ".join(f"{count:,} {name}" for name, count in tally.counts.items() if count)
         raise UserError(f"No text is left of the input ({dropped}). Give other text.")
-    if recipe.nsp:
+    if recipe.pairs == "nsp":
         _check_pairs_make_sense(tally)
     return Plan(
         -(-total // _BUCKET_TOKENS),

@@ -29,7 +29,7 @@ from bert_jax.corpus.shards import Job, Writer, jobs_of
 from bert_jax.corpus.workers import in_parallel
 from bert_jax.data.manifest import MANIFEST_FILE, UNFINISHED_FILE
 from bert_jax.errors import UserError
-from bert_jax.text.wordpiece import WordPiece
+from bert_jax.text.tokenizer import Tokenizer
 
 # Part of every name in the scratch folder, so that work in an older layout is done again.
 _SCRATCH_VERSION = 1
@@ -40,7 +40,7 @@ _log = logging.getLogger(__name__)
 
 def prepare(
     inputs: Sequence[paths.PathLike],
-    tokenizer: WordPiece,
+    tokenizer: Tokenizer,
     output: paths.PathLike,
     recipe: Recipe | None = None,
     workers: int = 1,
@@ -88,7 +88,7 @@ def corpus_units(
     return [unit for unit in units if not unit.name.startswith(f"{output}/")] or units
 
 
-def signature(units: Sequence[Unit], tokenizer: WordPiece, recipe: Recipe) -> str:
+def signature(units: Sequence[Unit], tokenizer: Tokenizer, recipe: Recipe) -> str:
     """Equal for calls that write the same records."""
     return _digest(units, tokenizer.fingerprint, recipe)
 
@@ -124,7 +124,7 @@ def _scratch(folder: epath.Path) -> pathlib.Path:
 
 
 def _tokenize(
-    units: Sequence[Unit], tokenizer: WordPiece, recipe: Recipe, folder: pathlib.Path, workers: int
+    units: Sequence[Unit], tokenizer: Tokenizer, recipe: Recipe, folder: pathlib.Path, workers: int
 ) -> list[pathlib.Path]:
     """Gives a file of parts for each chunk. It is named by its text, so mended input reuses it."""
     files, settings = [], (tokenizer.fingerprint, recipe.seed, recipe.reading)
@@ -143,7 +143,7 @@ def _tokenize(
     return files
 
 
-def _tokenize_chunk(tokenizer: WordPiece, recipe: Recipe, job: tuple[pathlib.Path, Chunk]) -> None:
+def _tokenize_chunk(tokenizer: Tokenizer, recipe: Recipe, job: tuple[pathlib.Path, Chunk]) -> None:
     parts, tally = tokenize_chunk(job[1], tokenizer, recipe)
     _store(job[0], b"".join(part.to_bytes() for part in parts))
     _store(_beside(job[0]), json.dumps(vars(tally)).encode())

@@ -50,8 +50,17 @@ class Recipe:
     masking: Masking = Masking()
     mixture: Mixture = Mixture()
     reading: Reading = Reading()
+    # B always comes from beside A, and half of the pairs are swapped (ALBERT).
+    sentence_order: bool = False
+
+    @property
+    def pairs(self) -> str:
+        """What the label of a pair says. Empty without pairs."""
+        return "sop" if self.sentence_order else "nsp" * self.nsp
 
     def __post_init__(self) -> None:
+        if self.sentence_order and not self.nsp:
+            raise UserError("Sentence order needs pairs. Leave out --no-nsp, or data.nsp=false.")
         if not self.max_lengths or not all(8 <= n <= 65536 for n in self.max_lengths):
             raise UserError(f"--max-length is {self.max_lengths}. Give lengths from 8 to 65536.")
         if not 1 <= self.dupe_factor <= 1000:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from bert_jax import paths
-from bert_jax.corpus.examples import Pair, sentence_pairs, stretches
+from bert_jax.corpus.examples import Pair, ordered_pairs, sentence_pairs, stretches
 from bert_jax.corpus.parts import Part, Tally
 from bert_jax.corpus.plan import HELD_OUT_BUCKET, Plan
 from bert_jax.corpus.recipe import Recipe
@@ -19,7 +19,7 @@ from bert_jax.data.manifest import Records, write_manifest
 from bert_jax.data.packing import join, lay_out, pack
 from bert_jax.data.tfrecords import Shape, Shard, Split, write_shard
 from bert_jax.errors import UserError
-from bert_jax.text.wordpiece import WordPiece
+from bert_jax.text.tokenizer import Tokenizer
 
 _BLOCK_TOKENS = 2**17
 
@@ -60,7 +60,7 @@ class Writer:
 
     output: str
     inputs: tuple[str, ...]
-    tokenizer: WordPiece
+    tokenizer: Tokenizer
     recipe: Recipe
     plan: Plan
 
@@ -89,7 +89,8 @@ class Writer:
         if not parts:
             return report
         rng = random.Random(f"{self.recipe.seed} {job.name}")
-        cut, specials = (sentence_pairs, 3) if self.recipe.nsp else (stretches, 2)
+        cut = {"nsp": sentence_pairs, "sop": ordered_pairs, "": stretches}[self.recipe.pairs]
+        specials = self.tokenizer.specials(1 + self.recipe.nsp)
         pairs = list(cut(parts, job.length - specials, rng))
         lengths = [len(p.a) + (0 if p.b is None else len(p.b)) + specials for p in pairs]
         path = paths.absolute(self.output) / f"{job.name}.tfrecord"
@@ -125,7 +126,11 @@ class Writer:
             summary[f"% fill of {name} rows of {length}"] = (
                 100 * filled[name, length] / (split.rows * length)
             )
-        details = {"recipe": dataclasses.asdict(self.recipe), "summary": summary}
+        details = {
+            "recipe": dataclasses.asdict(self.recipe),
+            "pairs": self.recipe.pairs,
+            "summary": summary,
+        }
         records = Records(tuple(train), tuple(dev), token_counts)
         with paths.writing(folder := paths.absolute(self.output)):
             write_manifest(folder, records, self.tokenizer, details)

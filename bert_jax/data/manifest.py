@@ -15,7 +15,7 @@ from bert_jax import paths
 from bert_jax.data.masking import Masking
 from bert_jax.data.tfrecords import Shape, Shard, Split, read_in_order, read_shape
 from bert_jax.errors import UserError
-from bert_jax.text.wordpiece import WordPiece
+from bert_jax.text.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
@@ -35,6 +35,8 @@ class Records:
     token_counts: np.ndarray | None = None
     # How they were masked. Where that is not recorded, it is taken to be the paper's way.
     masking: Masking = Masking()
+    # What a pair's label says: "nsp", "sop", or "" without pairs. None where it is not recorded.
+    pairs: str | None = None
 
     @property
     def fingerprint(self) -> str:
@@ -46,7 +48,7 @@ class Records:
 
 
 def write_manifest(
-    folder: epath.Path, records: Records, tokenizer: WordPiece, details: dict[str, Any]
+    folder: epath.Path, records: Records, tokenizer: Tokenizer, details: dict[str, Any]
 ) -> None:
     """Call this last: a folder is whole when it has a manifest."""
 
@@ -67,7 +69,7 @@ def write_manifest(
     paths.write_json(folder / MANIFEST_FILE, manifest)
 
 
-def read_manifest(folder: epath.Path, tokenizer: WordPiece) -> Records:
+def read_manifest(folder: epath.Path, tokenizer: Tokenizer) -> Records:
     """Also checks that the shards are all there, and were made with this tokenizer."""
     file = folder / MANIFEST_FILE
     manifest = paths.read_json(file)
@@ -81,7 +83,8 @@ def read_manifest(folder: epath.Path, tokenizer: WordPiece) -> Records:
         made_with = manifest["tokenizer"]
         train, dev = (tuple(map(split, manifest[name])) for name in ("train", "dev"))
         masking = Masking(**manifest["recipe"].get("masking", {}))
-        records = Records(train, dev, np.array(manifest["token_counts"]), masking)
+        counts = np.array(manifest["token_counts"])
+        records = Records(train, dev, counts, masking, manifest.get("pairs"))
     except (KeyError, TypeError) as error:
         raise UserError(f"{file} is damaged ({error!r}). Run `bert-jax prepare` again.") from None
     if made_with != tokenizer.fingerprint:
@@ -92,6 +95,12 @@ def read_manifest(folder: epath.Path, tokenizer: WordPiece) -> Records:
     with futures.ThreadPoolExecutor(32) as pool:  # A bucket answers slowly, and there are many.
         list(pool.map(_check_size, [shard for split in train + dev for shard in split.shards]))
     return records
+
+
+def pairs_beside(file: epath.Path) -> str | None:
+    """`Records.pairs` for a shard that is named on its own."""
+    listed = file.parent / MANIFEST_FILE
+    return paths.read_json(listed).get("pairs") if listed.exists() else None
 
 
 def _check_size(shard: Shard) -> None:
@@ -105,7 +114,7 @@ def _check_size(shard: Shard) -> None:
         )
 
 
-def survey(files: Sequence[epath.Path], tokenizer: WordPiece, cache: epath.Path) -> Split:
+def survey(files: Sequence[epath.Path], tokenizer: Tokenizer, cache: epath.Path) -> Split:
     """Counts and checks loose record files. The counts are kept in `cache` for the next start."""
     for folder in {file.parent for file in files}:
         if (folder / MANIFEST_FILE).exists():
@@ -127,7 +136,7 @@ def survey(files: Sequence[epath.Path], tokenizer: WordPiece, cache: epath.Path)
     return Split(shape, tuple(shards))
 
 
-def _count(file: str, shape: Shape, tokenizer: WordPiece) -> int:
+def _count(file: str, shape: Shape, tokenizer: Tokenizer) -> int:
     if (own := read_shape(file)) != shape:
         raise UserError(
             f"{file} has records of {own}, and the first file has {shape}. Name files of one "

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bert_jax.text.wordpiece import WordPiece
+from bert_jax.text.tokenizer import Tokenizer
 
 Ids = Sequence[int] | np.ndarray
 
@@ -16,16 +16,19 @@ class Example:
     """[CLS] A [SEP], or [CLS] A [SEP] B [SEP]."""
 
     ids: np.ndarray
-    # How many tokens have type 0: [CLS], A and its [SEP].
+    # Where B starts: after [CLS], A and its [SEP].
     first_length: int
+    # The type of B's tokens.
+    second_type: int = 1
 
 
-def join(tokenizer: WordPiece, a: Ids, b: Ids | None = None) -> Example:
-    ids = np.full(len(a) + 2 + (0 if b is None else len(b) + 1), tokenizer.sep_id, np.int32)
+def join(tokenizer: Tokenizer, a: Ids, b: Ids | None = None) -> Example:
+    first = len(a) + 1 + (1 if b is None else tokenizer.separators)
+    ids = np.full(first + (0 if b is None else len(b) + 1), tokenizer.sep_id, np.int32)
     ids[0], ids[1 : len(a) + 1] = tokenizer.cls_id, a
     if b is not None:
-        ids[len(a) + 2 : -1] = b
-    return Example(ids, len(a) + 2)
+        ids[first:-1] = b
+    return Example(ids, first, int(tokenizer.separators == 1))
 
 
 def fitted_lengths(a: int, b: int, most: int) -> tuple[int, int]:
@@ -89,7 +92,7 @@ def lay_out(
             example = examples[index]
             stop = start + len(example.ids)
             token_ids[r, start:stop] = example.ids
-            type_ids[r, start + example.first_length : stop] = 1
+            type_ids[r, start + example.first_length : stop] = example.second_type
             segment_ids[r, start:stop] = slot + 1
             example_ids[r, slot] = index
             start = stop

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from bert_jax.data.packing import Example, join
-from bert_jax.text.wordpiece import WordPiece
+from bert_jax.text.tokenizer import Tokenizer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,17 +40,17 @@ class Span:
         return self.start_logit + self.end_logit
 
 
-def tokenize_context(tokenizer: WordPiece, text: str) -> Context:
+def tokenize_context(tokenizer: Tokenizer, text: str) -> Context:
     tokens = tokenizer.tokenize(text)
     offsets = np.array(tokens.offsets[1:-1], np.int32).reshape(-1, 2)
     return Context(text, np.array(tokens.ids[1:-1], np.int32), offsets)
 
 
 def make_windows(
-    tokenizer: WordPiece, question: Sequence[int], context: Context, max_length: int, stride: int
+    tokenizer: Tokenizer, question: Sequence[int], context: Context, max_length: int, stride: int
 ) -> list[Window]:
     """`stride` is the step between windows. It never exceeds a window, so no token is skipped."""
-    room, windows = max_length - len(question) - 3, []
+    room, windows = max_length - len(question) - tokenizer.specials(2), []
     for start in range(0, len(context.ids), min(stride, room)):
         stop = min(start + room, len(context.ids))
         windows.append(

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from bert_jax.data.packing import Example, join
-from bert_jax.text.wordpiece import WordPiece
+from bert_jax.text.tokenizer import Tokenizer
 
 
 def word_windows(
-    tokenizer: WordPiece, sentences: Sequence[Sequence[list[int]]], max_length: int, context: int
+    tokenizer: Tokenizer, sentences: Sequence[Sequence[list[int]]], max_length: int, context: int
 ) -> Iterator[tuple[Example, np.ndarray]]:
     """Gives each window with the places of the first pieces of the words that it tags.
 

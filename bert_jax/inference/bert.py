@@ -9,7 +9,7 @@ from bert_jax.errors import UserError
 from bert_jax.inference import heads, inside, states
 from bert_jax.inference.engine import Engine, Text, checked
 from bert_jax.inference.results import Answer, Candidate, Prediction, Ranked, Tagged
-from bert_jax.text.wordpiece import Tokens
+from bert_jax.text.tokenizer import Tokens
 from bert_jax.weights.source import Source
 
 

@@ -14,9 +14,9 @@ import numpy as np
 from bert_jax.data.packing import Example, fitted_lengths, join, lay_out, pack, pad_rows
 from bert_jax.errors import UserError
 from bert_jax.model.encoder import Encoder, Params
-from bert_jax.model.heads import MaskedLM
 from bert_jax.training import devices
-from bert_jax.weights.source import Source, take_params
+from bert_jax.training.optimizer import trained
+from bert_jax.weights.source import Source, checked_params, expected_params, take_params
 
 # One text, or a pair.
 Text = str | tuple[str, ...]
@@ -48,9 +48,8 @@ class Engine:
         # The heads may read several layers. Everything else means the last.
         self.head_config = dataclasses.replace(source.config, **plain)  # type: ignore[arg-type]
         self.config = dataclasses.replace(self.head_config, read_layers=())
-        found = source.read_params()
-        taken, _ = take_params(source, found, self._expected(MaskedLM(self.config)))
-        self.params: Params = jax.device_put(jax.tree.map(np.float32, found | taken))
+        own = trained(checked_params(source))
+        self.params: Params = jax.device_put(jax.tree.map(np.float32, own))
         # How many texts have been cut so far.
         self.truncated = 0
         self._checked: set[nn.Module] = set()
@@ -80,12 +79,13 @@ class Engine:
         pieces = iter(self.tokenizer.piece_ids([side for both in sides for side in both]))
         examples, cut = [], 0
         for number, both in enumerate(sides):
-            if len(both) not in (1, 2) or len(both) == 2 and self.config.type_count == 1:
+            if len(both) not in (1, 2):
                 raise UserError(
                     f"Text {number} has {len(both)} parts, which this model cannot take."
                 )
             a, b = next(pieces), next(pieces) if len(both) == 2 else []
-            keep_a, keep_b = fitted_lengths(len(a), len(b), max_length - len(both) - 1)
+            most = max_length - self.tokenizer.specials(len(both))
+            keep_a, keep_b = fitted_lengths(len(a), len(b), most)
             examples.append(
                 join(self.tokenizer, a[:keep_a], b[:keep_b] if len(both) == 2 else None)
             )
@@ -129,15 +129,10 @@ class Engine:
             shapes = jax.tree.map(
                 lambda leaf: np.broadcast_to(np.float32(0), leaf.shape), self.params
             )
-            if absent := take_params(self.source, shapes, self._expected(model))[1]:
+            if absent := take_params(self.source, shapes, expected_params(model))[1]:
                 raise UserError(f"{self.source.name} has no weights for: {', '.join(absent)}.")
             self._checked.add(model)
         return self.params
-
-    def _expected(self, model: nn.Module) -> Params:
-        batch = next(batches([join(self.tokenizer, [])]))
-        batch["mlm_places"] = batch["cls_places"]
-        return jax.eval_shape(model.init, jax.random.key(0), batch)["params"]
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -1,6 +1,7 @@
 """What each head answers, for many inputs at once."""
 
 import itertools
+import re
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -21,6 +22,11 @@ _MASKS_IN_BATCH = 64
 _ANSWER_LENGTH, _STRIDE, _LONGEST_QUESTION, _LONGEST_ANSWER = 384, 128, 64, 30
 
 
+def mask_pattern(engine: Engine) -> str:
+    """[MASK], or the model's own spelling. It stands for a word with the space before it."""
+    return rf" ?(?:\[MASK\]|{re.escape(engine.tokenizer.vocab[engine.tokenizer.mask_id])})"
+
+
 def fill_masks(engine: Engine, texts: Iterable[str], top_k: int) -> list[list[list[Candidate]]]:
     engine.require("mlm")
     if top_k < 1:
@@ -29,7 +35,7 @@ def fill_masks(engine: Engine, texts: Iterable[str], top_k: int) -> list[list[li
     # Each mask is a window's number and a place in it. A long text has a window around each mask.
     windows, masks = [], []
     for text in checked(texts):
-        first, *rest = tokenizer.piece_ids(text.split("[MASK]"))
+        first, *rest = tokenizer.piece_ids(re.split(mask_pattern(engine), text))
         if not rest:
             raise UserError("The text has no [MASK]. Put one, in capitals, for each gap.")
         ids = first + [i for part in rest for i in (tokenizer.mask_id, *part)]
@@ -52,15 +58,16 @@ def fill_masks(engine: Engine, texts: Iterable[str], top_k: int) -> list[list[li
 
 
 def _likeliest(engine: Engine, states: list[np.ndarray], top_k: int) -> Iterable[list[Candidate]]:
-    vocab, table = engine.tokenizer.vocab, engine.params["encoder"]["tokens"]["embedding"]
+    tokenizer, table = engine.tokenizer, engine.params["encoder"]["tokens"]["embedding"]
     for start in range(0, len(states), _MASKS_IN_BATCH):
         some = np.stack(states[start : start + _MASKS_IN_BATCH])
         padded = np.resize(some, (1, power_of_two(len(some)), some.shape[1]))
         logits = apply(MaskedLMHead(engine.config), engine.params["mlm"], padded, table)
         # Rows of a padded embedding table are no tokens.
-        for row in softmax(np.asarray(logits)[: len(vocab), : len(some)].T, axis=1):
+        for row in softmax(np.asarray(logits)[: len(tokenizer), : len(some)].T, axis=1):
             best = np.argpartition(-row, min(top_k, len(row)) - 1)[:top_k]
-            yield [Candidate(vocab[i], float(row[i])) for i in best[np.argsort(-row[best])]]
+            ranked = best[np.argsort(-row[best])].tolist()
+            yield [Candidate(tokenizer.spelling(i), float(row[i])) for i in ranked]
 
 
 def logits(
@@ -133,31 +140,23 @@ def tag(engine: Engine, texts: Iterable[str]) -> list[list[Tagged]]:
     """A word's tag is that of its first piece. A long text is read in windows."""
     engine.require("tagger")
     tokenizer, labels, length = engine.tokenizer, _labels(engine, "tagger"), engine.length()
-    contexts = [spans.tokenize_context(tokenizer, text) for text in checked(texts)]
-    starts = [np.flatnonzero(~tokenizer.continues_word[c.ids]) for c in contexts]
+    texts = checked(texts)
+    split = [tokenizer.split(text) for text in texts]
     windows = [
-        list(
-            word_windows(
-                tokenizer, [[w.tolist() for w in np.split(c.ids, own)[1:]]], length, length // 8
-            )
-        )
-        for c, own in zip(contexts, starts, strict=True)
+        list(word_windows(tokenizer, [[word.ids for word in words]], length, length // 8))
+        for words in split
     ]
     model = TokenClassifier(engine.head_config, len(labels), "tagger")
     outputs = iter(engine.in_order(model, [example for own in windows for example, _ in own]))
 
     results = []
-    for context, firsts, own in zip(contexts, starts, windows, strict=True):
+    for text, words, own in zip(texts, split, windows, strict=True):
         scores = [row for _, places in own for row in softmax(next(outputs)[places], axis=1)]
         tags = [labels[row.argmax()] for row in scores]
-        words = [(name, i, i + 1) for i, name in enumerate(tags)]
-        lasts, found = [*(firsts[1:] - 1), -1], []
-        for label, first, stop in entities(tags) if all(map(is_entity_tag, labels)) else words:
-            start, end = (
-                int(context.offsets[firsts[first], 0]),
-                int(context.offsets[lasts[stop - 1], 1]),
-            )
+        single, found = [(name, i, i + 1) for i, name in enumerate(tags)], []
+        for label, first, stop in entities(tags) if all(map(is_entity_tag, labels)) else single:
+            start, end = words[first].start, words[stop - 1].end
             score = float(np.max(scores[first:stop], axis=1).mean())
-            found.append(Tagged(context.text[start:end], label, start, end, score))
+            found.append(Tagged(text[start:end], label, start, end, score))
         results.append(found)
     return results

@@ -84,7 +84,7 @@ def probe(engine: Engine, texts: Iterable[Text], labels: Iterable[Hashable]) -> 
             f"one for each text: two classes or more, with {_FOLDS} texts or more in each."
         )
     layers = range(engine.config.layers + 1)
-    features = np.zeros((len(layers), len(examples), engine.config.width), np.float32)
+    features = np.zeros((len(layers), len(examples), engine.config.output_width), np.float32)
     for index, states in layers_of(engine, examples, layers):
         features[:, index] = states.mean(1)
     model = pipeline.make_pipeline(

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Iterable, Iterator, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from bert_jax.data.packing import Example
@@ -21,7 +22,8 @@ def layers_of(
     read = layer_numbers(engine.config, list(layers), "layers")
     encoder = Encoder(dataclasses.replace(engine.config, read_layers=read))
     for index, states in engine.by_token(encoder, examples):
-        yield index, states.reshape(len(states), len(read), -1).swapaxes(0, 1)
+        by_stack = states.reshape(len(states), -1, len(read), engine.config.width)
+        yield index, by_stack.transpose(2, 0, 1, 3).reshape(len(read), len(states), -1)
 
 
 def embed(
@@ -34,7 +36,7 @@ def embed(
         raise UserError(f"pooling is {pooling!r}. It must be one of: {', '.join(POOLINGS)}.")
     pool = POOLINGS[pooling or own.mode]
     examples = engine.examples(texts, engine.length(max_length))
-    embeddings = np.zeros((len(examples), engine.config.width), np.float32)
+    embeddings = np.zeros((len(examples), engine.config.output_width), np.float32)
     for index, states in layers_of(engine, examples, [-1]):
         embeddings[index] = pool(states[0])
     if own.normalize and not pooling:
@@ -52,4 +54,7 @@ def attention(engine: Engine, example: Example) -> np.ndarray:
 @functools.partial(jax.jit, static_argnums=0)
 def _attention(encoder: Encoder, params: Params, batch: Batch) -> list[jax.Array]:
     sown = encoder.apply({"params": params}, batch, mutable="intermediates")[1]["intermediates"]
-    return [sown[f"layer_{i}"]["attention"]["weights"][0] for i in range(encoder.config.layers)]
+    # A shared layer has an entry for each use. The heads of two stacks lie side by side.
+    uses = {name: iter(layer["attention"]["weights"]) for name, layer in sown.items()}
+    by_height = zip(*encoder.config.stacks.values(), strict=True)
+    return [jnp.concatenate([next(uses[name]) for name in names], 1) for names in by_height]

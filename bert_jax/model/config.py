@@ -95,6 +95,10 @@ class EncoderConfig:
         return self.embedding_width or self.width
 
     @property
+    def output_width(self) -> int:
+        return self.width * len(self.stacks) * max(1, len(self.read_layers))
+
+    @property
     def stacks(self) -> dict[str, list[str]]:
         """For each direction that has layers of its own, their names from the bottom up."""
         names = [f"layer_{0 if self.shared_layers else i}" for i in range(self.layers)]
@@ -108,4 +112,8 @@ def preset(size: str, **changes: Any) -> EncoderConfig:
     layers, width = SIZES[size]
     width = changes.get("width", width)
     shape = {"layers": layers, "width": width, "heads": max(1, width // 64), "mlp_width": 4 * width}
-    return EncoderConfig(**(shape | FAMILIES[changes.get("family", "bert")] | changes))
+    fields = shape | FAMILIES[changes.get("family", "bert")] | changes
+    if (table_width := fields.get("embedding_width") or width) == width:
+        # Only ALBERT projects embeddings that already have the layers' width.
+        fields["embedding_width"] = table_width if fields.get("shared_layers") else 0
+    return EncoderConfig(**fields)

@@ -72,6 +72,18 @@ def sweep(grid: Grid, output: epath.Path, keep: str, shard: int = 0, shards: int
     return failed
 
 
+def pretrain(folder: epath.Path, arguments: Sequence[str]) -> bool:
+    """Runs or resumes the pre-training that a grid starts from. Gives whether it has finished."""
+    _note_settings(folder, arguments, "all")
+    title = f"{folder.parent.name}/{folder.name}"
+    if (folder / workdir.RESULTS_FILE).exists():
+        _log.info("%s: done before", title)
+    elif error := _run(folder, arguments, title):
+        _log.warning("%s failed: %s (see %s)", title, error, folder / _LOG_FILE)
+        return False
+    return True
+
+
 def _note_settings(folder: epath.Path, arguments: Sequence[str], keep: str) -> None:
     """A finished trial of another sweep must not pass for one of this."""
     config = flatten(with_flags(get_config(arguments[0].partition("=")[2]), arguments[1:]))

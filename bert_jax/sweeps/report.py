@@ -5,6 +5,7 @@ import csv
 import dataclasses
 import io
 import json
+import re
 import statistics
 from collections.abc import Sequence
 from typing import Any
@@ -81,9 +82,36 @@ def table(found: Sequence[Setting]) -> str:
 
     rows = [[cell(*each) for each in setting.columns().items()] for setting in found]
     rows.insert(0, [name.rpartition(".")[2] for name in found[0].columns()])
+    return "\n".join([*_aligned(rows), *glue_averages(found), *by_model(found)])
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    return "\n".join([*lines, *glue_averages(found)])
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def by_model(found: Sequence[Setting]) -> list[str]:
+    """Where `init` varies: a row for each model, with its best setting for each task."""
+    best: dict[str, dict[str, Setting]] = collections.defaultdict(dict)
+    for setting in sorted(found, key=lambda setting: setting.mean):
+        best[setting.values.get("init", "")][setting.task] = setting
+    if len(best) < 2:
+        return []
+
+    def cell(setting: Setting | None) -> str:
+        if setting is None:
+            return "-"
+        spread = setting.columns()["spread"]
+        return f"{setting.mean:.2f}" + ("" if spread is None else f" ± {spread:.2f}")
+
+    tasks = list(dict.fromkeys(setting.task for setting in found))
+    # A sweep keeps each pre-training in NAME/pretrained.
+    rows = [
+        [re.sub(r".*/([^/]+)/pretrained$", r"\1", init) or "random weights"]
+        + [cell(own.get(task)) for task in tasks]
+        for init, own in sorted(best.items())
+    ]
+    return ["", *_aligned([["model", *tasks], *rows])]
 
 
 def glue_averages(found: Sequence[Setting]) -> list[str]:

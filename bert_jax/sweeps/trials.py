@@ -15,7 +15,7 @@ from bert_jax.training import workdir
 
 # Table 1 of the paper has F1 for QQP and MRPC, Spearman for STS-B, and Matthews for CoLA.
 _GLUE_SCORES = {"cola": "matthews", "mrpc": "f1", "qqp": "f1", "stsb": "spearman"}
-_SCORES = ("f1", "pearson", "accuracy", "mlm_accuracy")
+_SCORES = ("f1", "pearson", "accuracy", "mlm_accuracy", "lm_accuracy")
 _DEEPEST = 4
 
 
@@ -30,6 +30,8 @@ class Trial:
     @property
     def task(self) -> str:
         name = self.config.get("data.name", "")
+        if self.config["task"] == "xquad":  # Its one version is SQuAD's.
+            return "xquad"
         return name if self.config["task"] == "glue" else f"{self.config['task']} {name}".strip()
 
     @property

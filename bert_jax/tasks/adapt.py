@@ -43,11 +43,14 @@ def prepared(
         )
     if any(f"{workdir}/".startswith(f"{data[key]}/") for key in ("dir", "train") if data[key]):
         raise UserError(f"The workdir {workdir} lies in the folder of the text. Name another.")
+    # What ALBERT's head for pairs knows is their order.
+    order = data.sentence_order or (source.config.family == "albert" and data.nsp is not False)
     recipe = Recipe(
         max_lengths=(data.max_length,),
         dupe_factor=1,
         held_out=0 if data.dev else data.dev_share,
-        nsp=has_nsp_head() if data.nsp is None else data.nsp,
+        nsp=(order or has_nsp_head()) if data.nsp is None else data.nsp,
+        sentence_order=order,
         masking=wanted_masking(config, Masking()),
         reading=Reading(data.text_field, data.language, data.document),
     )
@@ -73,4 +76,5 @@ def _with_dev(config: ConfigDict, source: Source, workdir: epath.Path, recipe: R
 
     data = config.data
     found = records_of(data.train or data.dir) if data.train or data.dir else Records()
-    return dataclasses.replace(found, dev=records_of(data.dev).train) if data.dev else found
+    dev = records_of(data.dev).train if data.dev else found.dev
+    return dataclasses.replace(found, dev=dev, pairs=recipe.pairs)

@@ -13,7 +13,7 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from bert_jax import paths
-from bert_jax.config import INHERITED
+from bert_jax.config import INHERITED, fill_lengths
 from bert_jax.data.batching import Batcher
 from bert_jax.data.packing import Example, fitted_lengths, join, pad_rows, round_up
 from bert_jax.errors import UserError
@@ -92,7 +92,9 @@ def labels_in_use(config: ConfigDict, source: Source, own: Sequence[str]) -> tup
 
 
 def check_length(config: ConfigDict, source: Source) -> None:
-    if config.data.max_length > source.config.max_positions:
+    """Fills in the lengths that are unset first. Pre-training's come from its records."""
+    fill_lengths(config, source.notes)
+    if config.task != "pretrain" and config.data.max_length > source.config.max_positions:
         raise UserError(
             f"data.max_length is {config.data.max_length}, and {source.name} has only "
             f"{source.config.max_positions} positions. Lower it."
@@ -103,10 +105,9 @@ def tokenize_rows(
     config: ConfigDict, source: Source, rows: Sequence[Row], texts: int
 ) -> tuple[list[Example], np.ndarray]:
     """Examples of each row's first one or two fields, and which of them had to be cut."""
-    if texts == 2 and source.config.type_count == 1:
-        raise UserError(f"{source.name} has one token type, and sentence pairs need two.")
     examples, cut = [], np.zeros(len(rows), bool)
-    most = config.data.max_length - texts - 1
+    if (most := config.data.max_length - source.tokenizer.specials(texts)) < texts:
+        raise UserError("data.max_length leaves no room for the texts. Raise it.")
     for start in range(0, len(rows), 4096):
         chunk = rows[start : start + 4096]
         sides = [source.tokenizer.piece_ids([r.fields[i] for r in chunk]) for i in range(texts)]
@@ -142,7 +143,7 @@ def make_task(
     for name, split in splits.items():
         _log.info(f"{name}: {len(batchers[name]):,} examples, {split.truncated:,} truncated.")
 
-    if config.mode == "train" and "dev" not in splits:
+    if config.mode == "train" and len(splits) == 1:
         _log.warning("There is no dev split, so no scores and no best checkpoint. Set data.dev.")
 
     def apply(params: Params, batch: Batch, seeds: Seeds) -> tuple[Metrics, dict[str, jax.Array]]:

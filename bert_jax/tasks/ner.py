@@ -128,7 +128,7 @@ def _make_split(
     gold = np.zeros(len(words), np.int32) if split == "test" else class_ids(words, ids)
 
     spellings = list({word.fields[0] for word in words})
-    pieces = dict(zip(spellings, source.tokenizer.piece_ids(spellings), strict=True))
+    pieces = dict(zip(spellings, source.tokenizer.word_ids(spellings), strict=True))
     windows = [
         window
         for document in documents

@@ -1,14 +1,12 @@
-"""Pre-training: the masked language model and next-sentence prediction (section 3.1)."""
+"""Pre-training: joins records to an objective."""
 
 import functools
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from etils import epath
 from ml_collections import ConfigDict
 
@@ -20,13 +18,21 @@ from bert_jax.data import manifest
 from bert_jax.data.manifest import Records
 from bert_jax.data.tfrecords import Shard, Split, blank_batch
 from bert_jax.errors import UserError
-from bert_jax.model.dropout import Seeds
-from bert_jax.model.encoder import Batch, Params
-from bert_jax.model.heads import MaskedLM, PretrainingModel
-from bert_jax.tasks import adapt, records
+from bert_jax.model.encoder import Params
+from bert_jax.objectives import distil, electra, lm, mlm, span
+from bert_jax.objectives.objective import Setting
+from bert_jax.tasks import adapt, head_start, records
 from bert_jax.training import hosts
-from bert_jax.training.task import Evaluation, Metrics, Outline, Task, weighted
+from bert_jax.training.task import Evaluation, Outline, Task
 from bert_jax.weights.source import Source
+
+OBJECTIVES = {
+    "mlm": mlm.make,
+    "lm": lm.make,
+    "span": span.make,
+    "electra": electra.make,
+    "distil": distil.make,
+}
 
 _log = logging.getLogger(__name__)
 
@@ -34,6 +40,7 @@ _log = logging.getLogger(__name__)
 def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
     if config.mode == "predict":
         raise UserError("mode=predict is for fine-tuning. Use bert_jax.load(...).fill_mask(text).")
+    _check_objective(config, source)
     has_nsp_head = functools.cache(lambda: "nsp" in source.read_params())
     with hosts.first_then_others("records"):
         if adapt.names_text(config):
@@ -45,32 +52,39 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
     for p in (phase for phase in phases if phase.first < phase.last):
         size = f"{p.split.rows:,} rows of {p.split.shape.length} tokens"
         _log.info("Steps %d to %d: %s.", p.first + 1, p.last, size)
-    return _task(config, source, found, phases, _has_pairs(found), has_nsp_head)
+    return _task(config, source, found, phases, has_nsp_head)
 
 
 def outline(config: ConfigDict, source: Source, device_count: int) -> Outline:
     """The shapes are those of the records in `data.dir`, or else those that `prepare` makes."""
+    _check_objective(config, source)
     data, folder = config.data, paths.absolute(config.data.dir or records.default_folder())
     if (folder / manifest.MANIFEST_FILE).exists() and (data.dir or not data.raw_text):
         found = manifest.read_manifest(folder, source.tokenizer)
-        pairs = _has_pairs(found)
     else:
-        recipe = embedded.RECIPE if data.embedded else Recipe()
+        recipe = records.with_wanted_pairs(config, embedded.RECIPE if data.embedded else Recipe())
         lengths = (data.max_length,) if data.raw_text else recipe.max_lengths
         shard = Shard("", config.train.batch_size, 0)
-        found = Records(tuple(Split(row_shape(n, recipe), (shard,)) for n in lengths))
-        pairs = data.nsp is not False
+        splits = tuple(Split(row_shape(n, recipe), (shard,)) for n in lengths)
+        found = Records(splits, token_counts=np.ones(len(source.tokenizer)), pairs=recipe.pairs)
     phases = records.phases(config, records.checked(config, source, found), device_count)
     batches = [
         blank_batch(records.stored_or_redrawn(config, found, p.split.shape)[1], p.batch_size)
         for p in phases
         if p.first < p.last
     ]
-    return _task(config, source, found, phases, pairs, lambda: False), batches
+    return _task(config, source, found, phases, lambda: False), batches
 
 
-def _has_pairs(found: Records) -> bool:
-    return bool(next(records.every_row((found.train + found.dev)[0], 1))["type_ids"].any())
+def _check_objective(config: ConfigDict, source: Source) -> None:
+    name, direction = config.objective.name, source.config.direction
+    if (name == "lm") == (direction == "both"):
+        raise UserError(
+            f"objective.name is {name}, and model.direction of {source.name} is {direction}. "
+            "A one-way model goes with the objective lm, and any other with the rest."
+        )
+    if config.objective.teacher and name != "distil":
+        raise UserError("objective.teacher goes with objective.name=distil. Use distilbert.py.")
 
 
 def _task(
@@ -78,24 +92,20 @@ def _task(
     source: Source,
     found: Records,
     phases: Sequence[records.Phase],
-    pairs: bool,
     has_nsp_head: Callable[[], bool],
 ) -> Task:
-    if pairs and source.config.type_count == 1:
-        raise UserError(f"{source.name} has one token type, and sentence pairs need two.")
-    # Without pairs, a source's NSP head is not trained, but it stays with the model.
-    model = (PretrainingModel if pairs or has_nsp_head() else MaskedLM)(source.config)
-
-    def apply(params: Params, batch: Batch, seeds: Seeds) -> tuple[Metrics, dict[str, jax.Array]]:
-        logits: Any = model.apply({"params": params}, batch, seeds)
-        mlm_logits, nsp_logits = logits if isinstance(logits, tuple) else (logits, None)
-        metrics = _mlm_metrics(mlm_logits, batch, source, found)
-        return metrics | (_nsp_metrics(nsp_logits, batch) if pairs else {}), {}
+    unigram = None if found.token_counts is None else _log_frequencies(found.token_counts, source)
+    setting = Setting(config, source, records.pair_labels(config, found), unigram, has_nsp_head)
+    objective = OBJECTIVES[config.objective.name](setting)
 
     def initialise(params: Params) -> Params:
-        if not config.train.unigram_bias or found.token_counts is None:
-            return params
-        return params | {"mlm": params["mlm"] | {"bias": _log_frequencies(found, source)}}
+        if config.train.unigram_bias and unigram is not None:
+            params = head_start.with_biases(params, unigram)
+        return (
+            head_start.with_near_attention(params, source.config)
+            if config.train.near_start
+            else params
+        )
 
     # "dev" has the length that training ends on; the others are named by theirs.
     last = ([p.split for p in phases if p.first < p.last] or found.dev)[-1].shape.length
@@ -103,52 +113,29 @@ def _task(
     height = max(1, config.train.batch_size // config.train.accumulation)
     evaluations = {
         f"dev_{split.shape.length}" if i else "dev": Evaluation(
-            functools.partial(records.every_row, split, height), lambda means, _: means
+            functools.partial(records.held_out, config, source, found, split, height),
+            lambda means, _: means,
         )
         for i, split in enumerate(by_distance)
     }
     return Task(
-        model=model,
+        model=objective.model,
         sample=blank_batch((found.train + found.dev)[0].shape, 1),
-        apply=apply,
-        losses={"mlm_loss": 1, "nsp_loss": 1} if pairs else {"mlm_loss": 1},
+        apply=lambda params, batch, seeds: (objective.metrics(params, batch, seeds), {}),
+        losses=objective.losses,
         steps=phases[-1].last if phases else 0,
         batches=functools.partial(records.batches, config, source, found, phases),
         evaluations=evaluations,
         fingerprint=found.fingerprint,
+        notes={"teacher": source.notes["teacher"]} if config.objective.name == "distil" else {},
         initialise=initialise,
         work=lambda step: sum(phase.tokens_until(step) for phase in phases),
         phase_ends=tuple(phase.last for phase in phases),
+        flops=objective.flops,
     )
 
 
-def _mlm_metrics(logits: jax.Array, batch: Batch, source: Source, found: Records) -> Metrics:
-    labels, weights = batch["mlm_labels"].ravel(), batch["mlm_weights"].ravel()
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels, axis=0)
-    # Kept and random tokens can be copied or spotted. Only [MASK] shows use of the context.
-    shown = jnp.take_along_axis(batch["token_ids"], batch["mlm_places"], 1).ravel()
-    masked = weights * (shown == source.tokenizer.mask_id)
-    metrics = {
-        "mlm_loss": weighted(losses, weights),
-        "mlm_accuracy": weighted(100 * (jnp.argmax(logits, 0) == labels), weights),
-        "mask_loss": weighted(losses, masked),
-    }
-    if found.token_counts is not None:
-        metrics["unigram_loss"] = weighted(-_log_frequencies(found, source)[labels], masked)
-    return metrics
-
-
-def _nsp_metrics(logits: jax.Array, batch: Batch) -> Metrics:
-    labels, weights = batch["nsp_labels"], batch["example_weights"]
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
-    return {
-        "nsp_loss": weighted(losses, weights),
-        "nsp_accuracy": weighted(100 * (jnp.argmax(logits, -1) == labels), weights),
-    }
-
-
-def _log_frequencies(found: Records, source: Source) -> jax.Array:
+def _log_frequencies(token_counts: np.ndarray, source: Source) -> jax.Array:
     """The unigram model of the training text, with add-one smoothing."""
-    assert found.token_counts is not None
-    counts = np.pad(found.token_counts, (0, source.config.vocab_size - len(source.tokenizer))) + 1
+    counts = np.pad(token_counts, (0, source.config.vocab_size - len(source.tokenizer))) + 1
     return jnp.asarray(np.log(counts / counts.sum()), jnp.float32)

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import logging
 import math
+import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -12,6 +13,7 @@ from ml_collections import ConfigDict
 
 from bert_jax import paths
 from bert_jax.config import flatten
+from bert_jax.corpus.recipe import Recipe
 from bert_jax.data import manifest, masking, stream
 from bert_jax.data.manifest import Records
 from bert_jax.data.masking import Masking
@@ -42,17 +44,41 @@ def default_folder() -> epath.Path:
     return paths.root() / "records" / "pretrain"
 
 
+def named_vocabulary(config: ConfigDict) -> str:
+    return config.init or config.vocab or config.objective.teacher
+
+
+def with_wanted_pairs(config: ConfigDict, recipe: Recipe) -> Recipe:
+    """For records that a run makes itself. `data.prepare` says what its recipe would be given."""
+    single = "--no-nsp" in config.data.prepare
+    return dataclasses.replace(recipe, nsp=not single, sentence_order=config.data.sentence_order)
+
+
+def pair_labels(config: ConfigDict, found: Records) -> str:
+    """What there is to learn about pairs: "nsp", "sop" or nothing."""
+    if (pairs := found.pairs) is None:
+        pairs = "nsp" * bool(next(every_row((found.train + found.dev)[0], 1))["type_ids"].any())
+    if config.data.sentence_order and pairs != "sop":
+        raise UserError(
+            "data.sentence_order is set, and the records have no such pairs. Make them with "
+            "bert-jax prepare --sentence-order, and name their folder as data.dir."
+        )
+    return "" if config.data.nsp is False else pairs
+
+
 def require(config: ConfigDict) -> None:
     """Says how to make records if there are none, before a model is fetched for them."""
     folder = paths.absolute(config.data.dir)
     if config.data.dir and not (folder / manifest.MANIFEST_FILE).exists():
         unfinished = (folder / manifest.UNFINISHED_FILE).exists()
         if unfinished or not _loose_files(folder):
-            vocab = config.init or "google-bert/bert-base-uncased"
+            flags = config.data.prepare or "--max-length 128,512"
+            if (vocab := named_vocabulary(config)) or "--vocab" not in flags:
+                rest = re.sub(r"--vocab \S+ ?", "", flags)
+                flags = f"--vocab {vocab or 'google-bert/bert-base-uncased'} {rest}"
             raise UserError(
                 f"There are no {'whole ' * unfinished}records in {folder}. Make them with\n"
-                f"  bert-jax prepare TEXT... --vocab {vocab} --output {folder} "
-                "--max-length 128,512\n"
+                f"  bert-jax prepare TEXT... {flags} --output {folder}\n"
                 "or name other records with --config.data.dir."
             )
 
@@ -74,7 +100,8 @@ def find(config: ConfigDict, source: Source, workdir: epath.Path) -> Records:
     elif data.dir and not data.train:
         found = Records(survey(_loose_files(folder), "train"))
     if data.train:
-        found = Records(survey(paths.find_files(data.train), "train"), found.dev)
+        files = paths.find_files(data.train)
+        found = Records(survey(files, "train"), found.dev, pairs=manifest.pairs_beside(files[0]))
     if data.dev:
         found = dataclasses.replace(found, dev=survey(paths.find_files(data.dev), "dev"))
     return found
@@ -86,6 +113,8 @@ def checked(config: ConfigDict, source: Source, found: Records) -> Records:
     if config.mode == "eval" and not found.dev:
         _log.info("There is no held-out split, so the training records are evaluated.")
         found = dataclasses.replace(found, dev=found.train)
+    if config.mode == "train" and config.data.mask_smoothing and found.token_counts is None:
+        raise UserError("data.mask_smoothing needs the token counts of a data.dir. Set it to 0.")
     longest = max(split.shape.length for split in found.train + found.dev)
     if longest > source.config.max_positions:
         raise UserError(
@@ -131,6 +160,8 @@ def wanted_masking(config: ConfigDict, stored: Masking) -> Masking:
         stored.rate if data.mask_rate is None else data.mask_rate,
         data.mask_shares or stored.shares,
         stored.whole_word if data.whole_word is None else data.whole_word,
+        data.mask_spans or stored.spans,
+        stored.by_span if data.mask_by_span is None else data.mask_by_span,
     )
 
 
@@ -141,7 +172,8 @@ def stored_or_redrawn(config: ConfigDict, found: Records, shape: Shape) -> tuple
         # Rounding may give each example of a row one more prediction than its share.
         slots = scheme.predictions(shape.length) + shape.slots
         shape = dataclasses.replace(shape, predictions=slots)
-    return config.data.redraw_masks or scheme != found.masking, shape
+    data = config.data
+    return bool(data.redraw_masks or data.mask_smoothing or scheme != found.masking), shape
 
 
 def batches(
@@ -149,6 +181,11 @@ def batches(
 ) -> Iterator[Arrays]:
     """The training batches from a step on. This host reads its own rows, and leaves the rest 0."""
     scheme, mesh = wanted_masking(config, found.masking), devices.make_mesh(config.mesh.fsdp)
+    odds = None
+    if config.data.mask_smoothing and found.token_counts is not None:  # It favours rare tokens.
+        odds = (
+            found.token_counts.max() / np.maximum(found.token_counts, 1)
+        ) ** config.data.mask_smoothing
     for phase in (phase for phase in all_phases if max(start, phase.first) < phase.last):
         split, size, first = phase.split, phase.batch_size, max(start, phase.first)
         rows = devices.own_rows(mesh, size)
@@ -158,7 +195,9 @@ def batches(
         for step, batch in enumerate(read, first):
             if redraw:
                 clean, seed = masking.unmask(batch), [config.seed, step]
-                batch = masking.mask(clean, source.tokenizer, scheme, shape.predictions, seed, rows)
+                batch = masking.mask(
+                    clean, source.tokenizer, scheme, shape.predictions, seed, rows, odds
+                )
             yield batch if len(rows) == size else _among_zeros(batch, rows, size)
 
 
@@ -173,3 +212,18 @@ def _among_zeros(batch: Arrays, rows: np.ndarray, size: int) -> Arrays:
 def every_row(split: Split, size: int) -> Iterator[Arrays]:
     files = [shard.path for shard in split.shards]
     return (pad_rows(batch, size) for batch in read_in_order(files, split.shape, size))
+
+
+def held_out(
+    config: ConfigDict, source: Source, found: Records, split: Split, size: int
+) -> Iterator[Arrays]:
+    """With the stored masks, so that runs compare. Spans and ELECTRA need masks of their own."""
+    scheme = wanted_masking(config, found.masking)
+    slots = stored_or_redrawn(config, found, split.shape)[1].predictions
+    done = 0
+    for batch in every_row(split, size):
+        if scheme != found.masking and (scheme.spans or config.objective.name == "electra"):
+            rows = done + np.arange(size)
+            done += int(batch["segment_ids"].any(1).sum())
+            batch = masking.mask(masking.unmask(batch), source.tokenizer, scheme, slots, [0], rows)
+        yield batch

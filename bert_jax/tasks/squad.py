@@ -28,26 +28,30 @@ _log = logging.getLogger(__name__)
 
 
 def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
-    data = config.data
-    if data.name not in ("v1.1", "v2.0"):
-        raise UserError(f"The SQuAD version is {data.name!r}. Use squad:v1.1 or squad:v2.0.")
-    if data.max_length < data.max_question_length + 4:
-        raise UserError(
-            "data.max_length leaves no room for the context. Lower data.max_question_length."
-        )
+    check(config, source)
     splits = {}
     for split in finetuning.wanted_splits(config):
         if questions := _read(config, split):
-            splits[split] = _make_split(config, source, folder, split, questions)
-    return _task(config, source, splits)
+            splits[split] = make_split(config, source, folder, split, questions)
+    return make_task(config, source, splits)
+
+
+def check(config: ConfigDict, source: Source) -> None:
+    data = config.data
+    if data.name not in ("v1.1", "v2.0"):
+        raise UserError(f"The SQuAD version is {data.name!r}. Use squad:v1.1 or squad:v2.0.")
+    if data.max_length <= data.max_question_length + source.tokenizer.specials(2):
+        raise UserError(
+            "data.max_length leaves no room for the context. Lower data.max_question_length."
+        )
 
 
 def outline(config: ConfigDict, source: Source, device_count: int) -> Outline:
-    make = functools.partial(_task, config, source)
+    make = functools.partial(make_task, config, source)
     return finetuning.outline(config, device_count, np.zeros(2, np.int32), make)
 
 
-def _task(config: ConfigDict, source: Source, splits: Mapping[str, finetuning.Split]) -> Task:
+def make_task(config: ConfigDict, source: Source, splits: Mapping[str, finetuning.Split]) -> Task:
     model = TokenClassifier(source.config, 2, head="span")
     return finetuning.make_task(config, model, _loss, splits, "f1", slots=8)
 
@@ -69,7 +73,7 @@ def _read(config: ConfigDict, split: str) -> list[Question]:
     return read_questions(files) if files else []
 
 
-def _make_split(
+def make_split(
     config: ConfigDict, source: Source, folder: epath.Path, split: str, questions: list[Question]
 ) -> finetuning.Split:
     data, tokenizer = config.data, source.tokenizer
@@ -135,6 +139,7 @@ def _decide(
 ) -> dict[str, float]:
     """Picks the answers, writes the original's files, and scores."""
     ids, answers = [q.id for q in questions], [candidates[0].text for candidates in best]
+    folder.mkdir(parents=True, exist_ok=True)
     scores: dict[str, float] = {"examples": len(questions)}
     if config.data.name == "v2.0":
         odds = [null.logit - found[0].logit for null, found in zip(nulls, best, strict=True)]

@@ -1,11 +1,11 @@
 """BERT's WordPiece tokenizer, cased or uncased, with character offsets."""
 
-import dataclasses
 import functools
 import hashlib
 import itertools
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -13,29 +13,18 @@ from etils import epath
 
 from bert_jax import paths
 from bert_jax.errors import UserError
+from bert_jax.text.tokenizer import SETTINGS_FILE, Tokenizer, Word
+from bert_jax.text.tokenizer import Tokens as Tokens  # Programs import it from here.
 from bert_jax.textfiles import read_lines
 
 SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 VOCAB_FILE = "vocab.txt"
-SETTINGS_FILE = "tokenizer_config.json"
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _RESERVED = re.compile(r"\[.+\]|<.+>")
 
 
-@dataclasses.dataclass(frozen=True)
-class Tokens:
-    """A text or a pair as the model reads it, with [CLS] and [SEP]."""
-
-    ids: list[int]
-    tokens: list[str]
-    # (start, end) in the characters of the token's own text; (0, 0) for [CLS] and [SEP].
-    offsets: list[tuple[int, int]]
-    type_ids: list[int]
-
-
-class WordPiece:
-    """Gives the ids of the original tokenizer. A literal "[SEP]" in a text is ordinary text."""
+class WordPiece(Tokenizer):
+    """Gives the ids of the original tokenizer."""
 
     def __init__(self, vocab: Sequence[str], lowercase: bool, strip_accents: bool | None = None):
         """`strip_accents` follows `lowercase` unless it is given."""
@@ -50,6 +39,7 @@ class WordPiece:
                 "on each line, or make one with `bert-jax vocab`."
             )
         self.unk_id, self.cls_id, self.sep_id, self.mask_id = (ids[t] for t in SPECIAL_TOKENS[1:])
+        self.pad_id = ids.get("[PAD]", 0)
         model = tokenizers.models.WordPiece(ids, unk_token="[UNK]", max_input_chars_per_word=200)
         self._backend = tokenizers.Tokenizer(model)
         self._backend.normalizer = tokenizers.normalizers.BertNormalizer(
@@ -57,28 +47,8 @@ class WordPiece:
         )
         self._backend.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
 
-    def __len__(self) -> int:
-        return len(self.vocab)
-
-    def tokenize(self, text: str, pair: str | None = None) -> Tokens:
-        ids, offsets, type_ids = [self.cls_id], [(0, 0)], [0]
-        for type_id, part in enumerate([text] if pair is None else [text, pair]):
-            encoding = self._backend.encode(self._clean(part))
-            ids += [*encoding.ids, self.sep_id]
-            offsets += [*encoding.offsets, (0, 0)]
-            type_ids += [type_id] * (len(encoding) + 1)
-        return Tokens(ids, [self.vocab[i] for i in ids], offsets, type_ids)
-
-    def piece_ids(self, texts: Sequence[str]) -> list[list[int]]:
-        """The ids of many texts, on all cores, without [CLS] and [SEP]."""
-        ids: list[list[int]] = []
-        for start in range(0, len(texts), 1024):  # The backend's results are large.
-            chunk = [self._clean(text) for text in texts[start : start + 1024]]
-            ids += [encoding.ids for encoding in self._backend.encode_batch_fast(chunk)]
-        return ids
-
     def corpus_ids(self, texts: Sequence[str]) -> list[list[int]]:
-        """The same ids, sooner for running text: each spelling between spaces is looked up once."""
+        """Each spelling between spaces is looked up once."""
         spaced = [text.split(" ") for text in texts]
         spellings = list(dict.fromkeys(itertools.chain.from_iterable(spaced)))
         known = dict(zip(spellings, self.piece_ids(spellings), strict=True))
@@ -86,8 +56,15 @@ class WordPiece:
 
     @functools.cached_property
     def continues_word(self) -> np.ndarray:
-        """For each id, whether it is a later piece of a word."""
         return np.array([token.startswith("##") for token in self.vocab])
+
+    def split(self, text: str) -> list[Word]:
+        found = self._backend.encode(self._clean(text))
+        ids, offsets = found.ids, found.offsets
+        starts = [*np.flatnonzero(~self.continues_word[ids]).tolist(), len(ids)]
+        return [
+            Word(ids[a:b], offsets[a][0], offsets[b - 1][1]) for a, b in itertools.pairwise(starts)
+        ]
 
     def words(self, text: str) -> list[str]:
         """The normalised words and punctuation marks that WordPiece would split further."""
@@ -104,24 +81,22 @@ class WordPiece:
             text = "".join(
                 new if old == "Σ" else old for old, new in zip(text, lowered, strict=True)
             )
-        return _SURROGATE.sub("\ufffd", text)
+        return super()._clean(text)
 
     @property
     def fingerprint(self) -> str:
-        """Equal for tokenizers that give equal ids."""
         content = "\n".join([str(self.lowercase), str(self.strip_accents), *self.vocab])
         return hashlib.sha256(content.encode()).hexdigest()
 
-    def save(self, folder: epath.Path) -> None:
-        """Writes the two files in the layout of Hugging Face."""
+    def save(self, folder: epath.Path, **settings: Any) -> None:
         paths.write_text(folder / VOCAB_FILE, "".join(f"{token}\n" for token in self.vocab))
-        settings = {
+        own = {
             "format_version": 1,
             "tokenizer_class": "BertTokenizer",
             "do_lower_case": self.lowercase,
             "strip_accents": self.strip_accents,
         }
-        paths.write_json(folder / SETTINGS_FILE, settings)
+        paths.write_json(folder / SETTINGS_FILE, own | settings)
 
 
 def read_wordpiece(path: epath.Path, lowercase: bool | None = None) -> WordPiece:

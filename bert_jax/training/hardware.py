@@ -6,6 +6,7 @@ import time
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from bert_jax.model.config import EncoderConfig
 from bert_jax.model.encoder import Batch
@@ -55,17 +56,22 @@ def peak_flops(dtype: str) -> float:
     return 2 * side**3 / min(seconds) * (jax.process_count() if on_cpu else jax.device_count())
 
 
-def model_flops(config: EncoderConfig, batch: Batch) -> jax.Array:
+def model_flops(
+    config: EncoderConfig, batch: Batch, predictions: ArrayLike | None = None
+) -> jax.Array:
     """The matrix products that training on the batch's real tokens takes, by the usual count.
 
     Padding and rematerialisation add nothing, and what the last layer skips is not taken off.
+    `predictions` over the vocabulary are by default those of the batch's masks.
     """
     real = (batch["segment_ids"] > 0).astype(jnp.float32)
-    weights = config.layers * config.width * (4 * config.width + 2 * config.mlp_width)
+    layers = config.layers * len(config.stacks)
+    weights = layers * config.width * (4 * config.width + 2 * config.mlp_width)
+    weights += config.embedding_width * config.width
     # The odd numbers up to an example's last position add up to the square of its length.
     pairs = jnp.sum(real * (2 * batch["positions"] + 1))
-    forward = 2.0 * weights * real.sum() + 4.0 * config.layers * config.width * pairs
-    if "mlm_weights" in batch:
-        head = config.width * (config.width + config.vocab_size)
-        forward += 2.0 * head * batch["mlm_weights"].sum()
+    forward = 2.0 * weights * real.sum() + 4.0 * layers * config.width * pairs
+    if predictions is None:
+        predictions = batch["mlm_weights"].sum() if "mlm_weights" in batch else 0
+    forward += 2.0 * config.table_width * (config.width + config.vocab_size) * predictions
     return forward * (1 if config.frozen else 3)

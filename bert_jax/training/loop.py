@@ -24,6 +24,10 @@ from bert_jax.training.workdir import CHECKPOINTS
 _MOST_DEFAULT_EVALUATIONS = 20
 
 
+class OutOfMemory(UserError):
+    """The step does not fit on a device."""
+
+
 def train(
     task: Task,
     state: State,
@@ -118,7 +122,7 @@ def _enough_memory() -> Iterator[None]:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         cause = str(error).partition("\n")[0][:300]
-        raise UserError(
+        raise OutOfMemory(
             f"The step does not fit in a device's memory: {cause}\n"
             "Run again with --config.train.remat=true, or a higher --config.train.accumulation. "
             "Neither changes the update, and the run resumes."

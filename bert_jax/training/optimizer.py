@@ -16,8 +16,13 @@ from bert_jax.model.encoder import Params
 Moments = dict[str, Params]
 
 
+def trained(params: Params) -> Params:
+    """A teacher is stored with the weights, and has neither gradients nor moments."""
+    return {name: part for name, part in params.items() if name != "teacher"}
+
+
 def init_moments(params: Params) -> Moments:
-    return {"mean": optax.tree.zeros_like(params), "square": optax.tree.zeros_like(params)}
+    return {name: optax.tree.zeros_like(trained(params)) for name in ("mean", "square")}
 
 
 def learning_rate(
@@ -82,15 +87,17 @@ def update(
 
 def _rate_shares(config: ConfigDict, params: Params) -> Params:
     """The heads get the whole rate, and each layer below `layer_decay` times that of the next."""
-    layers = sum(name.startswith("layer_") for name in params["encoder"])
+
+    def height(name: str) -> int:
+        return int(name.rpartition("_")[2]) + 1 if "layer_" in name else 0
+
+    layers = max(map(height, params["encoder"]))
 
     def share(path: Any, _: Any) -> float:
         if path[0].key != "encoder":
             return 1
         if config.train.get("freeze_encoder"):
             return 0
-        name = path[1].key
-        height = int(name.removeprefix("layer_")) + 1 if name.startswith("layer_") else 0
-        return config.optimizer.layer_decay ** (layers + 1 - height)
+        return config.optimizer.layer_decay ** (layers + 1 - height(path[1].key))
 
     return jax.tree.map_with_path(share, params)

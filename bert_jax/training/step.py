@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 from bert_jax.model.config import EncoderConfig
 from bert_jax.model.dropout import row_seeds
 from bert_jax.model.encoder import Batch, Params
-from bert_jax.training import devices, hardware, optimizer
+from bert_jax.training import devices, optimizer
 from bert_jax.training.task import Metrics, Task
 
 
@@ -63,27 +63,29 @@ def make_train_step(task: Task, config: ConfigDict, mesh: Mesh, state: State) ->
     @jax.shard_map(
         mesh=mesh,
         in_specs=(specs, rows.spec, rows.spec),
-        out_specs=(specs, PartitionSpec()),
+        out_specs=(optimizer.trained(specs), PartitionSpec()),
         check_vma=False,
     )
     def gradients(params: Params, batch: Batch, seeds: jax.Array) -> Any:
         params = jax.tree.map(_gathered, _for_products(params, encoder), specs)
         grads, losses = _local_gradients(task, params, batch, seeds, config.train.accumulation)
-        return jax.tree.map(_reduced, grads, specs), jax.lax.psum(losses, devices.AXES)
+        return jax.tree.map(_reduced, grads, optimizer.trained(specs)), jax.lax.psum(
+            losses, devices.AXES
+        )
 
     def train_step(state: State, batch: Batch) -> tuple[State, dict[str, jax.Array]]:
         seeds = row_seeds(config.seed, state.step, len(batch["token_ids"]))
         grads, losses = gradients(state.params, batch, seeds)
         rate = optimizer.learning_rate(config.optimizer, task.steps, state.step, task.phase_ends)
         params, moments = optimizer.update(
-            config, rate, state.step, state.params, state.moments, grads
+            config, rate, state.step, optimizer.trained(state.params), state.moments, grads
         )
-        return State(state.step + 1, params, moments), losses | {
+        return State(state.step + 1, state.params | params, moments), losses | {
             "gradient_norm": optax.tree.norm(grads),
             "learning_rate": rate,
             "examples": jnp.sum(batch["example_weights"] > 0),
             "tokens": jnp.sum(batch["segment_ids"] > 0),
-            "flops": hardware.model_flops(encoder, batch),
+            "flops": task.count_flops(batch),
         }
 
     return jax.jit(
@@ -130,20 +132,20 @@ def _local_gradients(
     # Counts do not depend on the model, whose pass here is dropped before it is compiled.
     known = whole_counts(task.apply(params, batch, None)[0]) if parts > 1 else None
 
-    def loss(params: Params, part: Batch, seeds: jax.Array) -> tuple[jax.Array, dict[str, Any]]:
-        metrics, _ = task.apply(params, part, seeds)
+    def loss(own: Params, part: Batch, seeds: jax.Array) -> tuple[jax.Array, dict[str, Any]]:
+        metrics, _ = task.apply(params | own, part, seeds)
         counts = known or whole_counts(metrics)
         means = {name: metrics[name][0] / jnp.maximum(counts[name], 1) for name in task.losses}
         total = jnp.asarray(sum(task.losses[name] * mean for name, mean in means.items()))
         return total, means | {"loss": total}
 
-    gradient = jax.grad(loss, has_aux=True)
+    gradient, own = jax.grad(loss, has_aux=True), optimizer.trained(params)
     if parts == 1:
-        return gradient(params, batch, seeds)
+        return gradient(own, batch, seeds)
 
     def add(sums: Any, part: Any) -> tuple[Any, None]:
-        return optax.tree.add(sums, gradient(params, *part)), None
+        return optax.tree.add(sums, gradient(own, *part)), None
 
     losses = {name: jnp.zeros(()) for name in {*task.losses, "loss"}}
     split = jax.tree.map(lambda x: x.reshape(parts, -1, *x.shape[1:]), (batch, seeds))
-    return jax.lax.scan(add, (optax.tree.zeros_like(params, jnp.float32), losses), split)[0]
+    return jax.lax.scan(add, (optax.tree.zeros_like(own, jnp.float32), losses), split)[0]

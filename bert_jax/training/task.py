@@ -12,6 +12,7 @@ import numpy as np
 from bert_jax.model.config import EncoderConfig
 from bert_jax.model.dropout import Seeds
 from bert_jax.model.encoder import Batch, Params
+from bert_jax.training.hardware import model_flops
 
 # (total, count) by name. Totals and counts add up over rows, devices and batches, so a mean is
 # exact however the examples were split. A count may depend on the batch, not on the parameters.
@@ -57,6 +58,11 @@ class Task:
     initialise: Callable[[Params], Params] = lambda params: params
     # The step at which each phase ends, for `optimizer.phase_rates`.
     phase_ends: tuple[int, ...] = ()
+    # The FLOPs of training on a batch, where they are not those of the encoder and an MLM head.
+    flops: Callable[[Batch], jax.Array] | None = None
+
+    def count_flops(self, batch: Batch) -> jax.Array:
+        return self.flops(batch) if self.flops else model_flops(self.encoder, batch)
 
     @property
     def encoder(self) -> EncoderConfig:

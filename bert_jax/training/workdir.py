@@ -10,6 +10,8 @@ from bert_jax import paths
 from bert_jax.config import default_config, flatten
 from bert_jax.errors import UserError
 from bert_jax.model.config import EncoderConfig
+from bert_jax.text import files
+from bert_jax.text.tokenizer import Tokenizer
 from bert_jax.text.wordpiece import VOCAB_FILE, WordPiece
 from bert_jax.training import checkpoints
 from bert_jax.training.task import Task
@@ -23,7 +25,7 @@ CHECKPOINTS = "checkpoints"
 # Keys, and sections of keys, that a resumed run may change.
 _FREE = (
     *("mode", "name", "mesh.", "log.", "eval.", "checkpoint.", "data.test"),
-    *("data.null_threshold", "data.n_best", "train.fused_attention"),
+    *("data.null_threshold", "data.n_best", "data.prepare", "train.fused_attention"),
     *("train.steps", "train.epochs", "train.accumulation", "train.remat", "train.scan"),
 )
 # These may change if the data is the same: a folder can move.
@@ -57,13 +59,15 @@ def read_description(folder: epath.Path) -> Description | None:
 
 
 def describe(
-    folder: epath.Path, config: ConfigDict, encoder: EncoderConfig, tokenizer: WordPiece, task: Task
+    folder: epath.Path, config: ConfigDict, encoder: EncoderConfig, tokenizer: Tokenizer, task: Task
 ) -> None:
     description = Description(
         config.to_dict(), encoder, task.labels, dict(task.notes), task.fingerprint
     )
     stored = {"format_version": FORMAT_VERSION, **dataclasses.asdict(description)}
     paths.write_json(folder / CONFIG_FILE, stored)
+    if not isinstance(tokenizer, WordPiece):  # That of a start that saved nothing would be read.
+        (folder / VOCAB_FILE).unlink(missing_ok=True)
     tokenizer.save(folder)
 
 
@@ -71,7 +75,7 @@ def earlier_run(folder: epath.Path, config: ConfigDict) -> Description | None:
     """The run that this config continues in the folder, or None if there is none to continue."""
     earlier = read_description(folder)
     if earlier is None:
-        ours = (CONFIG_FILE, VOCAB_FILE, RESULTS_FILE, METRICS_FILE, CHECKPOINTS)
+        ours = (CONFIG_FILE, *files.FILES, RESULTS_FILE, METRICS_FILE, CHECKPOINTS)
         if taken := [name for name in ours if (folder / name).exists()]:
             raise UserError(
                 f"{folder} is not a workdir, and a run would overwrite its {taken[0]}. "
@@ -116,8 +120,9 @@ def _changes(earlier: Description, config: ConfigDict) -> dict[str, str]:
     # A key that the stored config lacks is newer than it, and its default is what that run did.
     before = flatten(default_config(config.task)) | flatten(earlier.config)
     now = flatten(config)
-    for key in "init", "vocab":  # Once its folder is deleted, a name is no longer made absolute.
-        if now[key] and str(paths.absolute(now[key])) == before[key]:
+    # Once its folder is deleted, a name is no longer made absolute.
+    for key in "init", "vocab", "objective.teacher":
+        if now.get(key) and str(paths.absolute(now[key])) == before[key]:
             now[key] = before[key]
     return {k: f"{k} was {before[k]!r}, is now {v!r}" for k, v in now.items() if v != before[k]}
 

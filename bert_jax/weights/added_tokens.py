@@ -18,7 +18,11 @@ _log = logging.getLogger(__name__)
 def with_tokens(source: Source, tokens: str) -> Source:
     """`tokens` is a file with a word on each line, or words with commas between them."""
     old = source.tokenizer
-    if not tokens or not (words := _new_words(tokens, old)):
+    if not tokens:
+        return source
+    if not isinstance(old, WordPiece):
+        raise UserError(f"model.add_tokens needs WordPiece, which {source.name} lacks. Remove it.")
+    if not (words := _new_words(tokens, old)):
         return source
     tokenizer = WordPiece([*old.vocab, *words], old.lowercase, old.strip_accents)
     size, pieces = max(source.config.vocab_size, len(tokenizer)), old.piece_ids(words)

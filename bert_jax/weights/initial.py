@@ -12,7 +12,8 @@ from bert_jax.config import default_config
 from bert_jax.errors import UserError
 from bert_jax.model.config import preset
 from bert_jax.model.encoder import Params
-from bert_jax.text.wordpiece import VOCAB_FILE, WordPiece
+from bert_jax.text.files import has_tokenizer
+from bert_jax.text.tokenizer import Tokenizer
 from bert_jax.training import devices, kernel_check
 from bert_jax.training.step import abstract_params, initial_params
 from bert_jax.training.task import Task
@@ -20,15 +21,29 @@ from bert_jax.weights.added_tokens import with_tokens
 from bert_jax.weights.locations import open_tokenizer
 from bert_jax.weights.lookup import open_source
 from bert_jax.weights.source import Source, layer_numbers, take_params
+from bert_jax.weights.student import student_of, with_teacher
 
-_SHAPE_KEYS = ("layers", "width", "heads", "mlp_width", "max_positions", "positions", "gelu")
+_SHAPE_KEYS = (
+    *("layers", "width", "heads", "mlp_width", "max_positions", "positions", "gelu"),
+    *("family", "embedding_width", "direction"),
+)
+_LONG_RUN = 5000
 _LABELLED_HEADS = ("classifier", "tagger")
 
 _log = logging.getLogger(__name__)
 
 
-def initial_source(config: ConfigDict, fallback: WordPiece | None = None) -> Source:
+def initial_source(config: ConfigDict, fallback: Tokenizer | None = None) -> Source:
     """Random weights get the `fallback` tokenizer where the config leads to none."""
+    if not (name := config.get("objective", {}).get("teacher")):
+        return _named_or_random(config, fallback)
+    teacher = open_source(name, config.lowercase)
+    if config.init:
+        return with_teacher(_named_or_random(config, fallback), teacher)
+    return with_teacher(student_of(teacher, config.model.layers), teacher)
+
+
+def _named_or_random(config: ConfigDict, fallback: Tokenizer | None) -> Source:
     shape = {key: config.model[key] for key in _SHAPE_KEYS if config.model[key] is not None}
     if config.init:
         source = open_source(config.init, config.lowercase)
@@ -44,8 +59,8 @@ def initial_source(config: ConfigDict, fallback: WordPiece | None = None) -> Sou
     if config.mode != "train":
         raise UserError(f"mode={config.mode} needs weights. Set init, or name a trained --workdir.")
 
-    beside_data = paths.absolute(config.data.dir or ".") / VOCAB_FILE
-    if config.vocab or (config.data.dir and beside_data.exists()):
+    beside_data = paths.absolute(config.data.dir or ".")
+    if config.vocab or (config.data.dir and has_tokenizer(beside_data)):
         tokenizer = open_tokenizer(config.vocab or beside_data, config.lowercase)
     elif fallback:
         tokenizer = fallback
@@ -54,11 +69,23 @@ def initial_source(config: ConfigDict, fallback: WordPiece | None = None) -> Sou
             "The run has no model. Set init (--config.init=google-bert/bert-base-uncased), or for "
             "random weights set vocab to a model or a vocab.txt."
         )
+    if "roberta" in config.model.family:  # transformers counts on from the id of padding.
+        shape["position_offset"] = tokenizer.pad_id + 1
     try:
         encoder = preset(config.model.size, vocab_size=len(tokenizer), **shape)
     except ValueError as error:
         raise UserError(f"model: {error}. Change model.width or model.heads.") from None
     return Source("random weights", encoder, tokenizer)
+
+
+def may_need_scan(config: ConfigDict, platform: str = "") -> bool:
+    """Whether the layers are unrolled on an accelerator only because `train.scan` is unset.
+
+    Unrolled, a step is a good deal faster, takes more memory, and compiles for minutes. That pays
+    in a long run that is not short of memory.
+    """
+    train, on_cpu = config.train, (platform or jax.default_backend()) == "cpu"
+    return train.scan is None and train.steps >= _LONG_RUN and not (train.remat or on_cpu)
 
 
 def with_run_settings(source: Source, config: ConfigDict, platform: str = "") -> Source:
@@ -67,7 +94,7 @@ def with_run_settings(source: Source, config: ConfigDict, platform: str = "") ->
     `platform` is for compiling a run without its devices.
     """
     model, stored = config.model, source.config
-    scan = (platform or jax.default_backend()) != "cpu"
+    scan = (platform or jax.default_backend()) != "cpu" and not may_need_scan(config, platform)
     read_layers = stored.read_layers if config.task != "pretrain" else ()
     if chosen := model.get("read_layers"):
         read_layers = layer_numbers(stored, chosen, "model.read_layers")

@@ -7,17 +7,18 @@ from etils import epath
 
 from bert_jax import paths
 from bert_jax.errors import UserError
-from bert_jax.text.wordpiece import SETTINGS_FILE, VOCAB_FILE, WordPiece, read_wordpiece
+from bert_jax.text.files import FILES, read_tokenizer
+from bert_jax.text.tokenizer import SETTINGS_FILE, Tokenizer
 
 WEIGHTS_FILE = "model.safetensors"
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-def open_tokenizer(name: paths.PathLike, lowercase: bool | None = None) -> WordPiece:
+def open_tokenizer(name: paths.PathLike, lowercase: bool | None = None) -> Tokenizer:
     """The tokenizer of a source, of a vocabulary file, or of any folder that has one."""
     place = locate(split_step(str(name))[0], weights=False)
-    return read_wordpiece(
+    return read_tokenizer(
         place.parent if ".ckpt" in place.name and not place.is_dir() else place, lowercase
     )
 
@@ -44,7 +45,7 @@ def locate(name: str, weights: bool) -> epath.Path:
         raise UserError(f"{path} does not exist. Check the path.")
     import huggingface_hub
 
-    wanted = ["config.json", VOCAB_FILE, SETTINGS_FILE, "tokenizer.json"]
+    wanted = ["config.json", SETTINGS_FILE, *FILES]
     if weights:
         wanted += [WEIGHTS_FILE, f"{WEIGHTS_FILE}.index.json", "model-*-of-*.safetensors"]
         wanted += ["modules.json", "sentence_bert_config.json", "*_Pooling/config.json"]

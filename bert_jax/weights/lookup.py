@@ -4,11 +4,12 @@ import functools
 
 from bert_jax import paths
 from bert_jax.errors import UserError
-from bert_jax.text.wordpiece import read_wordpiece
+from bert_jax.text.files import read_tokenizer
 from bert_jax.training import checkpoints, workdir
 from bert_jax.weights import huggingface, tensorflow1
 from bert_jax.weights.locations import locate, split_step
 from bert_jax.weights.source import Source
+from bert_jax.weights.their_config import encoder_config
 
 
 def open_source(name: paths.PathLike, lowercase: bool | None = None) -> Source:
@@ -19,7 +20,9 @@ def open_source(name: paths.PathLike, lowercase: bool | None = None) -> Source:
     description = workdir.read_description(folder) if folder.is_dir() else None
     if description is None:
         if step is None and folder.is_dir() and (folder / "config.json").exists():
-            return huggingface.read_source(name, folder, read_wordpiece(folder, lowercase))
+            # Another architecture is refused by its name, whatever tokenizer it has.
+            encoder_config(paths.read_json(folder / "config.json"), folder / "config.json")
+            return huggingface.read_source(name, folder, read_tokenizer(folder, lowercase))
         if step is None and (prefix := tensorflow1.find_checkpoint(folder)):
             return tensorflow1.read_source(name, prefix, lowercase)
         raise UserError(
@@ -36,7 +39,7 @@ def open_source(name: paths.PathLike, lowercase: bool | None = None) -> Source:
     return Source(
         name,
         description.encoder,
-        read_wordpiece(folder, lowercase),
+        read_tokenizer(folder, lowercase),
         functools.partial(checkpoints.load_params, saved, step),
         description.labels,
         description.notes | checkpoints.dev_scores(saved, step),

@@ -4,13 +4,16 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import flax.linen as nn
+import jax
 import numpy as np
 from flax import traverse_util
 
 from bert_jax.errors import UserError
 from bert_jax.model.config import EncoderConfig
 from bert_jax.model.encoder import Params
-from bert_jax.text.wordpiece import WordPiece
+from bert_jax.model.heads import MaskedLM
+from bert_jax.text.tokenizer import Tokenizer
 
 # From [tokens, width] states to one vector.
 POOLINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -33,7 +36,7 @@ class Pooling:
 class Source:
     name: str
     config: EncoderConfig
-    tokenizer: WordPiece
+    tokenizer: Tokenizer
     # Reads all the weights it has, as NumPy arrays. Random weights have none.
     read_params: Callable[[], Params] = dict
     # The names of its classifier's or tagger's outputs: "0", "1" and so on if it has none.
@@ -63,6 +66,20 @@ def layer_numbers(config: EncoderConfig, chosen: Sequence[float], name: str) -> 
             "back from -1."
         )
     return tuple(int(layer) % (last + 1) for layer in chosen)
+
+
+def checked_params(source: Source) -> Params:
+    """All its weights, with those of the encoder and of any MLM head checked against its config."""
+    found = source.read_params()
+    model = MaskedLM(dataclasses.replace(source.config, read_layers=(), kernel=""))
+    return found | take_params(source, found, expected_params(model))[0]
+
+
+def expected_params(model: nn.Module) -> Params:
+    """The shapes of one of the models in `model.heads`."""
+    keys = ("token_ids", "type_ids", "positions", "segment_ids", "mlm_places", "cls_places")
+    batch = dict.fromkeys(keys, np.zeros((1, 1), np.int32))
+    return jax.eval_shape(model.init, jax.random.key(0), batch)["params"]
 
 
 def take_params(source: Source, found: Params, expected: Params) -> tuple[Params, list[str]]:

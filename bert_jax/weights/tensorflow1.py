@@ -9,9 +9,9 @@ from bert_jax import paths
 from bert_jax.data.tfrecords import tensorflow
 from bert_jax.errors import UserError
 from bert_jax.text.wordpiece import read_wordpiece
-from bert_jax.weights import huggingface
 from bert_jax.weights.names import Names
 from bert_jax.weights.source import Source
+from bert_jax.weights.their_config import encoder_config
 
 CONFIG_FILE = "bert_config.json"
 
@@ -40,7 +40,7 @@ def read_source(name: str, prefix: epath.Path, lowercase: bool | None) -> Source
         raise UserError(
             f"{folder} has no {CONFIG_FILE}. Copy it there, with the model's vocab.txt."
         )
-    config = huggingface.encoder_config(paths.read_json(folder / CONFIG_FILE), folder / CONFIG_FILE)
+    config = encoder_config(paths.read_json(folder / CONFIG_FILE), folder / CONFIG_FILE)
     tensors, names = _read_tensors(prefix), Names("bert", "classifier")
     labels = tuple(map(str, range(len(tensors.get("classifier.bias", ())))))
     tokenizer = read_wordpiece(folder, lowercase)

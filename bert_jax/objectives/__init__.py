@@ -1,0 +1,1 @@
+"""What pre-training predicts: one file for each objective, with its model and its losses."""

@@ -1,0 +1,33 @@
+"""The masked language model (section 3.1), with a loss on sentence pairs where there are any."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import optax
+
+from bert_jax.model.dropout import Seeds
+from bert_jax.model.encoder import Batch, Params
+from bert_jax.model.heads import MaskedLM, PretrainingModel
+from bert_jax.objectives.objective import Objective, Setting, mlm_metrics
+from bert_jax.training.task import Metrics, weighted
+
+
+def make(setting: Setting) -> Objective:
+    pairs = setting.pairs
+    # Without pairs, a source's NSP head is not trained, but it stays with the model.
+    kind = PretrainingModel if pairs or setting.has_nsp_head() else MaskedLM
+    model = kind(setting.source.config)
+
+    def metrics(params: Params, batch: Batch, seeds: Seeds) -> Metrics:
+        logits: Any = model.apply({"params": params}, batch, seeds)
+        mlm_logits, pair_logits = logits if isinstance(logits, tuple) else (logits, None)
+        found = mlm_metrics(setting, mlm_logits, batch)
+        if pairs:
+            labels, weights = batch["nsp_labels"], batch["example_weights"]
+            losses = optax.softmax_cross_entropy_with_integer_labels(pair_logits, labels)
+            right = jnp.argmax(pair_logits, -1) == labels
+            found[f"{pairs}_loss"] = weighted(losses, weights)
+            found[f"{pairs}_accuracy"] = weighted(100 * right, weights)
+        return found
+
+    return Objective(model, metrics, {"mlm_loss": 1} | ({f"{pairs}_loss": 1} if pairs else {}))

@@ -1,0 +1,75 @@
+"""What an objective is given, what it gives back, and the scoring of tokens that they share."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+from ml_collections import ConfigDict
+
+from bert_jax.model.dropout import Seeds
+from bert_jax.model.encoder import Batch, Params
+from bert_jax.training.task import Metrics, weighted
+from bert_jax.weights.source import Source
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    config: ConfigDict
+    source: Source
+    # What the label of a pair says: "nsp" or "sop". Empty where there is none to learn.
+    pairs: str
+    # The log frequency of each token in the training text, where that is known.
+    unigram: jax.Array | None
+    has_nsp_head: Callable[[], bool]
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    model: nn.Module
+    metrics: Callable[[Params, Batch, Seeds], Metrics]
+    # The loss is the sum of these metrics' means, each times its coefficient.
+    losses: Mapping[str, float]
+    # As in `Task`.
+    flops: Callable[[Batch], jax.Array] | None = None
+
+
+def token_metrics(
+    name: str, logits_VxN: jax.Array, labels: jax.Array, weights: jax.Array
+) -> Metrics:
+    """The loss and the accuracy of predictions, which the rows hold one after another."""
+    labels, weights = labels.ravel(), weights.ravel()
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits_VxN, labels, axis=0)
+    return {
+        f"{name}_loss": weighted(losses, weights),
+        f"{name}_accuracy": weighted(100 * (jnp.argmax(logits_VxN, 0) == labels), weights),
+    }
+
+
+def unigram_metrics(setting: Setting, labels: jax.Array, weights: jax.Array) -> Metrics:
+    """The loss of a model that knows only how common each token is."""
+    if setting.unigram is None:
+        return {}
+    return {"unigram_loss": weighted(-setting.unigram[labels], weights)}
+
+
+def mlm_metrics(setting: Setting, logits_VxN: jax.Array, batch: Batch) -> Metrics:
+    labels, weights = batch["mlm_labels"], batch["mlm_weights"]
+    # Kept and random tokens can be copied or spotted. Only [MASK] shows use of the context.
+    shown = jnp.take_along_axis(batch["token_ids"], batch["mlm_places"], 1)
+    masked = weights * (shown == setting.source.tokenizer.mask_id)
+    return {
+        **token_metrics("mlm", logits_VxN, labels, weights),
+        "mask_loss": token_metrics("mask", logits_VxN, labels, masked)["mask_loss"],
+        **unigram_metrics(setting, labels, masked),
+    }
+
+
+def filled_in(batch: Batch, ids_BxP: jax.Array) -> jax.Array:
+    """The rows' tokens with these at the predicted places. `mlm_labels` gives the clean text."""
+    rows, length = batch["token_ids"].shape
+    places_BxP = jnp.where(batch["mlm_weights"] > 0, batch["mlm_places"], length)
+    at = jnp.arange(rows)[:, None], places_BxP
+    return jnp.asarray(batch["token_ids"]).at[at].set(ids_BxP, mode="drop")
