@@ -1,0 +1,192 @@
+"""The family's checkpoints and tokenizers, in and out, against transformers."""
+
+import json
+import os
+import pathlib
+import pickle
+import shutil
+import subprocess
+
+import jax
+import numpy as np
+import pytest
+import tokenizers
+from reference.family import EVERY, RELEASED, TEXTS
+from support import REFERENCE, WORDS, assert_trees_close, configure
+
+import bert_jax
+from bert_jax import UserError, paths
+from bert_jax.data.packing import join, lay_out
+from bert_jax.model.config import FAMILIES, preset
+from bert_jax.model.heads import Classifier, MaskedLM, PretrainingModel, TokenClassifier
+from bert_jax.objectives.electra import Detector
+from bert_jax.text.subwords import Subwords
+from bert_jax.weights.export import export
+from bert_jax.weights.locations import open_tokenizer
+from bert_jax.weights.lookup import open_source
+from bert_jax.weights.source import Source, expected_params
+
+KNOWN = np.load(REFERENCE / "family.npz")
+PAIR = ("the cat sat.", "a dog ran")
+
+
+def texts():
+    return [text if len(text) == 2 else text[0] for text in TEXTS]
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_a_released_model_matches_transformers(hub, name):
+    bert = bert_jax.load(name)
+    for i, (text, packed) in enumerate(zip(texts(), bert.encode(texts()), strict=True)):
+        assert bert.tokenize(*TEXTS[i]).ids == KNOWN[f"{name}/{i}/ids"].tolist()
+        np.testing.assert_allclose(packed[:, ::EVERY], KNOWN[f"{name}/{i}/states"], atol=1e-4)
+        if i == 0:
+            np.testing.assert_allclose(bert.encode([text])[0], packed, atol=1e-4)
+    (found,) = bert.fill_mask("The capital of France is [MASK].", 3)
+    assert [c.token for c in found] == [
+        bert.tokenizer.spelling(i) for i in KNOWN[f"{name}/gap_ids"]
+    ]
+    np.testing.assert_allclose([c.score for c in found], KNOWN[f"{name}/gap_scores"], atol=1e-4)
+
+
+def test_electra_matches_transformers():
+    bert = bert_jax.load(REFERENCE / "electra")
+    for i, states in enumerate(bert.encode(texts())):
+        np.testing.assert_allclose(states, KNOWN[f"electra/{i}/states"], atol=1e-4)
+        logits = Detector(bert.config).apply({"params": bert.params["detector"]}, states)
+        np.testing.assert_allclose(logits, KNOWN[f"electra/{i}/logits"], atol=1e-4)
+
+
+@pytest.mark.parametrize("name", RELEASED[:3])
+def test_special_tokens_in_a_text_stay_text(hub, name):
+    tokenizer = pickle.loads(pickle.dumps(open_tokenizer(name)))  # As prepare's workers get it.
+    special = {tokenizer.pad_id, tokenizer.cls_id, tokenizer.sep_id, tokenizer.mask_id}
+    text = "a <s> b</s> <mask><pad> [SEP] [MASK] \ud800 end"
+    tokens = tokenizer.tokenize(text)
+    assert not special & set(tokens.ids[1:-1])
+    assert text[slice(*tokens.offsets[-2])] == "end"
+    words = [
+        text[w.start : w.end] for text in ["Zürich's (old) town"] for w in tokenizer.split(text)
+    ]
+    assert words == ["Zürich", "'", "s", "(", "old", ")", "town"]
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"model_type": "deberta-v2"}, "deberta-v2"),
+        ({"model_type": "albert", "num_hidden_groups": 2}, "num_hidden_groups"),
+        ({"model_type": "roberta", "hidden_act": "gelu_new"}, "hidden_act"),
+    ],
+)
+def test_another_architecture_is_refused_by_name(tmp_path, change, named):
+    theirs = json.loads((REFERENCE / "electra" / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(theirs | change))
+    with pytest.raises(UserError, match=named):
+        bert_jax.load(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def bytes_tokenizer():
+    """RoBERTa's kind, of 300 pieces."""
+    backend = tokenizers.ByteLevelBPETokenizer()
+    special = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+    backend.train_from_iterator(
+        [" ".join(WORDS)] * 3, 300, special_tokens=special, show_progress=False
+    )
+    backend.post_processor = tokenizers.processors.RobertaProcessing(("</s>", 2), ("<s>", 0))
+    return Subwords(backend.to_str())
+
+
+MODELS = {
+    "ForMaskedLM": MaskedLM,
+    "ForSequenceClassification": lambda c: Classifier(c, 3),
+    "ForMultipleChoice": lambda c: Classifier(c, 1, "chooser"),
+    "ForTokenClassification": lambda c: TokenClassifier(c, 3, "tagger"),
+    "ForQuestionAnswering": lambda c: TokenClassifier(c, 2, "span"),
+}
+
+
+@pytest.fixture(scope="module")
+def exports(tmp_path_factory, tokenizer, bytes_tokenizer):
+    """Each family with each head: the folder, the source and the model."""
+    root, found, rng = tmp_path_factory.mktemp("exports"), [], np.random.default_rng(0)
+    for family in [*FAMILIES][1:]:
+        own = bytes_tokenizer if family == "roberta" else tokenizer
+        shape = {"width": 16, "heads": 2, "vocab_size": len(own), "max_positions": 32}
+        shape |= {"position_offset": own.pad_id + 1} if "roberta" in family else {}
+        shape |= {"embedding_width": 8} if family in ("albert", "electra") else {}
+        config = preset("tiny", family=family, **shape)
+        kinds = MODELS | ({"ForPreTraining": PretrainingModel} if family == "albert" else {})
+        for kind, make in kinds.items():
+            shapes = expected_params(model := make(config))
+            params = jax.tree.map(lambda x: rng.normal(0, 0.4, x.shape).astype("f4"), shapes)
+            labels = ("a", "b", "c") if kind.endswith("Classification") else ()
+            source = Source(family, config, own, lambda params=params: params, labels)
+            assert (
+                export(source, root / family / kind).lower()
+                == (family.replace("-", "") + kind).lower()
+            )
+            found.append((root / family / kind, source, model))
+    return found
+
+
+def test_every_family_and_head_comes_back_from_its_export(exports):
+    for folder, source, _ in exports:
+        back = open_source(folder)
+        assert back.config == source.config
+        assert back.tokenizer.fingerprint == source.tokenizer.fingerprint
+        assert_trees_close(back.read_params(), source.read_params(), atol=0)
+
+
+def test_transformers_loads_every_family_and_head(exports):
+    if not (python := os.environ.get("BERT_JAX_TEST_PEER")):
+        pytest.skip("BERT_JAX_TEST_PEER does not name a Python with transformers")
+    script = pathlib.Path(__file__).with_name("peer_process.py")
+    output = subprocess.check_output([python, script, *PAIR, *(e[0] for e in exports)])
+    for (folder, source, model), theirs in zip(exports, json.loads(output), strict=True):
+        example = join(source.tokenizer, *source.tokenizer.piece_ids(PAIR))
+        assert (theirs["problems"], theirs["ids"]) == ([], example.ids.tolist()), folder
+        batch = lay_out([example], [[0]], len(example.ids), 1)
+        ours = model.apply(
+            {"params": source.read_params()}, batch | {"mlm_places": batch["positions"]}
+        )
+        ours = list(ours) if isinstance(ours, tuple) else [ours]
+        if "MaskedLM" in folder.name or "PreTraining" in folder.name or "Question" in folder.name:
+            ours[0] = ours[0].T
+        flat = np.concatenate([np.ravel(x) for x in ours])
+        np.testing.assert_allclose(flat, theirs["logits"], atol=1e-4, err_msg=str(folder))
+
+
+@pytest.mark.parametrize(
+    "change", [{"direction": "left_to_right"}, {"embedding_width": 8}, {"shared_layers": True}]
+)
+def test_what_transformers_cannot_hold_is_not_exported(tmp_path, tokenizer, change):
+    with pytest.raises(UserError, match="Bert has only"):
+        export(Source("own", preset("tiny", **change), tokenizer), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_folder_with_only_the_older_tokenizer_files_says_what_to_do(tmp_path):
+    shutil.copy(REFERENCE / "electra" / "config.json", tmp_path)
+    (tmp_path / "spiece.model").touch()
+    with pytest.raises(UserError, match="spiece.model.*save_pretrained"):
+        bert_jax.load(tmp_path)
+
+
+def test_a_byte_level_model_goes_from_raw_text_to_tags(tmp_path, corpus, bytes_tokenizer):
+    (vocab := tmp_path / "vocab").mkdir()
+    bytes_tokenizer.save(paths.absolute(vocab))
+    keys = {"vocab": vocab, "data.train": corpus, "data.max_length": 32, "data.nsp": True}
+    keys |= {"model.family": "roberta", "model.layers": 1, "model.width": 16, "train.steps": 2}
+    results = bert_jax.run(configure("adapt", keys | {"eval.at_start": False}), tmp_path / "run")
+    assert "nsp_loss" in results["dev"]  # Its pairs have no second type to show them by.
+
+    (tags := tmp_path / "tags.conll").write_text(
+        "the O\ncat B-PET\nsat O\n. O\n\na O\ndog B-PET\n\n" * 8
+    )
+    keys = {"init": tmp_path / "run", "data.train": tags, "data.max_length": 16, "data.context": 0}
+    keys |= {"train.steps": 40, "train.batch_size": 4, "optimizer.learning_rate": 0.01}
+    bert_jax.run(configure("ner", keys), tmp_path / "tagger")
+    (found,) = bert_jax.load(tmp_path / "tagger").tag("the cat sat.")
+    assert (found.text, found.label) == ("cat", "PET")
