@@ -6,7 +6,10 @@ It resumes. docs/family.md has the method.
 """
 
 import argparse
+import functools
+import itertools
 import json
+import operator
 import pathlib
 import subprocess
 import sys
@@ -36,6 +39,7 @@ for name in "--sst2", "--ner", "--output":
     add(name, required=True, type=lambda path: pathlib.Path(path).absolute())
 add("--steps", type=int, default=6000, help="BERT's; the other two get as many FLOPs")
 add("--other-steps", type=int, default=800, help="for each objective that is not compared")
+add("--others", nargs="*", choices=OTHERS, default=list(OTHERS))
 add("--length", default="64")
 add("--vocab-size", default="4096")
 add("--rate", default="3e-4", help="of fine-tuning")
@@ -92,8 +96,8 @@ def train(job):
     print(spec, own[-1], {name: round(value, 3) for name, value in scores.items()}, flush=True)
 
 
-def fine_tune(job):
-    (spec, data, epochs), seed, init = job
+def fine_tune(task, seed, init):
+    spec, data, epochs = task
     folder = (init.parent if init else out / "compared" / "random") / f"{spec[-4:]}_seed{seed}"
     own = [f"data.dir={data}", f"train.epochs={epochs}", f"seed={seed}", "checkpoint.keep_best=0"]
     own += [f"optimizer.learning_rate={args.rate}", "checkpoint.every=0", "eval.every=1000000"]
@@ -128,11 +132,16 @@ jobs = [
     (spec, home(spec), keys("pairs", f"train.steps={round(args.steps * costs[0] / cost)}"))
     for spec, cost in zip(COMPARED, costs, strict=True)
 ]
-in_parallel(train, jobs + [(s, home(s, False), keys(kind, short)) for s, kind in OTHERS.items()])
+in_parallel(train, jobs + [(s, home(s, False), keys(OTHERS[s], short)) for s in args.others])
 teacher = f"objective.teacher={home(COMPARED[0])}"
-train(("distilbert", home("distilbert", False), keys("single", teacher, short)))
-print(f"ELECTRA's detection loss without context: {detection_floor():.3f}", flush=True)
+later = [
+    functools.partial(
+        train, ("distilbert", home("distilbert", False), keys("single", teacher, short))
+    )
+]
+later += [lambda: print(f"Detection without context: {detection_floor():.3f}", flush=True)]
 tasks = [("glue:sst2", args.sst2, 1), ("ner", args.ner, 8)]
-starts = [*map(home, COMPARED), None]
-in_parallel(fine_tune, [(t, seed, init) for seed in range(3) for t in tasks for init in starts])
+for seed, task, init in itertools.product(range(3), tasks, [*map(home, COMPARED), None]):
+    later.append(functools.partial(fine_tune, task, seed, init))
+in_parallel(operator.call, later)
 print(run("bert_jax", "report", out / "compared"))

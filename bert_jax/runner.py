@@ -1,6 +1,7 @@
 """Runs a config: finds its model and data, resumes or starts, trains or evaluates."""
 
 import dataclasses
+import gc
 import logging
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -25,7 +26,6 @@ from bert_jax.training.step import State, abstract_params, initial_params, initi
 from bert_jax.training.task import Results, Task
 from bert_jax.weights.initial import (
     initial_source,
-    may_need_scan,
     starting_params,
     with_run_settings,
 )
@@ -76,9 +76,12 @@ def run(
     with hosts.claim(folder):
         try:
             return _in_workdir(config, folder, mesh, build)
-        except loop.OutOfMemory:
-            if not may_need_scan(config):
+        except loop.OutOfMemory as error:
+            # Every host fails to compile alike. Memory may run out on one alone, which must end.
+            together = jax.process_count() == 1 or "compile" in str(error).lower()
+            if not (together and devices.may_need_scan(config)):
                 raise
+        gc.collect()  # The first attempt's state.
         _log.warning("The unrolled layers do not fit in memory. Going on with train.scan=true.")
         config.train.scan = True
         return _in_workdir(config, folder, mesh, build)
@@ -88,6 +91,8 @@ def _in_workdir(
     config: ConfigDict, folder: epath.Path, mesh: Mesh, build: Builder | None
 ) -> Results:
     earlier = workdir.earlier_run(folder, config)
+    if earlier and devices.may_need_scan(config) and earlier.config["train"].get("scan"):
+        config.train.scan = True  # It need not find out again that the layers do not fit.
     state, name = None, str(folder)
     if earlier and config.mode == "train":
         state = checkpoints.newest_whole_state(folder / workdir.CHECKPOINTS, mesh)

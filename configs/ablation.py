@@ -44,8 +44,8 @@ def get_config(argument: str = "") -> ConfigDict:
     config = paper_recipe()
     config.name = name
     at_size(config, size or "published").update_from_flattened_dict(ABLATIONS[name])
-    if size == "small" and config.model.layers:  # As Tiny is to Base: a sixth as deep and wide.
-        config.model.layers = -(-config.model.layers // 6)
+    if size == "small" and config.model.layers:  # A third as deep, and a sixth as wide.
+        config.model.layers //= 3
         config.model.heads = -(-config.model.heads // 6)
         config.model.width = 64 * round(config.model.width / 6 / 64)
     return config

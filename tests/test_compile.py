@@ -37,11 +37,17 @@ def compiled(*commands):
 
 
 def test_a_chips_work_does_not_depend_on_the_slice_and_too_much_does_not_fit():
-    small, large, huge = compiled(
+    small, large, huge, fused = compiled(
         [*SMALL, "--topology=v5e-8", "--config.train.batch_size=16"],
         [*SMALL, "--topology=v5e-16", "--config.train.batch_size=32"],
         [*SMALL, "--topology=v5e-4", "--config.train.batch_size=262144"],
+        [*SMALL, "--topology=v5e-4", "--config.model.attention_dropout=0"],
     )
+    # Unrolled unless that does not fit. A kernel's work never passes for free.
+    assert (small["scan"], huge["scan"], small["kernel"]) == (False, True, "")
+    (phase,) = fused["phases"]
+    assert (fused["kernel"], phase["kernel_calls"]) == ("splash", 4)
+    assert fused["fits"] and phase["estimated_percent_of_peak"] is None
     assert small["fits"] and large["fits"] and (small["devices"], large["devices"]) == (8, 16)
     (small,), (large,) = small["phases"], large["phases"]
     for key in "memory_bytes", "estimated_cycles":
@@ -58,6 +64,15 @@ def test_a_chips_work_does_not_depend_on_the_slice_and_too_much_does_not_fit():
     ("spec", "shapes"),
     [
         ("base_tpu", [(256, 128), (256, 512)]),
+        ("roberta", [(2048, 512)]),
+        ("albert", [(4096, 512)]),
+        ("spanbert", [(256, 512)]),
+        ("electra", [(256, 512)]),
+        ("mbert", [(256, 128), (256, 512)]),
+        ("ablation:two_way:small", [(32, 64)]),
+        ("ablation:L6_H768_A3:small", [(32, 64)]),
+        ("ablation:mask_0_20_80", [(256, 128), (256, 512)]),
+        ("xnli", [(32, 128)]),
         ("adapt", [(32, 128)]),
         ("glue:stsb", [(32, 128)]),
         ("squad:v2.0", [(48, 384)]),
@@ -108,8 +123,11 @@ def test_a_loop_counts_for_each_turn_and_an_overlapped_collective_once():
 }
 ENTRY %main (p: s32[]) -> s32[] {
   %f = f32[] fusion(%p), calls=%fused, backend_config={"estimated_cycles":"7"}
+  %k = f32[] custom-call(%p), custom_call_target="tpu_custom_call", frontend_attributes={a={
+}}, metadata={}
   %w = s32[] while(%p), condition=%until, body=%body
 }
 """
     expected = [program.Collectives("all-gather", 1, 64), program.Collectives("all-reduce", 5, 80)]
     assert program.costs(text) == (57, expected)
+    assert program.kernel_calls(text) == 1

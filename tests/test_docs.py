@@ -13,5 +13,5 @@ ROOT = pathlib.Path(__file__).parent.parent
 )
 def test_every_key_of_every_config_is_in_the_manual(file):
     manual = (ROOT / "docs" / "config.md").read_text()
-    keys = flatten(checked(bert_jax.get_config(str(file))))
+    keys = flatten(checked(bert_jax.get_config(f"{file}{':bert' * (file.stem == 'ablation')}")))
     assert [key for key in keys if f"`{key}`" not in manual] == []

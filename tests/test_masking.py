@@ -1,11 +1,17 @@
+import random
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import bert_jax
 from bert_jax import UserError
+from bert_jax.corpus.examples import ordered_pairs
+from bert_jax.corpus.parts import Part
 from bert_jax.data.masking import Masking, mask, unmask
 from bert_jax.data.packing import join, lay_out, pack
+from bert_jax.tasks.records import wanted_masking
 
 
 def packed(tokenizer, examples, length=256):
@@ -74,3 +80,71 @@ def test_the_originals_slots_and_impossible_settings():
     for settings in {"rate": 0}, {"rate": float("nan")}, {"shares": (80, 10, 10)}:
         with pytest.raises(UserError, match="The mask"):
             Masking(**settings)
+
+
+def runs_of(picked):
+    places = np.flatnonzero(np.pad(picked, ((0, 0), (0, 1))))
+    return np.split(places, np.flatnonzero(np.diff(places) > 1) + 1)
+
+
+def long_rows(tokenizer, rows, length=1000):
+    example = join(tokenizer, tokenizer.piece_ids(["a " * (length - 2)])[0])
+    return lay_out([example], [[0]] * rows, length, 1)
+
+
+@pytest.mark.parametrize(
+    ("spec", "odds", "whole_fates"),
+    [("spanbert", 0.2 * 0.8 ** np.arange(10), True), ("albert", [6, 3, 2], False)],
+)
+def test_spans_have_the_published_lengths_and_fates(tokenizer, spec, odds, whole_fates):
+    scheme = wanted_masking(bert_jax.get_config(spec), Masking())
+    batch = mask(long_rows(tokenizer, 200), tokenizer, scheme, 160, [0], np.arange(200))
+    assert (batch["mlm_weights"].sum(1) == 150).all()
+    runs = runs_of(chosen(batch))
+    shares = np.bincount([len(run) for run in runs])[1:] / len(runs)
+    # One span in each row is cut short, which is one in 40 of SpanBERT's.
+    np.testing.assert_allclose(shares, np.divide(odds, np.sum(odds)), atol=0.015)
+    hidden = np.pad(batch["token_ids"], ((0, 0), (0, 1))).ravel() == tokenizer.mask_id
+    assert hidden.sum() / (200 * 150) == pytest.approx(0.8, abs=0.015)
+    # In a vocabulary this small, a random token is now and then [MASK].
+    mixed = np.mean([hidden[run].any() and not hidden[run].all() for run in runs])
+    assert mixed < 0.01 if whole_fates else mixed > 0.1
+
+
+@given(
+    st.lists(st.lists(st.integers(1, 3), min_size=1, max_size=30), min_size=1, max_size=12),
+    st.sampled_from([0.15, 0.4, 1.0]),
+)
+def test_spans_are_whole_words_and_depend_on_their_own_row(tokenizer, examples, rate):
+    clean, scheme = packed(tokenizer, examples), Masking(rate, spans=(1, 1, 1), by_span=True)
+    rows = np.arange(len(clean["token_ids"]))
+    picked = chosen(mask(clean, tokenizer, scheme, 256, [1], rows))
+    later = tokenizer.continues_word[clean["token_ids"]]
+    assert (picked == np.roll(picked, 1, axis=1))[later].all()
+    special = np.isin(clean["token_ids"], [tokenizer.cls_id, tokenizer.sep_id, tokenizer.pad_id])
+    assert not picked[special].any()
+    last = {key: value[-1:] for key, value in clean.items()}
+    assert (chosen(mask(last, tokenizer, scheme, 256, [1], rows[-1:])) == picked[-1]).all()
+
+
+def test_odds_make_a_token_that_much_likelier(tokenizer):
+    (ids,) = tokenizer.piece_ids(["a b " * 4])
+    clean, odds = lay_out([join(tokenizer, ids)], [[0]] * 4000, 10, 1), np.ones(len(tokenizer))
+    odds[ids[1]] = 3
+    batch = mask(clean, tokenizer, Masking(0.1), 1, [0], np.arange(4000), odds)
+    assert np.mean(batch["mlm_labels"] == ids[1]) == pytest.approx(0.75, abs=0.02)
+
+
+@given(st.lists(st.integers(1, 40), min_size=1, max_size=30), st.integers(5, 60))
+def test_ordered_pairs_are_neighbours_and_say_when_they_are_swapped(sentences, most):
+    part = Part("", "", 0, np.cumsum(sentences), np.arange(sum(sentences)))
+    for pair in ordered_pairs([part], most, random.Random(0)):
+        first, second = (pair.b, pair.a) if pair.random_b else (pair.a, pair.b)
+        assert len(first) + len(second) <= most and (len(second) or sum(sentences) == 1)
+        assert (np.diff(np.concatenate([first, second])) > 0).all()
+
+
+def test_half_of_the_ordered_pairs_are_swapped():
+    part = Part("", "", 0, np.arange(1, 6001) * 5, np.arange(30_000))
+    swapped = [pair.random_b for pair in ordered_pairs([part], 20, random.Random(0))]
+    assert np.mean(swapped) == pytest.approx(0.5, abs=0.04)

@@ -131,7 +131,7 @@ def by_hand_electra(p, e, outputs):
 
 
 def by_hand_distil(p, e, _):
-    teacher = p["teacher"]
+    teacher = p["frozen_teacher"]
     x = encode(p["encoder"], e.ids, e.types, 2, LAYERS[:1])
     y = encode(teacher["encoder"], e.ids, e.types, 2, LAYERS)
     ours, theirs = (
@@ -272,7 +272,9 @@ def test_distillation_leaves_the_teacher_alone_and_resumes_without_it(folders, t
     bert_jax.run(config, run)
     assert losses(run) == whole
     original = open_source(REFERENCE / "pretraining").read_params()
-    assert_trees_close(open_source(run).read_params()["teacher"]["encoder"], original["encoder"], 0)
+    assert_trees_close(
+        open_source(run).read_params()["frozen_teacher"]["encoder"], original["encoder"], 0
+    )
     assert bert_jax.export(run, tmp_path / "out") == "DistilBertForMaskedLM"
 
 

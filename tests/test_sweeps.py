@@ -7,6 +7,7 @@ import pytest
 from support import REFERENCE, WORDS
 
 import bert_jax
+import bert_jax.main
 from bert_jax.cli import main
 from bert_jax.sweeps import grid
 
@@ -57,6 +58,38 @@ def test_a_sweep_survives_a_failure_and_a_stop_and_keeps_the_best_weights(
     assert main(command) == 0 and (other / "checkpoints").exists()
     assert main([*command, "--config.model.dropout=0.3"]) == 1
     assert "from another sweep: model.dropout was 0.1" in capsys.readouterr().err
+
+
+def test_ablations_are_pre_trained_then_fine_tuned_and_tabulated(
+    tmp_path, records, capsys, monkeypatch
+):
+    for name in "train", "dev":
+        rows = [f"{word}\t{i % 2}\n" for i, word in enumerate(WORDS)]
+        (tmp_path / f"{name}.tsv").write_text("".join(["sentence\tlabel\n", *rows]))
+    started = []
+
+    def in_this_process(folder, arguments, _):
+        started.append(f"{folder.parent.name}/{folder.name}")
+        return "failed" * bert_jax.main.main([f"--workdir={folder}", *arguments])
+
+    monkeypatch.setattr(grid, "_run", in_this_process)
+    command = ["sweep", "--pretrain=ablation:no_nsp:small,ablation:left_to_right:small"]
+    keys = [f"data.dir={records}", "train.steps=2", "model.width=16", "model.layers=1"]
+    command += [f"--pretrain-key={key}" for key in keys]
+    command += [
+        f"--data={tmp_path}",
+        f"--output={tmp_path / 'out'}",
+        "--tasks=sst2",
+        "--rates=1e-3",
+    ]
+    assert main([*command, "--shard=1/2"]) == 0
+    assert started == ["left_to_right_small/pretrained", "sst2/lr0.001_batch32_seed0"]
+    assert main(command) == 0
+    assert started[2:] == ["no_nsp_small/pretrained", "sst2/lr0.001_batch32_seed0"]
+    table = [line.split() for line in capsys.readouterr().out.splitlines()[-3:]]
+    assert [row[0] for row in table] == ["model", "left_to_right_small", "no_nsp_small"]
+    (results,) = tmp_path.glob("out/no_nsp_small/sst2/*/results.json")
+    assert float(table[2][1]) == json.loads(results.read_text())["dev"]["accuracy"]
 
 
 def test_shards_share_out_the_papers_grid(capsys):

@@ -153,8 +153,8 @@ ALL = {
 ON_CPU = list(ALL)
 ALL |= {
     f"gpu-pretrain-{size}-{length}": functools.partial(
-        pretrain, size, length, tokens // length, 10, gpu=True
+        pretrain, size, length, 8192 // length, 10, gpu=True
     )
-    for size, tokens in (("base", 16384), ("large", 8192))
+    for size in ("base", "large")
     for length in (128, 512)
 }

@@ -30,7 +30,8 @@ def run(args: argparse.Namespace) -> None:
         print(json.dumps(report, indent=2))
         return
     layers = "scanned" if report["scan"] else "unrolled"
-    print(f"{config.name} on {args.topology}, {report['devices']} devices, {layers} layers")
+    print(f"{config.name} on {args.topology}, {report['devices']} devices")
+    print(f"{report['vocab_size']:,} tokens in the vocabulary, {layers} layers")
     for phase in report["phases"]:
         _print_phase(phase)
 

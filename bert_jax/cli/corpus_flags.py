@@ -6,6 +6,8 @@ from bert_jax.cli.lists import list_of
 from bert_jax.corpus.layouts import DOCUMENT_RULES, Reading
 from bert_jax.corpus.recipe import Mixture
 
+numbers = list_of(float)
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -16,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--document", choices=DOCUMENT_RULES, default="auto", help="what a document is")
     add(
         "--weights",
-        type=list_of(float),
+        type=numbers,
         default=(),
         metavar="A,B",
         help="each INPUT's share of the text",

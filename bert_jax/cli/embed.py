@@ -9,12 +9,14 @@ import numpy as np
 from bert_jax.cli import streaming
 from bert_jax.cli.lists import list_of
 
+layers = list_of(int)
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     streaming.add_arguments(parser)
     add = parser.add_mutually_exclusive_group().add_argument
     add("--pooling", choices=("mean", "cls", "max"), help="default: the model's own, else mean")
-    add("--layers", type=list_of(int), help="as in --layers=-1,-2; 0 is the embeddings")
+    add("--layers", type=layers, help="as in --layers=-1,-2; 0 is the embeddings")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -14,13 +14,15 @@ from bert_jax.data.masking import Masking
 from bert_jax.errors import UserError
 from bert_jax.weights.locations import open_tokenizer
 
+lengths = list_of(int)
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     corpus_flags.add_arguments(parser)
     add, default = parser.add_argument, Recipe()
     add("--vocab", required=True, metavar="SOURCE", help="a model, a vocab.txt, or its folder")
     add("--output", required=True, metavar="DIR", help="a new folder, or an unfinished one")
-    add("--max-length", type=list_of(int), default=default.max_lengths, help="default: 128,512")
+    add("--max-length", type=lengths, default=default.max_lengths, help="default: 128,512")
     add("--dupe-factor", type=int, default=default.dupe_factor, help="passes; default: %(default)s")
     add("--held-out", type=float, default=default.held_out, help="a share; default: %(default)s")
     add("--no-pack", action="store_true", help="one example in a row, as the original writes")
@@ -35,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--mask-rate", type=float, default=default.masking.rate, help="default: %(default)s")
     add(
         "--mask-shares",
-        type=list_of(float),
+        type=corpus_flags.numbers,
         default=default.masking.shares,
         help="of [MASK], kept and random; default: 0.8,0.1,0.1",
     )

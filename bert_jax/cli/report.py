@@ -34,9 +34,9 @@ def show(places: Sequence[paths.PathLike], csv: str = "", plot: str = "") -> Non
     if plot and (kind := plot.rpartition(".")[2].lower()) not in _PICTURES:
         raise UserError(f"--plot is {plot}. Its name must end in .{', .'.join(_PICTURES)}.")
     found = trials.find_trials(places)
-    # A pre-training that others here start from is a row of their table, not a task of its own.
-    starts = {trial.config["init"] for trial in found if trial.task != "pretrain"}
-    found = [t for t in found if t.task != "pretrain" or str(t.folder) not in starts]
+    # A sweep's pre-training is a row in the table of its fine-tunings, not a task of its own.
+    starts = {trial.config["init"] for trial in found if trial.results}
+    found = [t for t in found if t.folder.name != "pretrained" or str(t.folder) not in starts]
     for trial in found:
         if "dev" not in trial.results:
             why = "without dev scores" if trial.results else "unfinished"

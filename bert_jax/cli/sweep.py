@@ -16,7 +16,7 @@ from bert_jax.errors import UserError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     start = parser.add_mutually_exclusive_group(required=True).add_argument
-    start("--init", metavar="SOURCE", help="the model to fine-tune")
+    start("--init", metavar="SOURCE", help="the model to fine-tune; '' for random weights")
     start(
         "--pretrain", type=list_of(str), metavar="CONFIGS", help="or pre-train each of these first"
     )
@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> None:
         else:
             failed.extend(grid.sweep(whole, folder, args.keep, index, count))
 
-    if args.init:
+    if args.init is not None:
         if args.pretrain_key:
             raise UserError("--pretrain-key goes with --pretrain. Use --config.KEY=VALUE.")
         fine_tune(settled(args.init), output, index, count)
@@ -78,11 +78,11 @@ def run(args: argparse.Namespace) -> None:
         folder = output / name / "pretrained"
         if args.dry_run:
             _print_command(folder, arguments)
-        if args.dry_run or grid.pretrain(folder, arguments):
+        if args.dry_run or grid.finish(folder, arguments, "all", f"{name}/pretrained"):
             fine_tune(str(folder), folder.parent, 0, 1)
         else:
             failed.append(f"{name}/pretrained")
-    if not args.dry_run and any(output.glob(f"{'*/' * (2 if args.init else 3)}results.json")):
+    if not args.dry_run and any(output.glob(f"{'*/' * (3 if args.pretrain else 2)}results.json")):
         report.show([output])
     if failed:
         raise UserError(f"These trials failed: {', '.join(failed)}. Run it again to retry them.")

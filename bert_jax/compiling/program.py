@@ -49,7 +49,10 @@ def kernel_calls(text: str) -> int:
 
 
 def _computations(text: str) -> dict[str, list[str]]:
-    found = re.finditer(r"^(ENTRY|%\S+) [^\n]*\{\n(.*?)^\}", text, re.M | re.S)
+    # A kernel's attributes run over several lines, one of which starts with "}}".
+    found = re.finditer(
+        r"^(ENTRY|%\S+) [^\n]*\{\n(.*?)^\}(?:$|, execution_thread)", text, re.M | re.S
+    )
     return {match[1]: match[2].splitlines() for match in found}
 
 

@@ -15,12 +15,12 @@ from ml_collections import ConfigDict
 from bert_jax.compiling import program, slices
 from bert_jax.errors import UserError
 from bert_jax.model.config import EncoderConfig
-from bert_jax.tasks import finetuning
+from bert_jax.tasks import finetuning, records
 from bert_jax.tasks.kinds import OUTLINES
 from bert_jax.text.wordpiece import SPECIAL_TOKENS, WordPiece
 from bert_jax.training import devices, hardware, optimizer, step
 from bert_jax.training.task import Arrays, Task
-from bert_jax.weights.initial import initial_source, may_need_scan, with_run_settings
+from bert_jax.weights.initial import initial_source, with_run_settings
 
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
@@ -31,6 +31,8 @@ def compile_config(config: ConfigDict, topology: str, length: int = 0) -> dict[s
     mesh = devices.make_mesh(config.mesh.fsdp, chips)
     # What a run on that slice would choose.
     config.train.dtype = config.train.dtype.replace("auto", "bfloat16")
+    if not (config.init or config.vocab or config.data.dir or config.data.get("embedded")):
+        config.vocab = records.recipe_vocabulary(config)  # Else it has the size of BERT's.
     blanks = map(str, range(EncoderConfig.vocab_size - len(SPECIAL_TOKENS)))
     source = with_run_settings(
         initial_source(config, WordPiece([*SPECIAL_TOKENS, *blanks], True)), config, "tpu"
@@ -45,10 +47,11 @@ def compile_config(config: ConfigDict, topology: str, length: int = 0) -> dict[s
     with futures.ThreadPoolExecutor() as pool:
         phases = list(pool.map(lambda batch: _compile(config, task, batch, mesh, tpu), chosen))
     fits = all(phase["fits"] for phase in phases)
-    if not fits and may_need_scan(config, "tpu"):  # As a run would.
+    if not fits and devices.may_need_scan(config, "tpu"):  # As a run would.
         config.train.scan = True
         return compile_config(config, topology, length)
-    how = {"scan": source.config.scan, "kernel": source.config.kernel}
+    how: dict[str, Any] = {"scan": source.config.scan, "kernel": source.config.kernel}
+    how["vocab_size"] = source.config.vocab_size
     return {"topology": topology, "devices": mesh.size, "fits": fits, **how, "phases": phases}
 
 

@@ -47,8 +47,8 @@ def make_plan(tally: Tally, recipe: Recipe, inputs: Sequence[str]) -> Plan:
     if not (total := sum(sizes)):
         dropped = "; ".join(f"{count:,} {name}" for name, count in tally.counts.items() if count)
         raise UserError(f"No text is left of the input ({dropped}). Give other text.")
-    if recipe.pairs == "nsp":
-        _check_pairs_make_sense(tally)
+    if recipe.nsp:
+        _check_pairs_make_sense(tally, recipe)
     return Plan(
         -(-total // _BUCKET_TOKENS),
         _held_out(tally, min(recipe.held_out * total, _MOST_HELD_OUT_TOKENS), total),
@@ -57,14 +57,14 @@ def make_plan(tally: Tally, recipe: Recipe, inputs: Sequence[str]) -> Plan:
     )
 
 
-def _check_pairs_make_sense(tally: Tally) -> None:
+def _check_pairs_make_sense(tally: Tally, recipe: Recipe) -> None:
     if tally.sizes["parts of one sentence"] > 0.9 * tally.sizes["parts"]:
         raise NoPairs(
             "Nearly every document has one sentence, so no sentence has a next one and sentence "
             "pairs would be meaningless. Keep blank lines only between documents, or join each "
             "file's sentences with --document file, or do without pairs with --no-nsp."
         )
-    if len(tally.first_documents) == 1:
+    if len(tally.first_documents) == 1 and not recipe.sentence_order:
         cause = "The corpus is one document, so a random second sentence has no other to come from"
         if len(tally.first_parts) == 1:
             raise NoPairs(

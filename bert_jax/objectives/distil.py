@@ -18,6 +18,7 @@ from bert_jax.model.encoder import Batch, Encoder, Params
 from bert_jax.model.heads import MaskedLMHead
 from bert_jax.objectives.objective import Objective, Setting, mlm_metrics
 from bert_jax.training.hardware import model_flops
+from bert_jax.training.optimizer import TEACHER
 from bert_jax.training.task import Metrics, weighted
 
 _LOSSES = ("distillation_loss", "mlm_loss", "cosine_loss")
@@ -47,7 +48,7 @@ class Distillation(nn.Module):
 
     @nn.compact
     def __call__(self, batch: Batch, seeds: Seeds = None) -> tuple[jax.Array, ...]:
-        theirs = Teacher(self.teacher_config, name="teacher")(batch)
+        theirs = Teacher(self.teacher_config, name=TEACHER)(batch)
         return *_read(self.config, batch, seeds), *theirs
 
 
@@ -90,4 +91,4 @@ def make(setting: Setting) -> Objective:
         tokens = jnp.sum(batch["segment_ids"] > 0)
         return model_flops(c, batch, tokens) + model_flops(teacher, batch, tokens)
 
-    return Objective(model, metrics, losses, flops)
+    return Objective(model, metrics, losses, flops, {"teacher": setting.source.notes["teacher"]})

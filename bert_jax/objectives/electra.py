@@ -75,7 +75,9 @@ class Electra(nn.Module):
 
 def make(setting: Setting) -> Objective:
     c, settings = setting.source.config, setting.config.objective
-    model = Electra(c, generator_config(c, settings.generator_share))
+    # A source that has a generator brings its size along.
+    share = setting.source.notes.get("generator_share", settings.generator_share)
+    model = Electra(c, generator_config(c, share))
 
     def metrics(params: Params, batch: Batch, seeds: Seeds) -> Metrics:
         found: Any = model.apply({"params": params}, batch, seeds)
@@ -95,4 +97,4 @@ def make(setting: Setting) -> Objective:
         return model_flops(model.small, batch) + model_flops(c, batch, 0) + detector
 
     losses = {"mlm_loss": 1, "detection_loss": settings.detection_weight}
-    return Objective(model, metrics, losses, flops)
+    return Objective(model, metrics, losses, flops, {"generator_share": share})

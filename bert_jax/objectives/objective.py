@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -34,6 +35,7 @@ class Objective:
     losses: Mapping[str, float]
     # As in `Task`.
     flops: Callable[[Batch], jax.Array] | None = None
+    notes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
 
 def token_metrics(

@@ -57,12 +57,8 @@ def sweep(grid: Grid, output: epath.Path, keep: str, shard: int = 0, shards: int
     trials = list(grid.trials().items())[shard::shards]
     failed = []
     for number, (name, arguments) in enumerate(trials, 1):
-        folder, title = output / name, f"[{number}/{len(trials)}] {name}"
-        _note_settings(folder, arguments, keep)
-        if (folder / workdir.RESULTS_FILE).exists():
-            _log.info("%s: done before", title)
-        elif error := _run(folder, arguments, title):
-            _log.warning("%s failed: %s (see %s)", name, error, folder / _LOG_FILE)
+        folder = output / name
+        if not finish(folder, arguments, keep, f"[{number}/{len(trials)}] {name}"):
             failed.append(name)
             continue
         try:
@@ -72,10 +68,9 @@ def sweep(grid: Grid, output: epath.Path, keep: str, shard: int = 0, shards: int
     return failed
 
 
-def pretrain(folder: epath.Path, arguments: Sequence[str]) -> bool:
-    """Runs or resumes the pre-training that a grid starts from. Gives whether it has finished."""
-    _note_settings(folder, arguments, "all")
-    title = f"{folder.parent.name}/{folder.name}"
+def finish(folder: epath.Path, arguments: Sequence[str], keep: str, title: str) -> bool:
+    """Runs or resumes one training, unless it is done. Gives whether it has its results."""
+    _note_settings(folder, arguments, keep)
     if (folder / workdir.RESULTS_FILE).exists():
         _log.info("%s: done before", title)
     elif error := _run(folder, arguments, title):

@@ -42,9 +42,11 @@ class Trial:
 
     @property
     def scores(self) -> list[float]:
-        """Its columns of the paper's table, of which MNLI has two."""
-        splits = [self.results[name] for name in ("dev", "dev_mismatched") if name in self.results]
-        return [split[self.metric] for split in splits]
+        """Its columns of the paper's table, of which MNLI has two; or one for each language."""
+        names: list[str] = [name for name in ("dev", "dev_mismatched") if name in self.results]
+        if self.config["task"] in ("xnli", "xquad"):
+            names = [n for n in self.results if not n.endswith(("_last", "_at_start"))]
+        return [self.results[name][self.metric] for name in names]
 
     @property
     def score(self) -> float:

@@ -43,14 +43,14 @@ def prepared(
         )
     if any(f"{workdir}/".startswith(f"{data[key]}/") for key in ("dir", "train") if data[key]):
         raise UserError(f"The workdir {workdir} lies in the folder of the text. Name another.")
-    # What ALBERT's head for pairs knows is their order.
-    order = data.sentence_order or (source.config.family == "albert" and data.nsp is not False)
+    pairs = (data.sentence_order or has_nsp_head()) if data.nsp is None else data.nsp
     recipe = Recipe(
         max_lengths=(data.max_length,),
         dupe_factor=1,
         held_out=0 if data.dev else data.dev_share,
-        nsp=(order or has_nsp_head()) if data.nsp is None else data.nsp,
-        sentence_order=order,
+        nsp=pairs,
+        # What ALBERT's head for pairs knows is their order.
+        sentence_order=data.sentence_order or (pairs and source.config.family == "albert"),
         masking=wanted_masking(config, Masking()),
         reading=Reading(data.text_field, data.language, data.document),
     )
@@ -58,10 +58,12 @@ def prepared(
         return _with_dev(config, source, workdir, recipe)
     except NoPairs as error:
         cause = str(error).partition(". ")[0]
-        if data.nsp:
-            raise UserError(f"{cause}. Set data.nsp=false.") from None
+        if data.nsp or data.sentence_order:
+            raise UserError(f"{cause}. Set data.nsp=false, without data.sentence_order.") from None
         _log.info("%s. Training without next-sentence prediction.", cause)
-        return _with_dev(config, source, workdir, dataclasses.replace(recipe, nsp=False))
+        return _with_dev(
+            config, source, workdir, dataclasses.replace(recipe, nsp=False, sentence_order=False)
+        )
 
 
 def _with_dev(config: ConfigDict, source: Source, workdir: epath.Path, recipe: Recipe) -> Records:

@@ -19,9 +19,9 @@ from bert_jax.data.manifest import Records
 from bert_jax.data.tfrecords import Shard, Split, blank_batch
 from bert_jax.errors import UserError
 from bert_jax.model.encoder import Params
-from bert_jax.objectives import distil, electra, lm, mlm, span
+from bert_jax.objectives import distil, electra, head_start, lm, mlm, span
 from bert_jax.objectives.objective import Setting
-from bert_jax.tasks import adapt, head_start, records
+from bert_jax.tasks import adapt, records
 from bert_jax.training import hosts
 from bert_jax.training.task import Evaluation, Outline, Task
 from bert_jax.weights.source import Source
@@ -127,7 +127,7 @@ def _task(
         batches=functools.partial(records.batches, config, source, found, phases),
         evaluations=evaluations,
         fingerprint=found.fingerprint,
-        notes={"teacher": source.notes["teacher"]} if config.objective.name == "distil" else {},
+        notes=objective.notes,
         initialise=initialise,
         work=lambda step: sum(phase.tokens_until(step) for phase in phases),
         phase_ends=tuple(phase.last for phase in phases),

@@ -48,6 +48,12 @@ def named_vocabulary(config: ConfigDict) -> str:
     return config.init or config.vocab or config.objective.teacher
 
 
+def recipe_vocabulary(config: ConfigDict) -> str:
+    """The one that `data.prepare` suggests, if any."""
+    found = re.search(r"--vocab (\S+)", config.data.get("prepare", ""))
+    return found[1] if found else ""
+
+
 def with_wanted_pairs(config: ConfigDict, recipe: Recipe) -> Recipe:
     """For records that a run makes itself. `data.prepare` says what its recipe would be given."""
     single = "--no-nsp" in config.data.prepare
@@ -63,7 +69,10 @@ def pair_labels(config: ConfigDict, found: Records) -> str:
             "data.sentence_order is set, and the records have no such pairs. Make them with "
             "bert-jax prepare --sentence-order, and name their folder as data.dir."
         )
-    return "" if config.data.nsp is False else pairs
+    if pairs and config.data.nsp is False:
+        _log.info("The records have sentence pairs, whose loss data.nsp=false leaves out.")
+        return ""
+    return pairs
 
 
 def require(config: ConfigDict) -> None:
@@ -72,10 +81,9 @@ def require(config: ConfigDict) -> None:
     if config.data.dir and not (folder / manifest.MANIFEST_FILE).exists():
         unfinished = (folder / manifest.UNFINISHED_FILE).exists()
         if unfinished or not _loose_files(folder):
-            flags = config.data.prepare or "--max-length 128,512"
-            if (vocab := named_vocabulary(config)) or "--vocab" not in flags:
-                rest = re.sub(r"--vocab \S+ ?", "", flags)
-                flags = f"--vocab {vocab or 'google-bert/bert-base-uncased'} {rest}"
+            vocab = named_vocabulary(config) or recipe_vocabulary(config)
+            rest = re.sub(r"--vocab \S+ ?", "", config.data.prepare) or "--max-length 128,512"
+            flags = f"--vocab {vocab or 'google-bert/bert-base-uncased'} {rest}"
             raise UserError(
                 f"There are no {'whole ' * unfinished}records in {folder}. Make them with\n"
                 f"  bert-jax prepare TEXT... {flags} --output {folder}\n"
@@ -103,7 +111,9 @@ def find(config: ConfigDict, source: Source, workdir: epath.Path) -> Records:
         files = paths.find_files(data.train)
         found = Records(survey(files, "train"), found.dev, pairs=manifest.pairs_beside(files[0]))
     if data.dev:
-        found = dataclasses.replace(found, dev=survey(paths.find_files(data.dev), "dev"))
+        files = paths.find_files(data.dev)
+        pairs = found.pairs if found.train else manifest.pairs_beside(files[0])
+        found = dataclasses.replace(found, dev=survey(files, "dev"), pairs=pairs)
     return found
 
 

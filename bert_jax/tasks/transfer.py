@@ -44,7 +44,9 @@ def build_xnli(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
 
 def build_xquad(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
     squad.check(config, source)
-    found = _by_split(config, lambda f: {language_of(f): read_questions([f])}, r"\.json")
+    found = _by_split(
+        config, lambda f: {language_of(f): read_questions([f])}, r"[-_.][a-z]{2}\.json"
+    )
     splits = {}
     for name, questions in found.items():
         # Every language has the same question ids, and so its own folder of predictions.

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import json
 import re
+import unicodedata
 from typing import Any
 
 import numpy as np
@@ -24,8 +25,9 @@ _SPECIAL = {
     "sep": ("[SEP]", "</s>"),
     "mask": ("[MASK]", "<mask>"),
 }
-# How bytes and sentencepiece write a space. As in BERT, a Chinese character is a word.
-_STARTS_WORD = re.compile(r"[Ġ▁\W\u3400-\u9fff]")
+_PROBE = "The naïve ﬁrst  WORDS: ``Zürich's'' 12.5% 東京"
+# After a space, and as in BERT at punctuation or a Chinese character. "Ġ" is a space as a byte.
+_STARTS_WORD = re.compile("[Ġ▁\\u3400-\\u9fff]")
 
 
 class Subwords(Tokenizer):
@@ -78,13 +80,19 @@ class Subwords(Tokenizer):
 
     @functools.cached_property
     def continues_word(self) -> np.ndarray:
-        return np.array([not _STARTS_WORD.match(token) for token in self.vocab])
+        def starts(token: str, shown: str) -> bool:
+            # A piece that starts in the middle of a character's bytes is shown as U+FFFD.
+            is_mark = shown[:1] not in "\ufffd" and unicodedata.category(shown[0])[0] in "PS"
+            return is_mark or bool(_STARTS_WORD.match(token) or _STARTS_WORD.match(shown))
+
+        shown = self._backend.decode_batch([[i] for i in range(len(self))])
+        return ~np.array(list(map(starts, self.vocab, shown)))
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        return hashlib.sha256(
-            json.dumps(json.loads(self._text), sort_keys=True).encode()
-        ).hexdigest()
+        """From its pieces and what it makes of a text, since the file has many spellings."""
+        content = [self.vocab, self.tokenize(_PROBE, _PROBE).ids]
+        return hashlib.sha256(json.dumps(content).encode()).hexdigest()
 
     def save(self, folder: epath.Path, **settings: Any) -> None:
         paths.write_text(folder / JSON_FILE, self._text)

@@ -10,12 +10,14 @@ from typing import Any
 import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from ml_collections import ConfigDict
 
 from bert_jax.errors import UserError
 from bert_jax.training import hosts
 
 AXES = ("data", "fsdp")
 
+_LONG_RUN = 5000  # Steps.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From malloc.h.
 
 
@@ -78,6 +80,16 @@ def compute_dtype(choice: str) -> str:
     capability = str(getattr(device, "compute_capability", "0")).partition(".")[0]
     modern_gpu = capability.isdigit() and int(capability) >= 8
     return "bfloat16" if device.platform == "tpu" or modern_gpu else "float32"
+
+
+def may_need_scan(config: ConfigDict, platform: str = "") -> bool:
+    """Whether the layers are unrolled on an accelerator only because `train.scan` is unset.
+
+    Unrolled, a step is a good deal faster, takes more memory, and compiles for minutes. That pays
+    in a long run that is not short of memory.
+    """
+    train, on_cpu = config.train, (platform or jax.default_backend()) == "cpu"
+    return train.scan is None and train.steps >= _LONG_RUN and not (train.remat or on_cpu)
 
 
 def set_up(join_hosts: bool = False) -> None:

@@ -14,11 +14,12 @@ from bert_jax.model.encoder import Params
 # {"mean": ..., "square": ...}, each laid out as the parameters. Checkpoints hold this plain dict
 # and not optax's own states, whose layout changes with the chain and with optax's version.
 Moments = dict[str, Params]
+# The part of the parameters that is stored with them, and has neither gradients nor moments.
+TEACHER = "frozen_teacher"
 
 
 def trained(params: Params) -> Params:
-    """A teacher is stored with the weights, and has neither gradients nor moments."""
-    return {name: part for name, part in params.items() if name != "teacher"}
+    return {name: part for name, part in params.items() if name != TEACHER}
 
 
 def init_moments(params: Params) -> Moments:

@@ -90,6 +90,7 @@ def earlier_run(folder: epath.Path, config: ConfigDict) -> Description | None:
     if config.mode == "train":
         changes = {key: change for key, change in changes.items() if key not in _LOCATIONS}
     else:
+        changes.pop("data.languages", None)  # Each has a split of its own.
         # How it was trained no longer matters. Its dev scores must stay those of its own data.
         binding = ("init", "model.read_layers", "data." if config.mode == "eval" else "data.name")
         given = {key for key, value in flatten(config).items() if value and value != str(folder)}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from typing import Any
 
 import jax
 from jax.sharding import Mesh
@@ -27,7 +28,6 @@ _SHAPE_KEYS = (
     *("layers", "width", "heads", "mlp_width", "max_positions", "positions", "gelu"),
     *("family", "embedding_width", "direction"),
 )
-_LONG_RUN = 5000
 _LABELLED_HEADS = ("classifier", "tagger")
 
 _log = logging.getLogger(__name__)
@@ -40,19 +40,30 @@ def initial_source(config: ConfigDict, fallback: Tokenizer | None = None) -> Sou
     teacher = open_source(name, config.lowercase)
     if config.init:
         return with_teacher(_named_or_random(config, fallback), teacher)
-    return with_teacher(student_of(teacher, config.model.layers), teacher)
+    if config.model.add_tokens:
+        raise UserError("A student has its teacher's vocabulary. Remove model.add_tokens.")
+    student = student_of(teacher, config.model.layers)
+    _warn_of_unused(config, student, "the teacher")
+    return with_teacher(student, teacher)
+
+
+def _shape(config: ConfigDict) -> dict[str, Any]:
+    return {key: config.model[key] for key in _SHAPE_KEYS if config.model[key] is not None}
+
+
+def _warn_of_unused(config: ConfigDict, source: Source, giver: str) -> None:
+    defaults = default_config(config.task).model
+    for key, value in _shape(config).items():
+        if value not in (defaults[key], getattr(source.config, key)):
+            _log.warning("model.%s=%s is not used: %s brings the model's shape.", key, value, giver)
 
 
 def _named_or_random(config: ConfigDict, fallback: Tokenizer | None) -> Source:
-    shape = {key: config.model[key] for key in _SHAPE_KEYS if config.model[key] is not None}
     if config.init:
         source = open_source(config.init, config.lowercase)
         if config.vocab and open_tokenizer(config.vocab).vocab != source.tokenizer.vocab:
             raise UserError(f"vocab differs from the vocabulary of {config.init}. Remove vocab.")
-        defaults = default_config(config.task).model
-        for key, value in shape.items():
-            if value not in (defaults[key], getattr(source.config, key)):
-                _log.warning("model.%s=%s is not used: init brings the model's shape.", key, value)
+        _warn_of_unused(config, source, "init")
         return with_tokens(source, config.model.get("add_tokens", ""))
     if config.model.get("add_tokens"):
         raise UserError("model.add_tokens adds to the vocabulary of init. Set init.")
@@ -69,6 +80,7 @@ def _named_or_random(config: ConfigDict, fallback: Tokenizer | None) -> Source:
             "The run has no model. Set init (--config.init=google-bert/bert-base-uncased), or for "
             "random weights set vocab to a model or a vocab.txt."
         )
+    shape = _shape(config)
     if "roberta" in config.model.family:  # transformers counts on from the id of padding.
         shape["position_offset"] = tokenizer.pad_id + 1
     try:
@@ -78,23 +90,15 @@ def _named_or_random(config: ConfigDict, fallback: Tokenizer | None) -> Source:
     return Source("random weights", encoder, tokenizer)
 
 
-def may_need_scan(config: ConfigDict, platform: str = "") -> bool:
-    """Whether the layers are unrolled on an accelerator only because `train.scan` is unset.
-
-    Unrolled, a step is a good deal faster, takes more memory, and compiles for minutes. That pays
-    in a long run that is not short of memory.
-    """
-    train, on_cpu = config.train, (platform or jax.default_backend()) == "cpu"
-    return train.scan is None and train.steps >= _LONG_RUN and not (train.remat or on_cpu)
-
-
 def with_run_settings(source: Source, config: ConfigDict, platform: str = "") -> Source:
     """The source's shape, with this run's dropout, precision and choice of layers.
 
     `platform` is for compiling a run without its devices.
     """
     model, stored = config.model, source.config
-    scan = (platform or jax.default_backend()) != "cpu" and not may_need_scan(config, platform)
+    scan = (platform or jax.default_backend()) != "cpu" and not devices.may_need_scan(
+        config, platform
+    )
     read_layers = stored.read_layers if config.task != "pretrain" else ()
     if chosen := model.get("read_layers"):
         read_layers = layer_numbers(stored, chosen, "model.read_layers")
@@ -154,6 +158,8 @@ def given_params(
             f"{source.name} has no weights for: {', '.join(absent)}. mode={mode} needs a model "
             "that was trained on this task."
         )
+    if "mlm" in absent and "detector" in found:
+        _log.warning("%s is an ELECTRA. objective.name=electra trains it its own way.", source.name)
     if absent:
         _log.info("New and random, since %s has none: %s.", source.name, ", ".join(absent))
     return given, absent

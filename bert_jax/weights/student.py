@@ -7,6 +7,7 @@ import numpy as np
 from bert_jax.errors import UserError
 from bert_jax.model.config import FAMILIES, EncoderConfig
 from bert_jax.model.encoder import Params
+from bert_jax.training.optimizer import TEACHER
 from bert_jax.weights.source import Source, checked_params
 
 
@@ -51,7 +52,7 @@ def with_teacher(student: Source, teacher: Source) -> Source:
     shape = dataclasses.asdict(dataclasses.replace(teacher.config, read_layers=()))
     return dataclasses.replace(
         student,
-        read_params=lambda: student.read_params() | {"teacher": _teaching_params(teacher)},
+        read_params=lambda: student.read_params() | {TEACHER: _teaching_params(teacher)},
         notes={**student.notes, "teacher": shape},
     )
 

@@ -7,6 +7,7 @@ from etils import epath
 
 from bert_jax.errors import UserError
 from bert_jax.model.config import FAMILIES, EncoderConfig
+from bert_jax.weights.names import MODEL_TYPES
 
 # The start of each architecture's class names.
 CLASSES = {
@@ -21,7 +22,7 @@ CLASSES = {
 _GELUS = {"gelu": "erf", "gelu_new": "tanh", "gelu_pytorch_tanh": "tanh", "gelu_fast": "tanh"}
 # Settings that change what the model computes, with the values that we implement.
 _SUPPORTED: dict[str, tuple[Any, ...]] = {
-    "model_type": tuple(CLASSES),
+    "model_type": MODEL_TYPES,
     "hidden_act": tuple(_GELUS),
     "position_embedding_type": ("absolute",),
     "is_decoder": (False,),

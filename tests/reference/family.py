@@ -45,8 +45,13 @@ if __name__ == "__main__":
         small = name == "electra"
         tokenizer = hf.AutoTokenizer.from_pretrained(HERE / name if small else name)
         model = (electra if small else hf.AutoModelForMaskedLM.from_pretrained(name)).eval()
+        if "albert" in name:
+            # The file has the trained bias here, and zeros under the name that transformers reads.
+            model.predictions.decoder.bias = model.predictions.bias
         for i, text in enumerate(TEXTS):
-            inputs = tokenizer(*text, return_tensors="pt")
+            # ALBERT was trained with types, which its tokenizer gives only when asked.
+            typed = {"return_token_type_ids": True} if "albert" in name else {}
+            inputs = tokenizer(*text, return_tensors="pt", **typed)
             result = model(**inputs, output_hidden_states=True)
             found[f"{name}/{i}/ids"] = inputs["input_ids"][0]
             found[f"{name}/{i}/states"] = result.hidden_states[-1][0, :, :: 1 if small else EVERY]

@@ -1,0 +1,90 @@
+"""Fused attention against the plain path, and the fallbacks of a run on an accelerator."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+from support import assert_trees_close, configure, logged
+
+import bert_jax
+from bert_jax.data.packing import Example, lay_out
+from bert_jax.model import kernels
+from bert_jax.model.config import preset
+from bert_jax.model.dropout import row_seeds
+from bert_jax.model.encoder import Encoder
+from bert_jax.training import devices, kernel_check, loop
+from bert_jax.weights.source import expected_params
+
+SMALL = preset("tiny", layers=3, width=32, heads=2, vocab_size=50, attention_dropout=0)
+
+
+@pytest.mark.parametrize(("direction", "scan"), [("both", True), ("two_way", False)])
+def test_splash_gives_the_plain_states_and_gradients_in_packed_rows(direction, scan):
+    rng = np.random.default_rng(0)
+    examples = [Example(rng.integers(0, 50, n), n // 2) for n in (70, 9, 40, 128)]
+    batch = lay_out(examples, [[0, 1, 2], [3], []], 128, 3)
+    config = dataclasses.replace(SMALL, direction=direction, scan=scan, layers=3 if scan else 1)
+    shapes = expected_params(Encoder(config))
+    params = jax.tree.map(lambda x: rng.normal(0, 0.3, x.shape).astype("f4"), shapes)
+
+    def run(kernel):
+        def total(params):
+            encoder = Encoder(dataclasses.replace(config, kernel=kernel))
+            states = encoder.apply({"params": params}, batch, row_seeds(0, 0, 3))
+            return (states * (batch["segment_ids"] > 0)[..., None]).var()
+
+        traced = jax.jit(jax.value_and_grad(total)).trace(params)
+        assert ("pallas_call" in str(traced.jaxpr)) == bool(kernel)
+        return traced.lower().compile()(params)
+
+    assert_trees_close(run("interpreted"), run(""), atol=1e-6, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("change", "kernel"),
+    [
+        ({"platform": "tpu"}, "splash"),
+        ({"platform": "gpu"}, "cudnn"),
+        ({"platform": "cpu"}, ""),
+        ({"platform": "tpu", "attention_dropout": 0.1}, ""),
+        ({"platform": "tpu", "positions": "alibi"}, ""),
+        ({"platform": "gpu", "dtype": "float32"}, ""),
+    ],
+)
+def test_a_kernel_is_chosen_only_where_the_settings_allow(change, kernel):
+    config = dataclasses.replace(SMALL, **{"dtype": "bfloat16"} | change)
+    assert kernel_check.kernel_for(config) == kernel
+
+
+def test_the_start_up_check_keeps_a_right_kernel_and_drops_any_other(monkeypatch, messages):
+    monkeypatch.setattr(kernel_check, "_LENGTHS", (128,))
+
+    def kept(kernel):
+        config = dataclasses.replace(SMALL, kernel=kernel, dtype="bfloat16")
+        return kernel_check.checked(config).kernel
+
+    assert kept("interpreted") == "interpreted"
+    assert kept("cudnn") == ""  # This is a CPU.
+    assert "cudnn failed its check" in messages.text
+    # One that lets the examples of a row see each other.
+    blind = lambda c, q, k, v, *_: jax.nn.dot_product_attention(q, k, v, scale=1)  # noqa: E731
+    monkeypatch.setattr(kernels, "attend", blind)
+    assert kept("interpreted") == ""
+    assert "differs from plain attention" in messages.text
+
+
+def test_unrolled_layers_that_do_not_fit_are_scanned(pretraining, tmp_path, monkeypatch, messages):
+    real = loop.make_train_step
+
+    def tight(task, config, mesh, state):
+        def refuse(*_):
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: out of HBM")
+
+        return real(task, config, mesh, state) if task.encoder.scan else refuse
+
+    monkeypatch.setattr(loop, "make_train_step", tight)
+    monkeypatch.setattr(devices, "may_need_scan", lambda config, *_: config.train.scan is None)
+    bert_jax.run(configure("tiny_cpu", pretraining), tmp_path)
+    assert "train.scan=true" in messages.text
+    assert [line["step"] for line in logged(tmp_path)] == list(range(1, 13))
