@@ -294,7 +294,8 @@ def test_the_command_takes_the_objective_and_show_decodes_it(corpus, records, tm
     out = str(tmp_path / "inside the input")
     assert main(["prepare", str(tmp_path), "--vocab", str(records), "--output", out, *flags]) == 0
     stored = json.loads((tmp_path / out / "manifest.json").read_text())
-    assert stored["recipe"]["masking"] == {"rate": 0.4, "shares": [1, 0, 0], "whole_word": True}
+    masking = {"rate": 0.4, "shares": [1, 0, 0], "whole_word": True, "spans": [], "by_span": False}
+    assert stored["recipe"]["masking"] == masking
     assert main(["show", out, "--rows", "20"]) == 0
     shown = capsys.readouterr().out.split("must predict⟧")
     assert "40  documents" in shown[0] and "% fill of train rows of 64" in shown[0]
