@@ -141,7 +141,7 @@ later = [
 ]
 later += [lambda: print(f"Detection without context: {detection_floor():.3f}", flush=True)]
 tasks = [("glue:sst2", args.sst2, 1), ("ner", args.ner, 8)]
-for seed, task, init in itertools.product(range(3), tasks, [*map(home, COMPARED), None]):
+for init, seed, task in itertools.product([*map(home, COMPARED), None], range(3), tasks):
     later.append(functools.partial(fine_tune, task, seed, init))
 in_parallel(operator.call, later)
 print(run("bert_jax", "report", out / "compared"))

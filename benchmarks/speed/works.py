@@ -27,6 +27,7 @@ MAIN = [sys.executable, "-m", "bert_jax.main"]
 MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 # "onednn" takes the products from oneDNN, which torch.compile cannot trace.
 CPU_SETTINGS = ["eager+onednn", "eager+onednn+malloc", "eager+malloc", "compiled+malloc"]
+GROUPED = ["eager+malloc+grouped", "eager+onednn+malloc+grouped"]
 
 
 def flags(**keys):
@@ -89,7 +90,7 @@ def glue_splits(args, task):
 
 def finetune_base(args):
     sides = our_sides(args, "glue:mrpc", *flags(init=BASE, data__dir=args.glue))
-    settings = [*CPU_SETTINGS[:3], "eager+onednn+malloc+grouped"]
+    settings = [*CPU_SETTINGS[1:3], *GROUPED]
     sides |= peer_sides(args, "peer_finetune.py", settings, BASE, glue_splits(args, "mrpc"), 0, "")
     return turns.table(turns.alternate(sides, 1, args.turns, 2))
 
@@ -97,7 +98,7 @@ def finetune_base(args):
 def finetune_tiny(task, epochs, args):
     """From the start of Python to the saved model, with an empty compilation cache."""
     rows, found = glue_splits(args, task), {}
-    settings = ["eager+malloc", "eager+onednn+malloc", "eager+onednn+malloc+grouped"]
+    settings = [*CPU_SETTINGS[1:3], *GROUPED]
     keys = flags(init=TINY, data__dir=args.glue, train__epochs=epochs)
     keys += flags(optimizer__learning_rate=3e-4)
     for _ in range(min(args.turns, 3)):
