@@ -23,4 +23,7 @@ def get_config(size: str = "published") -> ConfigDict:
     config.train.phases = (0.0, 1.0)  # Long rows only.
     config.optimizer.learning_rate = 2e-4
     config.optimizer.warmup = 10_000 / 766_000
-    return at_size(config, size)
+    if at_size(config, size).data.embedded:
+        # At 50, so small a generator, which shares the embeddings, stays on the plateau.
+        config.objective.detection_weight = 2.0
+    return config
