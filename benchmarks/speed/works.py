@@ -27,7 +27,7 @@ MAIN = [sys.executable, "-m", "bert_jax.main"]
 MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 # "onednn" takes the products from oneDNN, which torch.compile cannot trace.
 CPU_SETTINGS = ["eager+onednn", "eager+onednn+malloc", "eager+malloc", "compiled+malloc"]
-GROUPED = ["eager+malloc+grouped", "eager+onednn+malloc+grouped"]
+FINETUNING = [how + end for end in ("", "+grouped") for how in CPU_SETTINGS[1:3]]
 
 
 def flags(**keys):
@@ -90,22 +90,21 @@ def glue_splits(args, task):
 
 def finetune_base(args):
     sides = our_sides(args, "glue:mrpc", *flags(init=BASE, data__dir=args.glue))
-    settings = [*CPU_SETTINGS[1:3], *GROUPED]
-    sides |= peer_sides(args, "peer_finetune.py", settings, BASE, glue_splits(args, "mrpc"), 0, "")
+    rows = glue_splits(args, "mrpc")
+    sides |= peer_sides(args, "peer_finetune.py", FINETUNING, BASE, rows, 0, "")
     return turns.table(turns.alternate(sides, 1, args.turns, 2))
 
 
 def finetune_tiny(task, epochs, args):
     """From the start of Python to the saved model, with an empty compilation cache."""
     rows, found = glue_splits(args, task), {}
-    settings = [*CPU_SETTINGS[1:3], *GROUPED]
     keys = flags(init=TINY, data__dir=args.glue, train__epochs=epochs)
     keys += flags(optimizer__learning_rate=3e-4)
     for _ in range(min(args.turns, 3)):
         with tempfile.TemporaryDirectory() as out:
             ours = [*MAIN, f"--config=glue:{task}", f"--workdir={out}/run", *keys]
             sides = {"bert_jax": (ours, {"JAX_COMPILATION_CACHE_DIR": f"{out}/cache"})}
-            sides |= peer_sides(args, "peer_finetune.py", settings, TINY, rows, epochs, out)
+            sides |= peer_sides(args, "peer_finetune.py", FINETUNING, TINY, rows, epochs, out)
             for name, side in sides.items():
                 found.setdefault(name, []).append(turn := turns.whole(*side))
                 scores = [line for line in turn["output"].splitlines() if line.startswith("dev")]
