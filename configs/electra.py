@@ -25,5 +25,7 @@ def get_config(size: str = "published") -> ConfigDict:
     config.optimizer.warmup = 10_000 / 766_000
     if at_size(config, size).data.embedded:
         # At 50, so small a generator, which shares the embeddings, stays on the plateau.
-        config.objective.detection_weight = 2.0
+        config.objective.detection_weight = 10.0
+        # At the other small configs' rate, the detector's attention collapses onto one token.
+        config.optimizer.learning_rate = 6e-4
     return config

@@ -177,10 +177,13 @@ def drawn(shapes):
 
 
 TEACHER = {"objective.teacher": REFERENCE / "pretraining", "model.layers": 1}
+PUBLISHED_WEIGHT = {
+    "objective.detection_weight": configure("electra", {}).objective.detection_weight
+}
 CASES = {
     "albert": ({"model.gelu": "erf", "model.embedding_width": 8}, by_hand_albert, [1, 1]),
     "spanbert": ({}, by_hand_span, [1, 1]),
-    "electra": ({}, by_hand_electra, [1, 50]),
+    "electra": (PUBLISHED_WEIGHT, by_hand_electra, [1, 50]),
     "distilbert": (TEACHER, by_hand_distil, [5, 2, 1]),
     "ablation:left_to_right": ({}, by_hand_lm, [1]),
     "ablation:two_way": ({}, by_hand_lm, [1]),
