@@ -6,10 +6,8 @@ It resumes. docs/family.md has the method.
 """
 
 import argparse
-import functools
 import itertools
 import json
-import operator
 import pathlib
 import subprocess
 import sys
@@ -17,7 +15,6 @@ from concurrent import futures
 
 import jax
 import numpy as np
-from scipy.special import entr
 
 import bert_jax
 from bert_jax import paths
@@ -31,18 +28,19 @@ COMPARED = ["ablation:bert", "ablation:left_to_right", "electra"]
 # The others, and the records that each reads.
 OTHERS = {"roberta": "single", "albert": "order", "spanbert": "single", "ablation:two_way": "pairs"}
 RECORDS = {"pairs": [], "single": ["--no-nsp"], "order": ["--sentence-order"]}
+# Each task's config, its epochs and its learning rate.
+TASKS = {"sst2": ("glue:sst2", 1, 3e-4), "ner": ("ner", 10, 1e-3)}
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 add = parser.add_argument
 add("text", nargs="+")
 for name in "--sst2", "--ner", "--output":
     add(name, required=True, type=lambda path: pathlib.Path(path).absolute())
-add("--steps", type=int, default=6000, help="BERT's; the other two get as many FLOPs")
+add("--steps", type=int, default=12000, help="BERT's; the other two get as many FLOPs")
 add("--other-steps", type=int, default=800, help="for each objective that is not compared")
 add("--others", nargs="*", choices=OTHERS, default=list(OTHERS))
 add("--length", default="64")
 add("--vocab-size", default="4096")
-add("--rate", default="3e-4", help="of fine-tuning")
 add("--keys", nargs="+", default=[], metavar="KEY=VALUE", help="for every pre-training")
 add("--jobs", type=int, default=1)
 args = parser.parse_args()
@@ -58,9 +56,9 @@ def run(module, *arguments):
     return done.stdout
 
 
-def in_parallel(function, items):
+def in_parallel(function, jobs):
     with futures.ThreadPoolExecutor(args.jobs) as pool:
-        list(pool.map(function, items))
+        list(pool.map(lambda job: function(*job), jobs))
 
 
 def keys(kind, *more):
@@ -71,8 +69,9 @@ def configured(spec, own):
     return checked(with_flags(bert_jax.get_config(f"{spec}:small"), [f"--config.{k}" for k in own]))
 
 
-def home(spec, compared=True):
-    return out / ("compared" if compared else "others") / configured(spec, []).name / "pretrained"
+def home(spec):
+    group = "compared" if spec in COMPARED else "others"
+    return out / group / configured(spec, []).name / "pretrained"
 
 
 def prepare(kind):
@@ -87,61 +86,64 @@ def step_flops(spec):
     return float(task.count_flops(next(task.batches(0))))
 
 
-def train(job):
-    spec, folder, own = job
-    if not (folder / "results.json").exists():
-        flags = [f"--config.{key}" for key in own]
-        run("bert_jax.main", f"--config={spec}:small", f"--workdir={folder}", *flags)
-    scores = json.loads((folder / "results.json").read_text())["dev"]
-    print(spec, own[-1], {name: round(value, 3) for name, value in scores.items()}, flush=True)
-
-
-def fine_tune(task, seed, init):
-    spec, data, epochs = task
-    folder = (init.parent if init else out / "compared" / "random") / f"{spec[-4:]}_seed{seed}"
-    own = [f"data.dir={data}", f"train.epochs={epochs}", f"seed={seed}", "checkpoint.keep_best=0"]
-    own += [f"optimizer.learning_rate={args.rate}", "checkpoint.every=0", "eval.every=1000000"]
-    shape = [key for key in args.keys if key.startswith("model.size")] or ["model.size=tiny"]
-    own += [f"init={init}"] if init else [f"vocab={out / 'vocab'}", *shape]
+def train(spec, folder, own):
     if not (folder / "results.json").exists():
         flags = [f"--config.{key}" for key in own]
         run("bert_jax.main", f"--config={spec}", f"--workdir={folder}", *flags)
+    scores = json.loads((folder / "results.json").read_text())["dev"]
+    rounded = {name: round(value, 3) for name, value in scores.items()}
+    print(folder.relative_to(out), rounded, flush=True)
+
+
+def pre_train(spec, kind, steps, *more):
+    train(f"{spec}:small", home(spec), keys(kind, f"train.steps={steps}", *more))
+
+
+def fine_tune(task, seed, init):
+    spec, epochs, rate = TASKS[task]
+    own = [f"data.dir={getattr(args, task)}", f"train.epochs={epochs}", f"seed={seed}"]
+    own += [f"optimizer.learning_rate={rate}", "checkpoint.keep_best=0", "checkpoint.every=0"]
+    own += ["eval.every=1000000"]
+    shape = [key for key in args.keys if key.startswith("model.size")] or ["model.size=tiny"]
+    own += [f"init={init}"] if init else [f"vocab={out / 'vocab'}", *shape]
+    train(spec, (init.parent if init else out / "compared" / "random") / f"{task}_seed{seed}", own)
 
 
 def detection_floor():
-    """The held-out loss of the best detector that sees one token, fitted on that very text."""
+    """The held-out loss of a detector that sees one token, and knows how often each is forged."""
     config, source = configured("electra", keys("pairs")), open_source(home("electra"))
     task = pretrain.build(config, source, paths.absolute(out))
     params, forge = source.read_params(), jax.jit(task.model.apply)
-    counts = np.zeros((source.config.vocab_size, 2))
-    for batch in task.evaluations["dev"].batches():
-        forged, real = np.asarray(forge({"params": params}, batch)[1]), batch["segment_ids"] > 0
-        replaced = forged != np.asarray(filled_in(batch, batch["mlm_labels"]))
-        np.add.at(counts, (forged[real], replaced[real].astype(int)), 1)
-    seen = counts.sum(1, keepdims=True)
-    return (seen * entr(counts / np.maximum(seen, 1))).sum() / seen.sum()
+
+    def counted(batches):
+        counts = np.zeros((source.config.vocab_size, 2))
+        for batch in batches:
+            forged = np.asarray(forge({"params": params}, batch)[1])
+            replaced = forged != np.asarray(filled_in(batch, batch["mlm_labels"]))
+            real = batch["segment_ids"] > 0
+            np.add.at(counts, (forged[real], replaced[real].astype(int)), 1)
+        return counts
+
+    def loss(counts, fitted):
+        fitted = fitted + 10 * fitted.sum(0) / fitted.sum()  # Rare tokens lean on the average.
+        return -(counts * np.log(fitted / fitted.sum(1, keepdims=True))).sum() / counts.sum()
+
+    held_out = counted(task.evaluations["dev"].batches())
+    trained = counted(itertools.islice(task.batches(0), 500))
+    # The truth lies between: a fit to the held-out text itself is too good, and the other too poor.
+    return loss(held_out, held_out), loss(held_out, trained)
 
 
 if not (out / "vocab" / "vocab.txt").exists():
     run("bert_jax", "vocab", *args.text, "--size", args.vocab_size, "--output", out / "vocab")
-in_parallel(prepare, RECORDS)
+in_parallel(prepare, zip({"pairs", "single", *(OTHERS[spec] for spec in args.others)}))
 costs = [step_flops(spec) for spec in COMPARED]
-print(f"Each of {COMPARED} gets {args.steps * costs[0]:.3g} FLOPs.")
-short = f"train.steps={args.other_steps}"
-jobs = [
-    (spec, home(spec), keys("pairs", f"train.steps={round(args.steps * costs[0] / cost)}"))
-    for spec, cost in zip(COMPARED, costs, strict=True)
-]
-in_parallel(train, jobs + [(s, home(s, False), keys(OTHERS[s], short)) for s in args.others])
-teacher = f"objective.teacher={home(COMPARED[0])}"
-later = [
-    functools.partial(
-        train, ("distilbert", home("distilbert", False), keys("single", teacher, short))
-    )
-]
-later += [lambda: print(f"Detection without context: {detection_floor():.3f}", flush=True)]
-tasks = [("glue:sst2", args.sst2, 1), ("ner", args.ner, 8)]
-for init, seed, task in itertools.product([*map(home, COMPARED), None], range(3), tasks):
-    later.append(functools.partial(fine_tune, task, seed, init))
-in_parallel(operator.call, later)
+steps = [50 * round(args.steps * costs[0] / cost / 50) for cost in costs]
+for spec, count, cost in zip(COMPARED, steps, costs, strict=True):
+    print(f"{spec}: {count:,} steps, {count * cost:.3g} FLOPs", flush=True)
+jobs = [(spec, "pairs", count) for spec, count in zip(COMPARED, steps, strict=True)]
+in_parallel(pre_train, jobs + [(spec, OTHERS[spec], args.other_steps) for spec in args.others])
+pre_train("distilbert", "single", args.other_steps, f"objective.teacher={home(COMPARED[0])}")
+print("Detection without context: {:.3f} to {:.3f}".format(*detection_floor()), flush=True)
+in_parallel(fine_tune, itertools.product(TASKS, range(3), [*map(home, COMPARED), None]))
 print(run("bert_jax", "report", out / "compared"))
