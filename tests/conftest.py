@@ -4,14 +4,20 @@ import os
 import pathlib
 import random
 import tempfile
+from importlib import metadata
+
+# The models are so small that compiling them is nearly all of the time. XLA's older emitters take
+# half as long over it, and later releases stop at a flag that names them.
+_QUICK = "--xla_backend_optimization_level=0"
+if metadata.version("jaxlib").startswith("0.10."):
+    _QUICK += " --xla_cpu_use_fusion_emitters=false"
 
 # These must be set before JAX, TensorFlow or TFDS is imported. Subprocesses inherit them.
 _SCRATCH = tempfile.TemporaryDirectory(prefix="bert_jax_tests_")
 os.environ.update(
     JAX_PLATFORMS="cpu",
     JAX_NUM_CPU_DEVICES="4",
-    # The models are so small that compiling them is nearly all of the time.
-    XLA_FLAGS="--xla_backend_optimization_level=0",
+    XLA_FLAGS=_QUICK,
     # The workers of pytest-xdist inherit this, and so share what they compile.
     JAX_COMPILATION_CACHE_DIR=os.environ.setdefault("BERT_JAX_TEST_CACHE", f"{_SCRATCH.name}/xla"),
     TFDS_DATA_DIR=f"{_SCRATCH.name}/tfds",
