@@ -13,8 +13,8 @@ from bert_jax.recipes import at_size
 
 # Table 8: the percentages that become [MASK], stay, and become a random token.
 _SHARES = ((100, 0, 0), (80, 0, 20), (80, 20, 0), (0, 20, 80), (0, 0, 100))
-# Table 6: layers, width and heads.
-_SHAPES = ((3, 768, 12), (6, 768, 3), (6, 768, 12), (12, 1024, 16), (24, 1024, 16))
+# Table 6: layers, width and heads. Base is among them, since `:small` scales these its own way.
+_SHAPES = ((3, 768, 12), (6, 768, 3), (6, 768, 12), (12, 768, 12), (12, 1024, 16), (24, 1024, 16))
 
 ABLATIONS: dict[str, dict[str, Any]] = {
     "bert": {},
@@ -44,6 +44,8 @@ def get_config(argument: str = "") -> ConfigDict:
     config = paper_recipe()
     config.name = name
     at_size(config, size or "published").update_from_flattened_dict(ABLATIONS[name])
+    if config.objective.name == "mlm" and config.data.nsp is None:
+        config.data.pairs = "nsp"  # On other records it would pass for another ablation.
     if size == "small" and config.model.layers:  # A third as deep, and a sixth as wide.
         config.model.layers //= 3
         config.model.heads = -(-config.model.heads // 6)

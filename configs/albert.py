@@ -13,8 +13,9 @@ def get_config(size: str = "published") -> ConfigDict:
     config.model.embedding_width = 128 if size == "published" else 64
     config.model.gelu = "tanh"
     config.model.dropout = 0.0
-    config.data.prepare = "--vocab albert/albert-base-v2 --sentence-order --max-length 512"
-    config.data.sentence_order = True
+    config.data.usual_vocab = "albert/albert-base-v2"
+    config.data.usual_flags = "--max-length 512"
+    config.data.pairs = "sop"
     config.data.mask_spans = (1, 1 / 2, 1 / 3)  # Up to three words, with the weight 1/n.
 
     config.train.steps = 125_000

@@ -11,8 +11,8 @@ def get_config(size: str = "published") -> ConfigDict:
     config.name = "distilbert"
     config.objective.name = "distil"
     config.objective.teacher = "google-bert/bert-base-uncased"
-    config.data.prepare = "--no-nsp --max-length 512 --dupe-factor 1"
-    config.data.nsp = False
+    config.data.usual_flags = "--max-length 512 --dupe-factor 1"
+    config.data.pairs = "none"
     config.data.mask_smoothing = 0.7
 
     config.train.steps = 12_000  # About three passes over Wikipedia and the books.

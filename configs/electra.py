@@ -12,10 +12,8 @@ def get_config(size: str = "published") -> ConfigDict:
     config.model.family = "electra"
     config.objective.name = "electra"
     config.objective.generator_share = 1 / 3
-    config.data.prepare = (
-        "--vocab google-bert/bert-base-uncased --no-nsp --max-length 512 --dupe-factor 1"
-    )
-    config.data.nsp = False
+    config.data.usual_flags = "--max-length 512 --dupe-factor 1"
+    config.data.pairs = "none"
     config.data.redraw_masks = True
     config.data.mask_shares = (0.85, 0.15, 0.0)
 

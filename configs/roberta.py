@@ -10,10 +10,9 @@ def get_config(size: str = "published") -> ConfigDict:
     config = paper_recipe()
     config.name = "roberta"
     config.model.family = "roberta"
-    config.data.prepare = (
-        "--vocab FacebookAI/roberta-base --no-nsp --max-length 512 --dupe-factor 1"
-    )
-    config.data.nsp = False
+    config.data.usual_vocab = "FacebookAI/roberta-base"
+    config.data.usual_flags = "--max-length 512 --dupe-factor 1"
+    config.data.pairs = "none"
     config.data.redraw_masks = True
 
     config.train.steps = 125_000

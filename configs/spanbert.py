@@ -12,10 +12,9 @@ def get_config(size: str = "published") -> ConfigDict:
     config.model.size = "large"
     config.mesh.fsdp = -1
     config.objective.name = "span"
-    config.data.prepare = (
-        "--vocab google-bert/bert-base-cased --no-nsp --max-length 512 --dupe-factor 1"
-    )
-    config.data.nsp = False
+    config.data.usual_vocab = "google-bert/bert-base-cased"
+    config.data.usual_flags = "--max-length 512 --dupe-factor 1"
+    config.data.pairs = "none"
     config.data.mask_spans = tuple(0.8**n for n in range(10))  # Geometric: p = 0.2, up to 10 words.
     config.data.mask_by_span = True
 

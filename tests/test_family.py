@@ -162,7 +162,7 @@ def test_transformers_loads_every_family_and_head(exports):
     "change", [{"direction": "left_to_right"}, {"embedding_width": 8}, {"shared_layers": True}]
 )
 def test_what_transformers_cannot_hold_is_not_exported(tmp_path, tokenizer, change):
-    with pytest.raises(UserError, match="Bert has only"):
+    with pytest.raises(UserError, match="one way" if "direction" in change else "Bert has only"):
         export(Source("own", preset("tiny", **change), tokenizer), tmp_path / "out")
     assert not (tmp_path / "out").exists()
 

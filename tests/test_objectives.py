@@ -309,6 +309,25 @@ def test_settings_that_do_not_go_together_are_refused(spec, keys, message, folde
         built(spec, folders / "pairs", keys)
 
 
+def test_the_ablations_baseline_refuses_records_that_would_make_it_another_model(folders):
+    with pytest.raises(UserError, match="without --no-nsp or --sentence-order"):
+        built("ablation:bert", folders / "order", {})
+    assert "sop_loss" in built("ablation:bert", folders / "order", {"data.pairs": "any"}).losses
+
+
+@pytest.mark.parametrize(
+    ("spec", "flags"),
+    [
+        ("roberta", "FacebookAI/roberta-base --no-nsp --max-length 512"),
+        ("albert", "albert/albert-base-v2 --sentence-order --max-length 512"),
+        ("ablation:bert", "google-bert/bert-base-uncased --max-length 128,512"),
+    ],
+)
+def test_without_records_a_config_gives_the_command_that_makes_them(spec, flags, tmp_path):
+    with pytest.raises(UserError, match=f"bert-jax prepare TEXT... --vocab {flags} "):
+        bert_jax.run(configure(spec, {"data.dir": tmp_path / "none"}), tmp_path / "run")
+
+
 def test_without_nsp_the_same_pairs_have_no_loss_of_their_own(folders):
     with_nsp, without = (built(f"ablation:{n}", folders / "pairs", {}) for n in ("bert", "no_nsp"))
     assert (set(with_nsp.losses), set(without.losses)) == ({"mlm_loss", "nsp_loss"}, {"mlm_loss"})

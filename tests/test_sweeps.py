@@ -82,6 +82,14 @@ def test_ablations_are_pre_trained_then_fine_tuned_and_tabulated(
         "--tasks=sst2",
         "--rates=1e-3",
     ]
+    mistakes = {
+        "--tasks=rte": "no header with",
+        "--data=typo": "typo",
+        "--tasks=xquad": "mode=eval",
+    }
+    for flag, message in mistakes.items():
+        assert main([*command, flag]) == 1
+        assert message in capsys.readouterr().err and not started
     assert main([*command, "--shard=1/2"]) == 0
     assert started == ["left_to_right_small/pretrained", "sst2/lr0.001_batch32_seed0"]
     assert main(command) == 0
@@ -90,6 +98,12 @@ def test_ablations_are_pre_trained_then_fine_tuned_and_tabulated(
     assert [row[0] for row in table] == ["model", "left_to_right_small", "no_nsp_small"]
     (results,) = tmp_path.glob("out/no_nsp_small/sst2/*/results.json")
     assert float(table[2][1]) == json.loads(results.read_text())["dev"]["accuracy"]
+
+    one_way = bert_jax.load(tmp_path / "out" / "left_to_right_small" / "pretrained")
+    with pytest.raises(bert_jax.UserError, match="sees none of the text"):
+        one_way.embed(["a cat"], pooling="cls")
+    with pytest.raises(bert_jax.UserError, match="it has: one-way language model"):
+        one_way.fill_mask("a [MASK]")
 
 
 def test_shards_share_out_the_papers_grid(capsys):

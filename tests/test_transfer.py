@@ -7,6 +7,7 @@ from support import REFERENCE, configure
 
 import bert_jax
 from bert_jax import UserError, paths
+from bert_jax.cli import main
 from bert_jax.readers.nli import read_nli
 
 ROWS = [("the cat sat", "a cat", "entailment"), ("a dog ran", "by", "contradiction")] * 4
@@ -31,7 +32,7 @@ def test_the_official_file_and_xtremes_give_the_same_rows(tmp_path):
         assert set(found) == ({"de", "zh"} if "xnli" in name else {"de"})
 
 
-def test_xnli_trains_in_english_and_scores_each_language(tmp_path):
+def test_xnli_trains_in_english_and_scores_each_language(tmp_path, capsys):
     (data := tmp_path / "data").mkdir()
     (train := tmp_path / "train.tsv").write_text(
         table(ROWS, "sentence1", "sentence2", "gold_label")
@@ -47,6 +48,13 @@ def test_xnli_trains_in_english_and_scores_each_language(tmp_path):
     keys = {"init": tmp_path / "run", "mode": "eval", "data.dev": data / "test-*.tsv"}
     keys |= {"train.batch_size": 8}
     assert bert_jax.run(configure("xnli", keys), tmp_path / "test")["dev_de"]["accuracy"] == 100
+    assert main(["report", str(tmp_path / "test")]) == 0  # It has no English.
+    assert capsys.readouterr().out.splitlines()[-1].split()[:4] == [
+        "xnli",
+        "1",
+        "accuracy",
+        "100.00",
+    ]
     with pytest.raises(UserError, match="has sw. The files have only: de"):
         bert_jax.run(configure("xnli", keys | {"data.languages": "sw"}), tmp_path / "none")
 

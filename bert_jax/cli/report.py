@@ -38,10 +38,10 @@ def show(places: Sequence[paths.PathLike], csv: str = "", plot: str = "") -> Non
     starts = {trial.config["init"] for trial in found if trial.results}
     found = [t for t in found if t.folder.name != "pretrained" or str(t.folder) not in starts]
     for trial in found:
-        if "dev" not in trial.results:
-            why = "without dev scores" if trial.results else "unfinished"
+        if not trial.splits:
+            why = "without dev scores" if trial.finished else "unfinished"
             print(f"Left out, {why}: {trial.folder}")
-    if not (settings := report.settings([trial for trial in found if "dev" in trial.results])):
+    if not (settings := report.settings([trial for trial in found if trial.splits])):
         raise UserError("No run has dev scores yet. Let one finish.")
     print(report.table(settings))
     if csv:

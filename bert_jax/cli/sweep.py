@@ -65,7 +65,8 @@ def run(args: argparse.Namespace) -> None:
             for name, arguments in list(whole.trials().items())[index::count]:
                 _print_command(folder / name, arguments)
         else:
-            failed.extend(grid.sweep(whole, folder, args.keep, index, count))
+            model = f"{folder.name}/" if args.pretrain else ""
+            failed.extend(model + n for n in grid.sweep(whole, folder, args.keep, index, count))
 
     if args.init is not None:
         if args.pretrain_key:
@@ -73,7 +74,8 @@ def run(args: argparse.Namespace) -> None:
         fine_tune(settled(args.init), output, index, count)
     else:
         # A mistake in the grid should not wait for the first pre-training to end.
-        grid.Grid(args.tasks, args.rates, args.batch_sizes, args.seeds, flags).trials()
+        planned = grid.Grid(args.tasks, args.rates, args.batch_sizes, args.seeds, flags)
+        planned.check(with_data=not args.dry_run)
     for name, arguments in list(_pretrainings(args).items())[index::count]:
         folder = output / name / "pretrained"
         if args.dry_run:

@@ -15,7 +15,7 @@ from ml_collections import ConfigDict
 from bert_jax.compiling import program, slices
 from bert_jax.errors import UserError
 from bert_jax.model.config import EncoderConfig
-from bert_jax.tasks import finetuning, records
+from bert_jax.tasks import finetuning
 from bert_jax.tasks.kinds import OUTLINES
 from bert_jax.text.wordpiece import SPECIAL_TOKENS, WordPiece
 from bert_jax.training import devices, hardware, optimizer, step
@@ -32,7 +32,7 @@ def compile_config(config: ConfigDict, topology: str, length: int = 0) -> dict[s
     # What a run on that slice would choose.
     config.train.dtype = config.train.dtype.replace("auto", "bfloat16")
     if not (config.init or config.vocab or config.data.dir or config.data.get("embedded")):
-        config.vocab = records.recipe_vocabulary(config)  # Else it has the size of BERT's.
+        config.vocab = config.data.get("usual_vocab", "")  # Else it has the size of BERT's.
     blanks = map(str, range(EncoderConfig.vocab_size - len(SPECIAL_TOKENS)))
     source = with_run_settings(
         initial_source(config, WordPiece([*SPECIAL_TOKENS, *blanks], True)), config, "tpu"

@@ -31,6 +31,8 @@ _HEADS = {
     "span": "question-answering head",
     "tagger": "tagger",
     "chooser": "multiple-choice head",
+    "lm": "one-way language model",
+    "detector": "detector of replaced tokens",
 }
 
 
@@ -63,7 +65,7 @@ class Engine:
             own = ", ".join(_HEADS[name] for name in self.heads) or "no head"
             raise UserError(
                 f"{self.source.name} has no {_HEADS[head]} (it has: {own}). Load a model that was "
-                "trained with one, or fine-tune this one."
+                f"trained with one{'' if head in ('mlm', 'nsp') else ', or fine-tune this one'}."
             )
 
     def length(self, wanted: int | None = None) -> int:

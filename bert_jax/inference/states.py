@@ -34,6 +34,8 @@ def embed(
         raise UserError(f'{own.refusal} For the encoder\'s own states, pass pooling="mean".')
     if pooling and pooling not in POOLINGS:
         raise UserError(f"pooling is {pooling!r}. It must be one of: {', '.join(POOLINGS)}.")
+    if pooling == "cls" and engine.config.direction != "both":
+        raise UserError('Read from the left, [CLS] sees none of the text. Pass pooling="mean".')
     pool = POOLINGS[pooling or own.mode]
     examples = engine.examples(texts, engine.length(max_length))
     embeddings = np.zeros((len(examples), engine.config.output_width), np.float32)

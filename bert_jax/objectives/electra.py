@@ -4,6 +4,7 @@ Shapes: B rows, L row length, P prediction slots in a row, V vocabulary, N = B x
 """
 
 import dataclasses
+import logging
 from typing import Any
 
 import flax.linen as nn
@@ -19,6 +20,8 @@ from bert_jax.model.layers import dense, gelu
 from bert_jax.objectives.objective import Objective, Setting, filled_in, mlm_metrics
 from bert_jax.training.hardware import model_flops
 from bert_jax.training.task import Metrics, weighted
+
+_log = logging.getLogger(__name__)
 
 
 def generator_config(c: EncoderConfig, share: float) -> EncoderConfig:
@@ -77,6 +80,8 @@ def make(setting: Setting) -> Objective:
     c, settings = setting.source.config, setting.config.objective
     # A source that has a generator brings its size along.
     share = setting.source.notes.get("generator_share", settings.generator_share)
+    if share != settings.generator_share:
+        _log.warning("objective.generator_share is not used: init's generator has %.3g.", share)
     model = Electra(c, generator_config(c, share))
 
     def metrics(params: Params, batch: Batch, seeds: Seeds) -> Metrics:

@@ -11,12 +11,13 @@ import tempfile
 from collections.abc import Sequence
 
 from etils import epath
+from ml_collections import ConfigDict
 
 from bert_jax import paths
 from bert_jax.config import checked, flatten, get_config, with_flags
 from bert_jax.errors import Stopped, UserError
 from bert_jax.sweeps.trials import read_trial
-from bert_jax.tasks import glue
+from bert_jax.tasks import finetuning, glue
 from bert_jax.training import checkpoints, workdir
 
 FORMAT_VERSION = 1
@@ -51,6 +52,22 @@ class Grid:
             found[f"{name}/lr{rate:g}_batch{size}_seed{seed}"] = [f"--config={spec}", *flags]
         return found
 
+    def check(self, with_data: bool) -> None:
+        """Finds what it can of the mistakes that would fail every trial of a task."""
+        by_task = {name.partition("/")[0]: own for name, own in self.trials().items()}
+        for task, arguments in by_task.items():
+            config = checked(_config_of(arguments))
+            if config.mode != "train":
+                raise UserError(f"{task} has mode={config.mode}. Give --tasks that train.")
+            if with_data and config.data.dir and not paths.absolute(config.data.dir).exists():
+                raise UserError(f"There is no {config.data.dir}. Name the tasks' folder as --data.")
+            if with_data and config.task == "glue" and finetuning.names_files(config):
+                glue.read_splits(config)
+
+
+def _config_of(arguments: Sequence[str]) -> ConfigDict:
+    return with_flags(get_config(arguments[0].partition("=")[2]), arguments[1:])
+
 
 def sweep(grid: Grid, output: epath.Path, keep: str, shard: int = 0, shards: int = 1) -> list[str]:
     """Runs every `shards`-th trial that has no results yet. Gives those that failed."""
@@ -81,7 +98,7 @@ def finish(folder: epath.Path, arguments: Sequence[str], keep: str, title: str) 
 
 def _note_settings(folder: epath.Path, arguments: Sequence[str], keep: str) -> None:
     """A finished trial of another sweep must not pass for one of this."""
-    config = flatten(with_flags(get_config(arguments[0].partition("=")[2]), arguments[1:]))
+    config = flatten(_config_of(arguments))
     file = folder / _SETTINGS_FILE
     if file.exists() and (folder / workdir.RESULTS_FILE).exists():
         stored = paths.read_json(file)
@@ -137,7 +154,7 @@ def _tidy(folder: epath.Path) -> None:
         same = all(
             theirs["config"].get(k) == v for k, v in own["config"].items() if k not in _SWEPT
         )
-        if same and trial and "dev" in trial.results:
+        if same and trial and trial.splits:
             rivals.append((trial, theirs["keep"]))
     for trial, keep in sorted(rivals, key=lambda rival: -rival[0].score)[1:]:
         if keep == "best":

@@ -28,6 +28,10 @@ class Trial:
     results: dict[str, dict[str, float]]
 
     @property
+    def finished(self) -> bool:
+        return (self.folder / workdir.RESULTS_FILE).exists()
+
+    @property
     def task(self) -> str:
         name = self.config.get("data.name", "")
         if self.config["task"] == "xquad":  # Its one version is SQuAD's.
@@ -35,18 +39,21 @@ class Trial:
         return name if self.config["task"] == "glue" else f"{self.config['task']} {name}".strip()
 
     @property
+    def splits(self) -> list[str]:
+        """Its columns of the paper's table, of which MNLI has two; or one for each language."""
+        if self.config["task"] in ("xnli", "xquad"):
+            return [name for name in self.results if not name.endswith(("_last", "_at_start"))]
+        return [name for name in ("dev", "dev_mismatched") if name in self.results]
+
+    @property
     def metric(self) -> str:
         if self.config["task"] == "glue":
             return _GLUE_SCORES.get(self.task, "accuracy")
-        return next((name for name in _SCORES if name in self.results["dev"]), "loss")
+        return next((name for name in _SCORES if name in self.results[self.splits[0]]), "loss")
 
     @property
     def scores(self) -> list[float]:
-        """Its columns of the paper's table, of which MNLI has two; or one for each language."""
-        names: list[str] = [name for name in ("dev", "dev_mismatched") if name in self.results]
-        if self.config["task"] in ("xnli", "xquad"):
-            names = [n for n in self.results if not n.endswith(("_last", "_at_start"))]
-        return [self.results[name][self.metric] for name in names]
+        return [self.results[name][self.metric] for name in self.splits]
 
     @property
     def score(self) -> float:

@@ -34,7 +34,7 @@ def names_text(config: ConfigDict) -> bool:
 def prepared(
     config: ConfigDict, source: Source, workdir: epath.Path, has_nsp_head: Callable[[], bool]
 ) -> Records:
-    """Unless `data.nsp` decides, there are pairs if both the model and the text allow them."""
+    """Unless the config decides, there are pairs if both the model and the text allow them."""
     data = config.data
     if not 8 <= data.max_length <= source.config.max_positions:
         raise UserError(
@@ -43,14 +43,16 @@ def prepared(
         )
     if any(f"{workdir}/".startswith(f"{data[key]}/") for key in ("dir", "train") if data[key]):
         raise UserError(f"The workdir {workdir} lies in the folder of the text. Name another.")
-    pairs = (data.sentence_order or has_nsp_head()) if data.nsp is None else data.nsp
+    asked = data.nsp if data.nsp is not None or data.pairs == "any" else data.pairs != "none"
+    pairs = has_nsp_head() if asked is None else asked
+    # What ALBERT's head for pairs knows is their order.
+    by_order = data.pairs == "sop" or (data.pairs == "any" and source.config.family == "albert")
     recipe = Recipe(
         max_lengths=(data.max_length,),
         dupe_factor=1,
         held_out=0 if data.dev else data.dev_share,
         nsp=pairs,
-        # What ALBERT's head for pairs knows is their order.
-        sentence_order=data.sentence_order or (pairs and source.config.family == "albert"),
+        sentence_order=pairs and by_order,
         masking=wanted_masking(config, Masking()),
         reading=Reading(data.text_field, data.language, data.document),
     )
@@ -58,8 +60,8 @@ def prepared(
         return _with_dev(config, source, workdir, recipe)
     except NoPairs as error:
         cause = str(error).partition(". ")[0]
-        if data.nsp or data.sentence_order:
-            raise UserError(f"{cause}. Set data.nsp=false, without data.sentence_order.") from None
+        if asked:
+            raise UserError(f"{cause}. Set data.nsp=false.") from None
         _log.info("%s. Training without next-sentence prediction.", cause)
         return _with_dev(
             config, source, workdir, dataclasses.replace(recipe, nsp=False, sentence_order=False)

@@ -19,11 +19,12 @@ from bert_jax.data.manifest import Records
 from bert_jax.data.tfrecords import Shard, Split, blank_batch
 from bert_jax.errors import UserError
 from bert_jax.model.encoder import Params
-from bert_jax.objectives import distil, electra, head_start, lm, mlm, span
+from bert_jax.objectives import distil, electra, lm, mlm, span
 from bert_jax.objectives.objective import Setting
 from bert_jax.tasks import adapt, records
 from bert_jax.training import hosts
 from bert_jax.training.task import Evaluation, Outline, Task
+from bert_jax.weights import head_start
 from bert_jax.weights.source import Source
 
 OBJECTIVES = {

@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import logging
 import math
-import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -23,6 +22,9 @@ from bert_jax.errors import UserError
 from bert_jax.training import devices
 from bert_jax.training.task import Arrays
 from bert_jax.weights.source import Source
+
+# The flag of `prepare` for each value of `data.pairs` that needs one.
+_PAIR_FLAGS = {"none": " --no-nsp", "sop": " --sentence-order"}
 
 _log = logging.getLogger(__name__)
 
@@ -48,42 +50,37 @@ def named_vocabulary(config: ConfigDict) -> str:
     return config.init or config.vocab or config.objective.teacher
 
 
-def recipe_vocabulary(config: ConfigDict) -> str:
-    """The one that `data.prepare` suggests, if any."""
-    found = re.search(r"--vocab (\S+)", config.data.get("prepare", ""))
-    return found[1] if found else ""
-
-
 def with_wanted_pairs(config: ConfigDict, recipe: Recipe) -> Recipe:
-    """For records that a run makes itself. `data.prepare` says what its recipe would be given."""
-    single = "--no-nsp" in config.data.prepare
-    return dataclasses.replace(recipe, nsp=not single, sentence_order=config.data.sentence_order)
+    """For records that a run makes itself."""
+    pairs = config.data.pairs
+    return dataclasses.replace(recipe, nsp=pairs != "none", sentence_order=pairs == "sop")
 
 
 def pair_labels(config: ConfigDict, found: Records) -> str:
     """What there is to learn about pairs: "nsp", "sop" or nothing."""
     if (pairs := found.pairs) is None:
         pairs = "nsp" * bool(next(every_row((found.train + found.dev)[0], 1))["type_ids"].any())
-    if config.data.sentence_order and pairs != "sop":
-        raise UserError(
-            "data.sentence_order is set, and the records have no such pairs. Make them with "
-            "bert-jax prepare --sentence-order, and name their folder as data.dir."
-        )
-    if pairs and config.data.nsp is False:
-        _log.info("The records have sentence pairs, whose loss data.nsp=false leaves out.")
+    if (wanted := config.data.pairs) == "none" or config.data.nsp is False:
+        if pairs:
+            _log.info("The records have sentence pairs, whose loss this config leaves out.")
         return ""
+    if wanted not in ("any", pairs):
+        how = "with --sentence-order" if wanted == "sop" else "without --no-nsp or --sentence-order"
+        raise UserError(
+            f"data.pairs is {wanted}, and the records have no such pairs. Make others by bert-jax "
+            f"prepare {how}, or train on these with data.pairs=any."
+        )
     return pairs
 
 
 def require(config: ConfigDict) -> None:
     """Says how to make records if there are none, before a model is fetched for them."""
-    folder = paths.absolute(config.data.dir)
-    if config.data.dir and not (folder / manifest.MANIFEST_FILE).exists():
+    data, folder = config.data, paths.absolute(config.data.dir)
+    if data.dir and not (folder / manifest.MANIFEST_FILE).exists():
         unfinished = (folder / manifest.UNFINISHED_FILE).exists()
         if unfinished or not _loose_files(folder):
-            vocab = named_vocabulary(config) or recipe_vocabulary(config)
-            rest = re.sub(r"--vocab \S+ ?", "", config.data.prepare) or "--max-length 128,512"
-            flags = f"--vocab {vocab or 'google-bert/bert-base-uncased'} {rest}"
+            vocab = named_vocabulary(config) or data.usual_vocab or "google-bert/bert-base-uncased"
+            flags = f"--vocab {vocab}{_PAIR_FLAGS.get(data.pairs, '')} {data.usual_flags}"
             raise UserError(
                 f"There are no {'whole ' * unfinished}records in {folder}. Make them with\n"
                 f"  bert-jax prepare TEXT... {flags} --output {folder}\n"

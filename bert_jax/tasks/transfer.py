@@ -79,8 +79,10 @@ def _by_split(
                 )
             by_language[language] += items
     if not by_language:
+        usual = {"xnli": "xnli.dev.tsv or dev-de.tsv", "xquad": "xquad.de.json"}[config.task]
         raise UserError(
-            f"There are no {config.task} files. Set data.dir, or name some with data.dev."
+            f"There is no file named like {usual} in {data.dir or 'data.dir'}. Set data.dir to "
+            "their folder, or name some with data.dev."
         )
     for language in re.findall(r"[^,\s]+", data.languages.lower()) or sorted(by_language):
         if language not in by_language:

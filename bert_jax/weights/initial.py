@@ -75,6 +75,11 @@ def _named_or_random(config: ConfigDict, fallback: Tokenizer | None) -> Source:
         tokenizer = open_tokenizer(config.vocab or beside_data, config.lowercase)
     elif fallback:
         tokenizer = fallback
+    elif config.task == "pretrain" and config.data.dir and not config.data.raw_text:
+        raise UserError(
+            f"The run has no model, and {beside_data} brings no vocabulary. If it is text, make "
+            "records of it with bert-jax prepare. If it is records, set vocab or init."
+        )
     else:
         raise UserError(
             "The run has no model. Set init (--config.init=google-bert/bert-base-uncased), or for "

@@ -43,7 +43,7 @@ _DISTILBERT_KEYS = {
 }
 # What must survive the way there and back.
 _COMPARED = (
-    *("positions", "direction", "embedding_width", "shared_layers", "position_offset"),
+    *("positions", "embedding_width", "shared_layers", "position_offset"),
     *("type_count", "norm_epsilon", "pooler"),
 )
 
@@ -86,6 +86,11 @@ def encoder_config(theirs: dict[str, Any], file: epath.Path | str) -> EncoderCon
 
 def their_config(config: EncoderConfig) -> dict[str, Any]:
     """The other way round. It refuses a model that its family in transformers cannot hold."""
+    if config.direction != "both":
+        raise UserError(
+            f"This model reads one way (model.direction={config.direction}), which no encoder of "
+            "transformers does, so it cannot be exported. Use its workdir as init, or in load."
+        )
     # Workdirs from before the family was recorded show it by their lack of types.
     family = config.family if config.type_count else "distilbert"
     theirs = {

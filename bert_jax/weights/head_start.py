@@ -10,11 +10,12 @@ from bert_jax.model.encoder import Params
 _WAVES, _AMPLITUDE = 8, 0.09
 # It gives the token that a head points at about half of the head's weight.
 _GAIN = 1.4
+_TOKEN_HEADS = ("mlm", "lm", "generator_mlm", "boundary_mlm")
 
 
 def with_biases(params: Params, unigram: jax.Array) -> Params:
     """Every head over the vocabulary starts at the tokens' log frequencies."""
-    return {k: v | {"bias": unigram} if k.endswith("lm") else v for k, v in params.items()}
+    return {k: v | {"bias": unigram} if k in _TOKEN_HEADS else v for k, v in params.items()}
 
 
 def with_near_attention(params: Params, config: EncoderConfig) -> Params:
