@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> None:
     output = paths.absolute(args.output) if args.output else paths.root() / "runs" / "sweep"
     index, count = int(shard[1]), int(shard[2])
     flags = [*args.keys, *[f"--config.data.dir={paths.absolute(args.data)}"] * bool(args.data)]
-    failed = []
+    failed: list[str] = []
 
     def fine_tune(init: str, folder: epath.Path, index: int, count: int) -> None:
         own = [f"--config.init={init}", *flags]
