@@ -1,12 +1,17 @@
 """One host of a test's pod: `main`, noting its rows of each batch, and signalling itself on cue."""
 
+import gc
 import json
 import os
 import sys
 import time
 
-from bert_jax.main import main
-from bert_jax.training import loop
+gc.set_threshold(
+    200_000
+)  # As `python -m bert_jax.main` does, before the imports that it speeds up.
+
+from bert_jax.main import main  # noqa: E402
+from bert_jax.training import loop  # noqa: E402
 
 make_train_step, notes = loop.make_train_step, os.environ["NOTES"]
 cue_step, cue_signal = map(int, os.environ.get("CUE", "0 0").split())
@@ -31,4 +36,6 @@ def watched(*arguments):
 
 
 loop.make_train_step = watched
-sys.exit(main())
+status = main()
+gc.freeze()
+sys.exit(status)

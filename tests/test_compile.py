@@ -41,7 +41,12 @@ def test_a_chips_work_does_not_depend_on_the_slice_and_too_much_does_not_fit():
         [*SMALL, "--topology=v5e-8", "--config.train.batch_size=16"],
         [*SMALL, "--topology=v5e-16", "--config.train.batch_size=32"],
         [*SMALL, "--topology=v5e-4", "--config.train.batch_size=262144"],
-        [*SMALL, "--topology=v5e-4", "--config.model.attention_dropout=0"],
+        [
+            *SMALL,
+            "--topology=v5e-4",
+            "--config.model.attention_dropout=0",
+            "--config.train.batch_size=8",
+        ],
     )
     # Unrolled unless that does not fit. A kernel's work never passes for free.
     assert (small["scan"], huge["scan"], small["kernel"]) == (False, True, "")
