@@ -91,7 +91,7 @@ def train(spec, folder, own):
         flags = [f"--config.{key}" for key in own]
         run("bert_jax.main", f"--config={spec}", f"--workdir={folder}", *flags)
     scores = json.loads((folder / "results.json").read_text())["dev"]
-    rounded = {name: round(value, 3) for name, value in scores.items()}
+    rounded = {name: round(value, 3) for name, value in scores.items() if "/" not in name}
     print(folder.relative_to(out), rounded, flush=True)
 
 
@@ -104,6 +104,8 @@ def fine_tune(task, seed, init):
     own = [f"data.dir={getattr(args, task)}", f"train.epochs={epochs}", f"seed={seed}"]
     own += [f"optimizer.learning_rate={rate}", "checkpoint.keep_best=0", "checkpoint.every=0"]
     own += ["eval.every=1000000"]
+    if task == "ner":  # Its usual windows reach positions that pre-training never saw.
+        own += [f"data.max_length={args.length}", f"data.context={int(args.length) // 4}"]
     shape = [key for key in args.keys if key.startswith("model.size")] or ["model.size=tiny"]
     own += [f"init={init}"] if init else [f"vocab={out / 'vocab'}", *shape]
     train(spec, (init.parent if init else out / "compared" / "random") / f"{task}_seed{seed}", own)
