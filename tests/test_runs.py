@@ -104,6 +104,12 @@ def test_a_finished_run_changes_nothing_and_can_be_evaluated(pretraining, traine
     assert (losses(copy), saved(copy)) == (losses(trained), saved(trained))
 
 
+def test_the_hints_for_making_records_do_not_bind_a_run(pretraining, trained, copy):
+    hints = {"data.usual_vocab": "another", "data.usual_flags": "--max-length 64"}
+    results = bert_jax.run(configure("tiny_cpu", pretraining | hints), copy)
+    assert results == json.loads((trained / "results.json").read_text())
+
+
 def test_a_run_goes_on_for_more_steps_after_its_records_moved(pretraining, records, copy, tmp_path):
     moved = shutil.copytree(records, tmp_path / "moved")
     bert_jax.run(configure("tiny_cpu", pretraining | {"train.steps": 14, "data.dir": moved}), copy)

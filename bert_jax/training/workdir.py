@@ -22,10 +22,10 @@ RESULTS_FILE = "results.json"
 METRICS_FILE = "metrics.jsonl"
 CHECKPOINTS = "checkpoints"
 
-# Keys, and sections of keys, that a resumed run may change.
+# Keys, and beginnings of keys, that a resumed run may change.
 _FREE = (
     *("mode", "name", "mesh.", "log.", "eval.", "checkpoint.", "data.test"),
-    *("data.null_threshold", "data.n_best", "data.prepare", "train.fused_attention"),
+    *("data.null_threshold", "data.n_best", "data.usual_", "train.fused_attention"),
     *("train.steps", "train.epochs", "train.accumulation", "train.remat", "train.scan"),
 )
 # These may change if the data is the same: a folder can move.
