@@ -73,8 +73,10 @@ def test_every_head_comes_back_as_it_was(runs, tmp_path):
             before.labels,
             before.tokenizer.fingerprint,
         )
-        for note in "max_length", "null_threshold":
-            assert after.notes.get(note) == before.notes.get(note)
+        if name != "pretraining":
+            assert after.notes["max_length"] == before.notes["max_length"] == 200
+        if name == "span":
+            assert after.notes["null_threshold"] == before.notes["null_threshold"]
         if name != "number":
             assert_trees_close(after.read_params(), before.read_params(), atol=0)
     before, after = (

@@ -10,6 +10,7 @@ import subprocess
 import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 import tokenizers
 from reference.family import EVERY, RELEASED, TEXTS
 from support import REFERENCE, WORDS, assert_trees_close, configure
@@ -132,11 +133,15 @@ def exports(tmp_path_factory, tokenizer, bytes_tokenizer):
 
 
 def test_every_family_and_head_comes_back_from_its_export(exports):
+    theirs = json.loads((REFERENCE / "tensors.json").read_text())
     for folder, source, _ in exports:
         back = open_source(folder)
         assert back.config == source.config
         assert back.tokenizer.fingerprint == source.tokenizer.fingerprint
         assert_trees_close(back.read_params(), source.read_params(), atol=0)
+        # A wrong name would come back too, since one table serves both ways.
+        tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+        assert sorted(tensors) == theirs[f"{folder.parent.name}/{folder.name}"], folder
 
 
 def test_transformers_loads_every_family_and_head(exports):

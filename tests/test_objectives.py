@@ -23,7 +23,7 @@ from bert_jax.model.encoder import Encoder
 from bert_jax.model.heads import MaskedLM, summaries
 from bert_jax.objectives import electra
 from bert_jax.tasks import pretrain
-from bert_jax.training import step
+from bert_jax.training import devices, step
 from bert_jax.weights.initial import initial_source, with_run_settings
 from bert_jax.weights.lookup import open_source
 from bert_jax.weights.source import Source, expected_params
@@ -281,14 +281,15 @@ def test_distillation_leaves_the_teacher_alone_and_resumes_without_it(folders, t
     assert bert_jax.export(run, tmp_path / "out") == "DistilBertForMaskedLM"
 
 
-def test_electra_trains_alike_on_any_mesh_and_exports_its_detector(folders, tmp_path):
+def test_electra_trains_alike_on_any_mesh_and_exports_its_detector(folders, tmp_path, monkeypatch):
     keys = SMALL | {"data.dir": folders / "pairs", "train.steps": 2, "model.layers": 1}
-    first, second = (
-        bert_jax.run(
-            configure("electra:small", keys | {"train.accumulation": n}), tmp_path / str(n)
-        )
-        for n in (1, 2)
-    )
+    keys |= {"log.every": 1}
+    split = {"mesh.fsdp": 2, "train.accumulation": 2}
+    first = bert_jax.run(configure("electra:small", keys | split), tmp_path / "1")
+    alone = devices.make_mesh(1, jax.devices()[:1])
+    monkeypatch.setattr(devices, "make_mesh", lambda _: alone)
+    second = bert_jax.run(configure("electra:small", keys), tmp_path / "2")
+    np.testing.assert_allclose(losses(tmp_path / "1"), losses(tmp_path / "2"), rtol=1e-5)
     assert first["dev"] == pytest.approx(second["dev"], rel=1e-3)
     assert bert_jax.export(tmp_path / "1", tmp_path / "out") == "ElectraForPreTraining"
     assert json.loads((tmp_path / "out" / "config.json").read_text())["embedding_size"] == 16

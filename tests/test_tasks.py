@@ -270,6 +270,8 @@ def test_a_head_keeps_its_own_label_order(sst2, tmp_path):
     table(tmp_path / "SST-2/dev.tsv", "sentence label", [(text, 1) for text in TEXTS[:7]])
     config = configure("glue:sst2", sst2 | {"init": model, "mode": "eval"})
     first = bert_jax.run(config, tmp_path / "a")["dev"]["accuracy"]
+    said = [each.label for each in bert_jax.load(model).classify(TEXTS[:7])]
+    assert first == pytest.approx(100 * said.count("POSITIVE") / 7)
     swapped = json.loads((model / "config.json").read_text()) | {
         "id2label": {0: "negative", 1: "positive"}
     }
