@@ -1,6 +1,8 @@
 """TFDS's real builders, given small local files in place of their downloads."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 from etils import epath
@@ -12,6 +14,38 @@ from bert_jax.readers.conll import read_tfds_conll
 from bert_jax.readers.squad import read_questions, read_tfds_questions
 from bert_jax.readers.tfds import tensorflow_datasets
 from bert_jax.tasks import glue
+
+# It needs a process of its own, because google-auth reads NO_GCE_CHECK at import.
+ON_A_VM = """
+import os, sys, types
+from etils.epath import backend, gpath
+
+attempts = []
+def refuse(what):
+    attempts.append(what)  # TFDS swallows some errors.
+    raise AssertionError(what)
+
+network = "socket.connect", "socket.getaddrinfo", "socket.gethostbyname", "socket.sendto"
+sys.addaudithook(lambda event, arguments: event in network and refuse(arguments))
+# TensorFlow's bucket client does not use Python's sockets, so it is cut off where epath calls it.
+gpath._GPath._backend = property(lambda p: refuse(p) if p._uri_scheme else backend.os_backend)
+del os.environ["NO_GCE_CHECK"], os.environ["BERT_JAX_OFFLINE"]
+
+from bert_jax.readers import tfds
+
+tfds.tensorflow()
+environment = dict(os.environ)
+settings = tfds.tensorflow_datasets().core.utils.gcs_utils
+settings._is_gcs_disabled = False
+assert [row["sentence"] for row in tfds.read_split("glue/cola", "validation")] == ["Good."]
+assert dict(os.environ) == environment and not settings._is_gcs_disabled
+
+from google.auth.compute_engine import _metadata
+
+answer = types.SimpleNamespace(status=200, headers={"metadata-flavor": "Google"})
+assert _metadata.is_on_gce(lambda **request: answer)
+assert not attempts, attempts
+"""
 
 
 @pytest.fixture
@@ -103,6 +137,13 @@ def test_conll(build):
     for column, tags in (0, ["B-PER", "O"]), (2, ["NNP", "VBD"]):
         [[sentence]] = read_tfds_conll("dev", column)
         assert [row.fields for row in sentence] == [["Al", tags[0]], ["ran", tags[1]]]
+
+
+def test_tfds_asks_no_server_and_leaves_a_vm_its_credentials(build):
+    row, unlabelled = "source\t1\t\tGood.\n", "index\tsentence\n0\tA.\n"
+    build("glue/cola", {"CoLA/train.tsv": row, "CoLA/dev.tsv": row, "CoLA/test.tsv": unlabelled})
+    done = subprocess.run([sys.executable, "-c", ON_A_VM], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_offline_nothing_is_downloaded_and_the_error_says_what_to_set():

@@ -18,13 +18,26 @@ _log = logging.getLogger(__name__)
 
 
 def tensorflow_datasets() -> Any:
-    """Imports TFDS, which from here on asks neither Google's bucket nor a metadata server."""
-    os.environ.setdefault("NO_GCE_CHECK", "true")
+    """Imports TFDS, with TensorFlow kept off the accelerators."""
     tensorflow()
     import tensorflow_datasets as tfds
 
-    tfds.core.utils.gcs_utils._is_gcs_disabled = True
     return tfds
+
+
+@contextlib.contextmanager
+def _without_public_bucket(tfds: Any) -> Iterator[None]:
+    """Keeps TFDS from looking for a prepared copy in gs://tfds-data, and so for credentials.
+
+    NO_GCE_CHECK is no way to do this. google-auth reads it once, at import, and from then on it
+    cannot find the credentials that a VM has for the user's own bucket.
+    """
+    settings = tfds.core.utils.gcs_utils
+    before, settings._is_gcs_disabled = settings._is_gcs_disabled, True
+    try:
+        yield
+    finally:
+        settings._is_gcs_disabled = before
 
 
 @contextlib.contextmanager
@@ -32,11 +45,13 @@ def _builder(name: str, remedy: str) -> Iterator[Any]:
     """It is kept in `TFDS_DATA_DIR`, and downloaded unless `BERT_JAX_OFFLINE` is set."""
     offline = os.environ.get("BERT_JAX_OFFLINE", "") not in ("", "0")
     try:
-        builder = tensorflow_datasets().builder(name)
-        if not offline:
-            builder.download_and_prepare()
-        elif not builder.is_prepared():
-            raise FileNotFoundError(f"it is not in {builder.data_dir}")
+        tfds = tensorflow_datasets()
+        with _without_public_bucket(tfds):
+            builder = tfds.builder(name)
+            if not offline:
+                builder.download_and_prepare()
+            elif not builder.is_prepared():
+                raise FileNotFoundError(f"it is not in {builder.data_dir}")
         yield builder
     except Exception as error:  # TFDS passes on the errors of whatever it calls.
         raise UserError(
