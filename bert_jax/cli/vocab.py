@@ -1,7 +1,9 @@
 """Learn a WordPiece vocabulary from text."""
 
 import argparse
+import logging
 import shlex
+from collections.abc import Iterator, Sequence
 
 import tqdm
 
@@ -9,9 +11,12 @@ from bert_jax import paths
 from bert_jax.cli import corpus_flags
 from bert_jax.corpus.documents import read_documents
 from bert_jax.corpus.inputs import find_units
+from bert_jax.corpus.layouts import Reading
 from bert_jax.errors import UserError
 from bert_jax.text.files import FILES
 from bert_jax.text.learn import learn_mixture
+
+_log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,8 +39,19 @@ def run(args: argparse.Namespace) -> None:
     with paths.exclusive(folder):
         for file in (folder / name for name in FILES if (folder / name).exists()):
             raise UserError(f"{file} exists. Name another --output, or delete it.")
-        documents = (read_documents(group, None, reading, args.sample) for group in groups)
-        sources = (map(" ".join, tqdm.tqdm(d, unit=" documents", disable=None)) for d in documents)
+        sources = (_texts(group, reading, args.sample) for group in groups)
         learn_mixture(sources, mixture.weight, args.size, args.lowercase).save(folder)
     output = shlex.quote(args.output)
     print(f"Wrote {args.size:,} tokens. Use them with bert-jax prepare --vocab {output}")
+
+
+def _texts(inputs: Sequence[str], reading: Reading, sample: float) -> Iterator[str]:
+    documents, document = read_documents(inputs, None, reading, sample), None
+    for document in tqdm.tqdm(documents, unit=" documents", disable=None):
+        yield " ".join(document)
+    if document is None and sample < 1:
+        _log.warning(
+            "--sample drew no document of %s, so it has no share of the vocabulary. Raise "
+            "--sample, or try --document line.",
+            ", ".join(inputs),
+        )
