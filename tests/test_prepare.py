@@ -216,6 +216,25 @@ def test_workers_chunks_and_beam_do_not_change_the_records_and_the_seed_does(
     assert one == two == on_beam != other
 
 
+def test_the_command_writes_the_same_records_on_beam(corpus, records, tmp_path, capsys):
+    def command(output, *flags):
+        common = [str(corpus), f"--vocab={records}", "--max-length=32", "--dupe-factor=1"]
+        return main(["prepare", *common, "--seed=3", f"--output={tmp_path / output}", *flags])
+
+    assert command("plain", "--workers=1") == 0
+    plain = capsys.readouterr().out
+    assert command("beam", "--beam=--runner=FnApiRunner --job_name 'two words'") == 0
+    assert capsys.readouterr().out == plain.replace(str(tmp_path / "plain"), str(tmp_path / "beam"))
+    assert contents(tmp_path / "plain") == contents(tmp_path / "beam") != {}
+    for flags, message in [
+        ("--project=p", "names no runner"),
+        ("--runner=Mistyped", "Mistyped"),
+        ("--runner='FnApiRunner", "quotation"),
+    ]:
+        assert command("none", f"--beam={flags}") == 1 and message in capsys.readouterr().err
+    assert not (tmp_path / "none").exists()
+
+
 def test_a_killed_prepare_goes_on_where_it_was(records, tokenizer, tmp_path, messages):
     rng = random.Random(0)
     text = "\n\n".join("\n".join(rng.choices(WORDS, k=300)) for _ in range(30))

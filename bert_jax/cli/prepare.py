@@ -66,7 +66,14 @@ def run(args: argparse.Namespace) -> None:
     else:
         from bert_jax.corpus import beam
 
-        summary = beam.prepare(args.inputs, tokenizer, args.output, recipe, shlex.split(args.beam))
+        summary = beam.prepare(args.inputs, tokenizer, args.output, recipe, _words(args.beam))
     print_summary(summary)
     output = shlex.quote(args.output)
     print(f"See some with bert-jax show {output}. Train on them with --config.data.dir={output}")
+
+
+def _words(flags: str) -> list[str]:
+    try:
+        return shlex.split(flags)
+    except ValueError as error:
+        raise UserError(f"--beam is {flags!r}: {error}. Quote its flags as in a shell.") from None

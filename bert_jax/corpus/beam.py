@@ -14,6 +14,7 @@ from bert_jax.corpus.prepare import claimed, corpus_units, remove_shards
 from bert_jax.corpus.recipe import Recipe
 from bert_jax.corpus.shards import Report, Writer, jobs_of
 from bert_jax.data.manifest import MANIFEST_FILE
+from bert_jax.errors import UserError
 from bert_jax.text.tokenizer import Tokenizer
 
 
@@ -27,9 +28,13 @@ def prepare(
     """`options` are Beam's flags. Its workers need bert_jax, and must reach inputs and output."""
     folder, names = paths.absolute(output), tuple(map(str, inputs))
     units, place = corpus_units(inputs, folder, recipe), str(folder)
+    try:
+        pipeline = beam.Pipeline(options=PipelineOptions(list(options)))
+    except (ValueError, ImportError) as error:  # An unknown runner, or one that lacks something.
+        raise UserError(f"Beam refuses the flags of --beam: {error}") from None
     with claimed(folder):
         remove_shards(folder)
-        with beam.Pipeline(options=PipelineOptions(list(options))) as pipeline:
+        with pipeline:
             tokenized = (
                 pipeline
                 | beam.Create(units)
