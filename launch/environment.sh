@@ -17,7 +17,7 @@ if [[ "$(cat "$venv/installed" 2> /dev/null)" != "$wanted" ]]; then
     exit 1
   fi
   echo "Installing bert_jax in $venv" >&2
-  "$python" -m venv "$venv"
+  [[ $python == "$venv/bin/python" ]] || "$python" -m venv "$venv"
   "$venv/bin/python" -m pip install --quiet --disable-pip-version-check uv
   # Without byte code, imports take twice as long wherever PYTHONDONTWRITEBYTECODE is set.
   (cd "$checkout" && "$venv/bin/uv" pip install --quiet --compile-bytecode \

@@ -3,7 +3,9 @@
 #   host.sh setup                        install Python and bert_jax
 #   host.sh start ROOT ARGUMENT...       start python -m bert_jax.main in the background
 #   host.sh sweep ROOT I/N ARGUMENT...   the same for a share of bert-jax sweep, on this host alone
-#   host.sh status | logs | tail | stop
+#   host.sh stop [--final]               have the job save and end; --final ends supervise.sh too
+#   host.sh kill                         end a job that hangs, without saving
+#   host.sh status | logs | tail
 # With --dry-run first, it prints what it would run.
 set -euo pipefail
 launch=$(cd "$(dirname "$0")" && pwd)
@@ -17,7 +19,12 @@ run() {
 }
 
 is_running() {
-  [[ -e $home/lock ]] && ! flock --nonblock "$home/lock" true
+  [[ -e $home/lock ]] && ! flock --shared --nonblock "$home/lock" true
+}
+
+send() {
+  # The job may end at any moment, which is no failure of this command.
+  if is_running; then run kill "-$1" "$(< "$home/pid")" || ! is_running; fi
 }
 
 # The lock is held for as long as the job lives, and so tells even after a reboot.
@@ -25,11 +32,12 @@ in_background() {
   [[ $dry_run ]] && run "$@" && return
   mkdir -p "$home"
   exec 9> "$home/lock"
-  if ! flock --nonblock 9; then
+  # gcloud repeats a command whose connection broke. A look at the status holds the lock briefly.
+  if ! flock --wait 0.5 9; then
     echo "A job is running here already, and was left alone." >&2
     return
   fi
-  rm -f "$home/status"
+  rm -f "$home/status" "$home/pid" "$home/final"
   cd "$launch/.."
   # shellcheck disable=SC2016
   setsid bash -c 'trap "" TERM; "${@:2}" & echo $! > "$1/pid"; wait $!; echo $? > "$1/status"' \
@@ -39,10 +47,19 @@ in_background() {
 python=$BERT_JAX_VENV/bin/python
 case ${1:-} in
   setup)
-    # The images' own Python is too old.
-    run python3 -m pip install --quiet --upgrade --target "$home/uv" uv
-    run "$home/uv/bin/uv" venv --quiet --allow-existing --python 3.12 "$home/python"
-    run env "PYTHON=$home/python/bin/python" bash -e "$launch/environment.sh"
+    if [[ ! -e $BERT_JAX_VENV/installed ]]; then
+      if ! uv=$(command -v uv); then
+        uv=$home/uv/bin/uv
+        # With --target, pip also installs where the system manages its packages (PEP 668).
+        run python3 -m pip install --quiet --upgrade --target "$home/uv" uv || {
+          echo "error: uv could not be installed. This host needs PyPI, and python3-pip or uv." >&2
+          exit 1
+        }
+      fi
+      # Ubuntu 22.04's Python is too old, and that of 24.04 cannot put pip in a venv by itself.
+      run "$uv" venv --quiet --seed --allow-existing --python 3.12 "$BERT_JAX_VENV"
+    fi
+    run env "PYTHON=$python" bash -e "$launch/environment.sh"
     ;;
   start) in_background env "BERT_JAX_ROOT=$2" "$python" -m bert_jax.main "${@:3}" ;;
   sweep)
@@ -59,9 +76,15 @@ case ${1:-} in
     else
       echo "bert_jax: lost"
     fi
+    [[ ! -e $home/final ]] || echo "bert_jax: asked to stop"
     ;;
   logs) run tail -n 50 -F "$home/log" ;;
-  tail) run tail -n 30 "$home/log" ;;
-  stop) if is_running; then run kill -TERM "$(< "$home/pid")"; fi ;;
+  # All the hosts print at once, so each line says where it is from.
+  tail) run tail -n 30 "$home/log" | sed "s/^/$HOSTNAME: /" ;;
+  stop)
+    if [[ ${2:-} == --final && -d $home ]]; then run touch "$home/final"; fi
+    send TERM
+    ;;
+  kill) send KILL ;;
   *) sed -n '2,/^[^#]/s/^# \{0,1\}//p' "$0" >&2 && exit 1 ;;
 esac

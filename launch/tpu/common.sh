@@ -68,13 +68,45 @@ tpus() {
   fi
 }
 
+# Without these, ssh waits for ever on a host that is pre-empted during a command.
+patience=(-oConnectTimeout=20 -oServerAliveInterval=30)
+
+# over_ssh WORKER COMMAND. With no input, gcloud makes a first key without asking for a passphrase,
+# and ssh does not suspend a script that runs in the background of a terminal.
+over_ssh() {
+  tpus tpu-vm ssh "$name" "--worker=$1" "--command=$2" "${patience[@]/#/--ssh-flag=}" < /dev/null
+}
+
 # on_hosts WORKER VERB ARGUMENT...: runs host.sh there.
 on_hosts() {
-  tpus tpu-vm ssh "$name" "--worker=$1" "--command=$(quoted bash bert_jax/launch/host.sh "${@:2}")"
+  over_ssh "$1" "$(quoted bash bert_jax/launch/host.sh "${@:2}")"
+}
+
+# gcloud refuses to copy to a pod while an ssh-agent holds other keys and not gcloud's own. Only a
+# key with a passphrase needs the agent at all.
+check_key() {
+  local key=$HOME/.ssh/google_compute_engine
+  if [[ $dry_run || ! -e $key ]] || ssh-keygen -y -P '' -f "$key" &> /dev/null; then
+    unset SSH_AUTH_SOCK
+  elif ! ssh-add -T "$key.pub" &> /dev/null; then
+    fail "$key has a passphrase, which every host would ask for. Run ssh-add $key."
+  fi
 }
 
 state() {
-  tpus queued-resources describe "$name" '--format=value(state.state)'
+  tpus queued-resources describe "$name" \
+    '--format=value(state.state,state.stateInitiator,state.failedData.error.message)'
+}
+
+# Sets `now` to the request's state, if gcloud gives one, and `why` to who or what caused it.
+look() {
+  read -r now why <<< "$(state 2> /dev/null | tr '\t' ' ')"
+}
+
+# `describe` fails alike with no request and with no network, and `list` only with the second.
+is_absent() {
+  local names
+  names=$(tpus queued-resources list '--format=value(name.basename())') && ! grep -qx "$name" <<< "$names"
 }
 
 check_type() {
@@ -99,20 +131,32 @@ destroy() {
   tpus queued-resources delete "$name" --force --quiet
 }
 
-# Copies this checkout as it is, with uncommitted changes and without ignored files.
-set_up() {
-  local checkout=$here/../.. scratch file status=0
+# Packs this checkout as it is, with uncommitted changes and without ignored files. It does so
+# once, so that edits made during a run do not reach the hosts with a later restart.
+archive=''
+pack() {
+  local checkout=$here/../.. file
+  [[ ! -e $archive ]] || return 0
   scratch=$(mktemp -d)
+  trap 'rm -rf "$scratch"' EXIT
+  archive=$scratch/bert_jax.tar.gz
   git -C "$checkout" ls-files -z --cached --others --exclude-standard |
     while IFS= read -r -d '' file; do
       if [[ -e $checkout/$file ]]; then printf '%s\0' "$file"; fi
-    done | tar -czf "$scratch/bert_jax.tar.gz" -C "$checkout" --null -T - &&
-    tpus tpu-vm scp "$scratch/bert_jax.tar.gz" "$name:bert_jax.tar.gz" --worker=all &&
-    tpus tpu-vm ssh "$name" --worker=all \
-      '--command=mkdir -p bert_jax && tar -xzf bert_jax.tar.gz -C bert_jax && bash bert_jax/launch/host.sh setup' ||
-    status=$?
-  rm -r "$scratch"
-  return $status
+    done | tar -czf "$archive" -C "$checkout" --null -T - ||
+    fail "The checkout could not be packed. It must be a git clone."
+}
+
+# The last copy's files go first, or Python would still import a module that has since moved.
+# Whatever else is in the folder stays.
+set_up() {
+  local unpack=(
+    'mkdir -p bert_jax && cd bert_jax && touch .copied && xargs -d "\n" rm -f -- < .copied &&'
+    'tar -xzvf ../bert_jax.tar.gz --quoting-style=literal > .copied && bash launch/host.sh setup'
+  )
+  pack
+  tpus tpu-vm scp "$archive" "$name:bert_jax.tar.gz" --worker=all "${patience[@]/#/--scp-flag=}" < /dev/null &&
+    over_ssh all "${unpack[*]}"
 }
 
 check_root() {

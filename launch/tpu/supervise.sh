@@ -1,11 +1,15 @@
 #!/usr/bin/env bash
 # Sees a run through: creates the slice, sets it up, starts main with the arguments after --, and
-# does so again after each pre-emption. It gives up after three failures in a row.
+# does so again after each pre-emption, always with the checkout as it was at the start.
+# It ends with 0 when the run has finished, 3 when the run has diverged, 143 after stop.sh, and 1
+# after three failures in a row or when someone deletes the slice.
 # With --delete, the slice is deleted at the end. --interval is the seconds between looks.
 set -euo pipefail
 source "$(dirname "$0")/common.sh"
 check_type
 check_root
+check_key
+pack
 
 if [[ $dry_run ]]; then
   state && create && set_up && start && on_hosts all status
@@ -14,41 +18,79 @@ if [[ $dry_run ]]; then
   exit
 fi
 
+# `verdict` is the status to end with, once a host has said that the run must not start again.
+# `uneven` counts the looks at which the job had ended on some hosts and not on all.
+failures=0 healthy=0 uneven=0 requested='' started='' verdict=''
+
 finish() {
-  if [[ $delete ]]; then destroy; else echo "$name costs money until you run delete.sh."; fi
+  if [[ $delete ]]; then
+    for _ in 1 2 3; do
+      if destroy || is_absent; then exit "$1"; fi
+      sleep "$interval"
+    done
+    fail "$name could not be deleted. It costs money until you run delete.sh."
+  fi
+  echo "$name costs money until you run delete.sh."
   exit "$1"
 }
 
-failures=0 started='' healthy=0
+give_up() {
+  on_hosts all tail >&2 || true
+  echo "error: $2 Above is the end of each host's log." >&2
+  finish "$1"
+}
+
 failed() {
   echo "$(date): $1" >&2
   healthy=0
-  ((++failures < 3)) || {
-    on_hosts all tail >&2 || true
-    echo "error: giving up. Above is the end of each host's log." >&2
-    finish 1
-  }
+  ((++failures < 3)) || give_up 1 "giving up."
+}
+
+obey_verdict() {
+  case $verdict in
+    3) give_up 3 "The run has diverged, and would again. Its log gives the command to go on." ;;
+    143) echo "The run was stopped with stop.sh." && finish 143 ;;
+  esac
 }
 
 watch() {
-  local statuses
-  # A host that does not answer may be going down. The slice's state will tell.
-  statuses=$(on_hosts all status) && statuses=$(grep '^bert_jax: ' <<< "$statuses") || return 0
-  if grep -q running <<< "$statuses"; then
+  local statuses silent=''
+  # gcloud fails if any host does not answer, and still prints what the others said.
+  statuses=$(on_hosts all status) || silent=1
+  statuses=$(grep '^bert_jax: ' <<< "$statuses") || return 0
+  if grep -q 'asked to stop$' <<< "$statuses"; then verdict=${verdict:-143}; fi
+  if grep -q 'exited 3$' <<< "$statuses"; then verdict=3; fi
+
+  if ! grep -qE 'exited|lost' <<< "$statuses"; then
+    uneven=0
     ((++healthy < 60)) || failures=0
-  elif ! grep -qv 'exited 0$' <<< "$statuses"; then
+    return
+  fi
+  # The other hosts get time to save and end. One that hangs would be billed for ever.
+  if [[ $silent ]] || grep -q running <<< "$statuses"; then
+    ((++uneven >= 10)) || return 0
+    echo "$(date): The job has ended on some hosts only, so it is killed on the others." >&2
+    on_hosts all kill || true
+  elif ! grep -qvE 'exited 0$|asked to stop$' <<< "$statuses"; then
     echo "The run has finished."
     finish 0
-  else
-    started=''
-    # 143 is a stop on SIGTERM, and "lost" a reboot.
-    grep -qE 'exited 143$|lost$' <<< "$statuses" || failed "The run failed: $(sort -u <<< "$statuses")"
   fi
+  obey_verdict
+  started='' uneven=0
+  # 143 is a stop on SIGTERM, and "lost" a reboot.
+  grep -qE 'exited 143$|lost$' <<< "$statuses" || failed "The run failed: $(sort -u <<< "$statuses")"
+}
+
+discard_request() {
+  started='' requested='' uneven=0
+  destroy || true
 }
 
 while true; do
-  case $(state 2> /dev/null) in
+  look
+  case $now in
     ACTIVE)
+      requested=1
       if [[ $started ]]; then
         watch
       elif set_up && start; then
@@ -58,17 +100,26 @@ while true; do
       fi
       ;;
     SUSPENDED)
+      [[ ! $requested || $why != USER* ]] || fail "Someone has deleted $name. Run delete.sh if its request is left."
+      obey_verdict
       echo "$(date): $name was pre-empted." >&2
-      started='' failures=0
-      destroy || true
+      failures=0
+      discard_request
       ;;
     FAILED)
-      failed "The request failed."
-      started=''
-      destroy || true
+      failed "The request failed${why:+: $why}"
+      discard_request
       ;;
-    # There is no request, or no network. Only the first lets a new one be made.
-    '') if create; then started=''; elif [[ ! $started ]]; then failed "No request was made."; fi ;;
+    SUSPENDING | DELETING) ;;
+    '')
+      if [[ ! $requested ]]; then
+        if create; then requested=1; else failed "No request was made."; fi
+      elif is_absent; then
+        fail "Someone has deleted $name, so it is not requested again."
+      fi
+      ;;
+    # CREATING, ACCEPTED, WAITING_FOR_RESOURCES or PROVISIONING.
+    *) requested=1 ;;
   esac
   sleep "$interval"
 done
