@@ -5,6 +5,9 @@ import pathlib
 from setuptools import find_packages, setup
 
 BEAM = "apache-beam>=2.78,<3"
+# The extras repeat this range. Where the newest JAX has no plugin yet, pip would otherwise
+# download every release there has been.
+JAX_VERSIONS = ">=0.10.2,<0.13"
 
 setup(
     name="bert-jax",
@@ -27,7 +30,7 @@ setup(
         "google-crc32c>=1.9,<2",
         "huggingface-hub>=2.8,<3",
         "importlib-resources>=7.1",  # TFDS imports it and does not declare it.
-        "jax>=0.10.2,<0.13",
+        f"jax{JAX_VERSIONS}",
         "matplotlib>=3.11,<4",
         "ml-collections>=1.1,<2",
         "mwparserfromhell>=0.7.2,<0.8",
@@ -47,8 +50,9 @@ setup(
         "tqdm>=4.70,<5",
     ],
     extras_require={
-        "tpu": ["jax[tpu]"],
-        "cuda": ["jax[cuda12]"],
+        "tpu": [f"jax[tpu]{JAX_VERSIONS}"],
+        "cuda": [f"jax[cuda12]{JAX_VERSIONS}"],
+        "cuda13": [f"jax[cuda13]{JAX_VERSIONS}"],
         "beam": [BEAM, "apache-beam[gcp]"],  # Dataflow needs the second, and the tests do not.
         "dev": [
             *(BEAM, "hypothesis", "import-linter", "mypy", "pytest", "ruff", "seqeval"),
