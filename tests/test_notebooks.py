@@ -1,12 +1,17 @@
 """The notebooks at a small size, one after another in one real kernel, and the manual's example."""
 
+import importlib.metadata
+import importlib.util
 import pathlib
 import re
 import runpy
+import subprocess
 import sys
+import types
 
 import nbclient
 import nbformat
+import pytest
 from support import REFERENCE
 
 import bert_jax
@@ -54,6 +59,64 @@ def test_the_notebooks_run_in_one_kernel_and_an_interrupt_saves(corpus, tmp_path
     assert "error:" not in printed and "⟦[MASK]→" in printed
     assert re.search(r"Saved step \d and stopped", printed) and "Resuming at step" in printed
     assert (tmp_path / "my_model" / "model.safetensors").exists()
+
+
+@pytest.fixture
+def colab(monkeypatch):
+    """Runs the set-up cell, with stand-ins for pip and for what is installed."""
+    (cell,) = {nbformat.read(file, 4).cells[1].source for file in TOP.glob("notebooks/*.ipynb")}
+    colab = types.SimpleNamespace(installed={"jax": "0.7.2"}, asked=[], pip_error="")
+
+    def pip(command, **_):
+        colab.asked.append(command[-1])
+        if not colab.pip_error:
+            colab.installed |= {"bert_jax": "0.1.0", "jax": "0.12.1"}
+        return subprocess.CompletedProcess(command, bool(colab.pip_error), "", colab.pip_error)
+
+    def distributions():
+        return [types.SimpleNamespace(name=n, version=v) for n, v in colab.installed.items()]
+
+    def find_spec(name):
+        """Until the package is installed, a clone's folder is found in its place."""
+        return types.SimpleNamespace(origin=colab.installed.get(name))
+
+    def run(kernel):
+        with monkeypatch.context() as patch:
+            patch.setattr(subprocess, "run", pip)
+            patch.setattr(importlib.metadata, "distributions", distributions)
+            patch.setattr(importlib.util, "find_spec", find_spec)
+            exec(cell.replace('REPOSITORY = ""', 'REPOSITORY = "address"'), kernel)
+
+    colab.run = run
+    return colab
+
+
+@pytest.mark.parametrize(
+    ("plugin", "wanted"),
+    [("jax-cuda12-plugin", "cuda12"), ("jax_cuda13_plugin", "cuda13"), ("libtpu", "tpu"), ("", "")],
+)
+def test_the_set_up_cell_upgrades_the_plugin_and_stops_until_a_restart(colab, plugin, wanted):
+    colab.installed[plugin or "numpy"] = "0.1"
+    kernel = {}
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="Restart"):
+            colab.run(kernel)
+    colab.run({})
+    (asked,) = colab.asked
+    extra = re.fullmatch(r"bert-jax(?:\[(\w+)\])? @ git\+address", asked)[1]
+    assert bool(extra) == bool(wanted)
+    if wanted:
+        assert f'"{extra}": [f"jax[{wanted}]' in (TOP / "setup.py").read_text()
+        assert wanted in importlib.metadata.metadata("jax").get_all("Provides-Extra")
+
+
+def test_the_set_up_cell_shows_a_failure_of_pip_and_asks_for_no_needless_restart(colab):
+    colab.installed["jax"], colab.pip_error, kernel = "0.12.1", "No such repository", {}
+    with pytest.raises(RuntimeError, match=colab.pip_error):
+        colab.run(kernel)
+    colab.pip_error = ""
+    colab.run(kernel)
+    assert "bert_jax" in colab.installed
 
 
 def test_the_manuals_own_task_learns(tmp_path, monkeypatch):
