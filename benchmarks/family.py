@@ -2,7 +2,7 @@
 
     python benchmarks/family.py TEXT... --sst2 DIR --ner DIR --output DIR
 
-It resumes. docs/family.md has the method.
+It resumes. docs/results.md has the method.
 """
 
 import argparse
@@ -20,9 +20,9 @@ import bert_jax
 from bert_jax import paths
 from bert_jax.config import checked, with_flags
 from bert_jax.objectives.objective import filled_in
+from bert_jax.runner.start import initial_source
+from bert_jax.storage.lookup import open_source
 from bert_jax.tasks import pretrain
-from bert_jax.weights.initial import initial_source
-from bert_jax.weights.lookup import open_source
 
 COMPARED = ["ablation:bert", "ablation:left_to_right", "electra"]
 # The others, and the records that each reads.

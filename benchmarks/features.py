@@ -15,8 +15,8 @@ import time
 import bert_jax
 from bert_jax import paths
 from bert_jax.config import checked
+from bert_jax.storage.lookup import open_source
 from bert_jax.tasks import glue
-from bert_jax.weights.lookup import open_source
 
 PAIRS = 400_000
 

@@ -21,7 +21,7 @@ import psutil
 from bert_jax import paths
 from bert_jax.corpus.documents import read_documents
 from bert_jax.data import manifest, stream
-from bert_jax.weights.locations import open_tokenizer
+from bert_jax.storage.locations import open_tokenizer
 
 
 def prepare(text, output, *flags):

@@ -19,7 +19,7 @@ import time
 import jax
 import numpy as np
 
-from bert_jax.weights.lookup import open_source
+from bert_jax.storage.lookup import open_source
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("records", help="a folder from bert-jax prepare")

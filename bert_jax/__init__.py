@@ -3,17 +3,21 @@
 from typing import TYPE_CHECKING, Any
 
 from bert_jax.config import default_config, get_config
-from bert_jax.errors import Stopped, UserError
+from bert_jax.errors import Diverged, Stopped, UserError
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
 
     from bert_jax.inference.bert import Bert
     from bert_jax.paths import PathLike
-    from bert_jax.runner import Builder
+    from bert_jax.runner.run import Builder
+    from bert_jax.training.optimizer import MakeOptimizer
 
 __version__ = "0.1.0"
-__all__ = ["Stopped", "UserError", "default_config", "export", "get_config", "load", "run"]
+__all__ = [
+    "Diverged", "Stopped", "UserError", "default_config", "export", "get_config", "load", "run",
+    "tune_process",
+]  # fmt: skip
 
 # The entry points import JAX when they are called, so that `--help`, a mistyped key and the
 # workers of `prepare` do not wait for it.
@@ -22,7 +26,7 @@ __all__ = ["Stopped", "UserError", "default_config", "export", "get_config", "lo
 def load(source: "PathLike", lowercase: bool | None = None) -> "Bert":
     """Opens a Hub id, a Hugging Face or TensorFlow 1 folder, or a workdir (or `WORKDIR@STEP`)."""
     from bert_jax.inference.bert import Bert
-    from bert_jax.weights.lookup import open_source
+    from bert_jax.storage.lookup import open_source
 
     return Bert(open_source(source, lowercase))
 
@@ -35,23 +39,37 @@ def run(
     dev: Any = None,
     test: Any = None,
     build: "Builder | None" = None,
+    optimizer: "MakeOptimizer | None" = None,
 ) -> dict[str, dict[str, float]]:
     """Does what `python -m bert_jax.main` does, and gives the contents of `results.json`.
 
     `train`, `dev` and `test` are examples in memory, in place of files. `build` makes a task of
-    your own, in place of the config's.
+    your own, in place of the config's. `optimizer` is a function from the learning-rate schedule
+    to an optax transformation, in place of `optimizer.name`. It calls `tune_process`.
     """
-    from bert_jax import runner
     from bert_jax.console import show_messages
+    from bert_jax.runner.run import run
 
     show_messages()
     given = {"train": train, "dev": dev, "test": test}
-    return runner.run(config, workdir, {k: v for k, v in given.items() if v is not None}, build)
+    return run(config, workdir, {k: v for k, v in given.items() if v is not None}, build, optimizer)
+
+
+def tune_process() -> None:
+    """Makes the process-wide settings with which a model runs fastest. Call it before `load`.
+
+    It turns on JAX's persistent compilation cache. On a CPU it also has XLA use all of AVX-512,
+    turns off JAX's asynchronous dispatch, and has glibc keep freed memory, so that the process
+    holds on to its peak memory.
+    """
+    from bert_jax.runtime import process
+
+    process.tune()
 
 
 def export(source: "PathLike", output: "PathLike", encoder_only: bool = False) -> str:
     """Writes a Hugging Face folder, and gives the name of its class in transformers."""
-    from bert_jax.weights.export import export
-    from bert_jax.weights.lookup import open_source
+    from bert_jax.storage.export import export
+    from bert_jax.storage.lookup import open_source
 
     return export(open_source(source), output, encoder_only)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import tqdm
 
-from bert_jax.errors import Stopped, is_for_user
+from bert_jax.errors import Stopped, failure_status, is_for_user
 
 
 class _AboveBar(logging.Handler):
@@ -26,7 +26,7 @@ def show_messages() -> None:
 
 
 def exit_status(command: Callable[[], object]) -> int:
-    """Runs a command. A user's mistake gives 1; a stop by signal gives 128 plus its number."""
+    """Runs a command. A mistake gives 1, divergence 3, and a signal 128 plus its number."""
     show_messages()
     # A label may not exist in the terminal's encoding.
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -42,5 +42,5 @@ def exit_status(command: Callable[[], object]) -> int:
         if not is_for_user(error):
             raise
         print(f"error: {error}", file=sys.stderr)
-        return 1
+        return failure_status(error)
     return 0

@@ -10,7 +10,7 @@ from bert_jax.config import checked, flatten, with_flags
 from bert_jax.console import exit_status
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "python -m bert_jax.main",
         description="Trains or evaluates BERT. With no arguments, pre-trains a tiny one.",
@@ -20,20 +20,25 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--config", default="tiny_cpu", help="FILE.py or a name, as in glue:mrpc")
     parser.add_argument("--workdir", help="the run's folder (default: $BERT_JAX_ROOT/runs/NAME)")
     parser.add_argument("--show", action="store_true", help="print every key and its value; stop")
-    args, flags = parser.parse_known_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args, flags = make_parser().parse_known_args(argv)
 
     def command() -> None:
         config = checked(with_flags(bert_jax.get_config(args.config), flags))
         if args.show:
             print("\n".join(f"{key} = {value!r}" for key, value in flatten(config).items()))
             return
-        from bert_jax import runner, summary
-        from bert_jax.training import hosts
+        from bert_jax.cli import summary
+        from bert_jax.runner.run import default_workdir, run
+        from bert_jax.runtime import hosts
 
         with hosts.leaving_on_failure():
-            results = runner.run(config, args.workdir)
+            results = run(config, args.workdir, arguments=sys.argv[1:] if argv is None else argv)
         if hosts.is_first():
-            summary.show(config, args.workdir or runner.default_workdir(config), results)
+            summary.show(config, args.workdir or default_workdir(config), results)
 
     return exit_status(command)
 

@@ -1,8 +1,10 @@
 """Paths that may be local or remote (`gs://`), and the small files kept under them."""
 
 import contextlib
+import datetime
 import glob
 import json
+import logging
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -87,8 +89,27 @@ def write_text(path: epath.Path, text: str) -> None:
     partial.replace(path)
 
 
+def keep_copy(file: epath.Path) -> None:
+    """Copies a file that is about to be replaced to `previous/` beside it."""
+    target = file.parent / "previous" / f"{datetime.datetime.now():%Y%m%d-%H%M%S.%f}-{file.name}"
+    target.parent.mkdir(exist_ok=True)
+    file.copy(target)
+    logging.getLogger(__name__).info("The earlier %s is kept as %s", file.name, target)
+
+
+def write_keeping_old(path: epath.Path, text: str) -> None:
+    """As `write_text`, but it keeps a copy of other contents that were there."""
+    if path.exists() and path.read_bytes() != text.encode(errors="backslashreplace"):
+        keep_copy(path)
+    write_text(path, text)
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, indent=2) + "\n"
+
+
 def write_json(path: epath.Path, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=2) + "\n")
+    write_text(path, as_json(value))
 
 
 def read_json(path: epath.Path) -> dict[str, Any]:
@@ -105,9 +126,9 @@ def read_json(path: epath.Path) -> dict[str, Any]:
 
 def check_format(where: PathLike, found: object, supported: int) -> None:
     """Refuses stored data of a version that this release cannot read."""
-    if found != supported:
+    if found not in range(1, supported + 1):
         raise UserError(
-            f"{where} has format version {found}, and this bert_jax reads version {supported}. "
+            f"{where} has format version {found}, and this bert_jax reads up to {supported}. "
             "If a newer release wrote it, upgrade bert_jax."
         )
 

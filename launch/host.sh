@@ -61,7 +61,11 @@ case ${1:-} in
     fi
     run env "PYTHON=$python" bash -e "$launch/environment.sh"
     ;;
-  start) in_background env "BERT_JAX_ROOT=$2" "$python" -m bert_jax.main "${@:3}" ;;
+  start)
+    # A cache that all the hosts share outlives the slice, so a pre-emption costs no compilation.
+    cache=JAX_COMPILATION_CACHE_DIR=${JAX_COMPILATION_CACHE_DIR:-${2%/}/compilation_cache}
+    in_background env "BERT_JAX_ROOT=$2" "$cache" "$python" -m bert_jax.main "${@:3}"
+    ;;
   sweep)
     # On a pod, libtpu would wait for the other hosts. These make a host's four chips a slice.
     alone=("TPU_PROCESS_BOUNDS=1,1,1" "TPU_CHIPS_PER_PROCESS_BOUNDS=2,2,1" "TPU_VISIBLE_CHIPS=0,1,2,3")

@@ -1,5 +1,6 @@
 """Four simulated devices, no cloud, and the small data that the tests share."""
 
+import gc
 import os
 import pathlib
 import random
@@ -8,9 +9,13 @@ from importlib import metadata
 
 # The models are so small that compiling them is nearly all of the time. XLA's older emitters take
 # half as long over it, and later releases stop at a flag that names them.
-_QUICK = "--xla_backend_optimization_level=0"
+_QUICK = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+_QUICK += " --xla_cpu_parallel_codegen_split_count=1"
 if metadata.version("jaxlib").startswith("0.10."):
     _QUICK += " --xla_cpu_use_fusion_emitters=false"
+
+# As `main` does: tracing makes millions of objects, and each collection would walk them all.
+gc.set_threshold(200_000)
 
 # These must be set before JAX, TensorFlow or TFDS is imported. Subprocesses inherit them.
 _SCRATCH = tempfile.TemporaryDirectory(prefix="bert_jax_tests_")
@@ -18,6 +23,9 @@ os.environ.update(
     JAX_PLATFORMS="cpu",
     JAX_NUM_CPU_DEVICES="4",
     XLA_FLAGS=_QUICK,
+    JAX_TRACEBACK_IN_LOCATIONS_LIMIT="0",
+    JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
+    FLAX_PROFILE="false",
     # The workers of pytest-xdist inherit this, and so share what they compile.
     JAX_COMPILATION_CACHE_DIR=os.environ.setdefault("BERT_JAX_TEST_CACHE", f"{_SCRATCH.name}/xla"),
     TFDS_DATA_DIR=f"{_SCRATCH.name}/tfds",
@@ -36,12 +44,17 @@ from support import REFERENCE, WORDS, configure  # noqa: E402
 import bert_jax  # noqa: E402
 from bert_jax.corpus.prepare import prepare  # noqa: E402
 from bert_jax.corpus.recipe import Recipe  # noqa: E402
-from bert_jax.training import devices  # noqa: E402
-from bert_jax.weights.locations import open_tokenizer  # noqa: E402
+from bert_jax.runtime import process  # noqa: E402
+from bert_jax.storage.locations import open_tokenizer  # noqa: E402
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60)
 hypothesis.settings.load_profile("quick")
-devices.set_up()
+process.tune()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not os.environ.get("BERT_JAX_TEST_SLOW"):
+        pytest.skip("BERT_JAX_TEST_SLOW is not set")
 
 
 @pytest.fixture(scope="session")

@@ -6,15 +6,22 @@ import os
 import sys
 import time
 
-gc.set_threshold(
-    200_000
-)  # As `python -m bert_jax.main` does, before the imports that it speeds up.
+# As `python -m bert_jax.main` does, before the imports that it speeds up.
+gc.set_threshold(200_000)
+
+from jax._src import xla_bridge  # noqa: E402
 
 from bert_jax.main import main  # noqa: E402
 from bert_jax.training import loop  # noqa: E402
 
 make_train_step, notes = loop.make_train_step, os.environ["NOTES"]
 cue_step, cue_signal = map(int, os.environ.get("CUE", "0 0").split())
+
+# On a pod, `jax.process_index()` follows the chips' wiring, and not the id at the coordinator.
+make_client = xla_bridge.xla_client.make_cpu_client
+xla_bridge.xla_client.make_cpu_client = lambda **options: make_client(
+    **options | {"node_id": int(os.environ["PROCESS_INDEX"])}
+)
 
 
 def watched(*arguments):

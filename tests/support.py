@@ -7,9 +7,11 @@ import jax
 import numpy as np
 
 import bert_jax
+from bert_jax import paths
 from bert_jax.config import override
 from bert_jax.data import tfrecords
 from bert_jax.data.packing import Example, lay_out
+from bert_jax.storage import checkpoints
 
 REFERENCE = pathlib.Path(__file__).parent / "reference"
 WORDS = ["cat", "dog", "sat", "ran", "the", "on", "a", "mat", "log", "by"]
@@ -27,6 +29,10 @@ def flags(spec, settings, workdir):
     return [f"--config={spec}", f"--workdir={workdir}", *keys]
 
 
+def saved(workdir):
+    return checkpoints.saved_steps(paths.absolute(workdir / "checkpoints"))
+
+
 def logged(workdir):
     return [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
 
@@ -41,6 +47,19 @@ def assert_trees_close(actual, desired, atol, rtol=0):
         jax.tree.leaves_with_path(actual), jax.tree.leaves(desired), strict=True
     ):
         np.testing.assert_allclose(a, d, atol=atol, rtol=rtol, err_msg=jax.tree_util.keystr(path))
+
+
+def assert_gradients_close(actual, desired, share=1e-3):
+    """Each tensor against its own size, since some are a thousand times smaller than others."""
+    assert jax.tree.structure(actual) == jax.tree.structure(desired)
+    for (path, a), d in zip(
+        jax.tree.leaves_with_path(actual), jax.tree.leaves(desired), strict=True
+    ):
+        name = jax.tree_util.keystr(path)
+        if not name.endswith("['key']['bias']"):  # Softmax cancels it, so it is all rounding.
+            assert np.linalg.norm(
+                np.subtract(np.asarray(a), np.asarray(d))
+            ) <= share * np.linalg.norm(d), name
 
 
 def expected():

@@ -12,9 +12,9 @@ from bert_jax import paths
 from bert_jax.config import checked
 from bert_jax.data.masking import unmask
 from bert_jax.main import main
+from bert_jax.runner.start import initial_source
+from bert_jax.storage.lookup import open_source
 from bert_jax.tasks import pretrain
-from bert_jax.weights.initial import initial_source
-from bert_jax.weights.lookup import open_source
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from support import REFERENCE, WORDS, configure, losses
 
 import bert_jax
 from bert_jax.cli import main
-from bert_jax.data.tfrecords import tensorflow
+from bert_jax.runtime.process import tensorflow
 
 BUCKET = "gs://no-such-bucket/"
 
@@ -67,6 +67,7 @@ def bucket(tmp_path, monkeypatch):
     assert list(elsewhere.iterdir()) == []  # Where "gs:/" would land as a relative path.
 
 
+@pytest.mark.slow
 def test_text_to_records_to_pretraining_to_finetuning_in_a_bucket(
     bucket, corpus, pretraining, trained, monkeypatch
 ):

@@ -10,11 +10,11 @@ import pytest
 from support import REFERENCE, configure
 
 from bert_jax.cli import main
-from bert_jax.compiling import program, slices
-from bert_jax.compiling.step import OUTLINES
 from bert_jax.config import checked
+from bert_jax.planning import hlo, topology
+from bert_jax.planning.outline import outline
+from bert_jax.runner.start import initial_source
 from bert_jax.training import step
-from bert_jax.weights.initial import initial_source
 
 SMALL = [
     "--config=large_tpu",
@@ -87,7 +87,7 @@ def test_a_chips_work_does_not_depend_on_the_slice_and_too_much_does_not_fit():
 )
 def test_every_task_has_an_outline_that_traces(spec, shapes):
     config = checked(configure(spec, {"vocab": REFERENCE / "pretraining", "model.layers": 1}))
-    task, batches = OUTLINES[config.task](config, initial_source(config), 16)
+    task, batches = outline(config, initial_source(config), 16)
     assert [batch["token_ids"].shape for batch in batches] == shapes
     metrics, _ = jax.eval_shape(task.apply, step.abstract_params(task), batches[-1], None)
     assert set(task.losses) <= set(metrics)
@@ -105,7 +105,7 @@ def test_every_task_has_an_outline_that_traces(spec, shapes):
     ],
 )
 def test_slices_have_googles_shapes(name, parsed):
-    assert slices.parse(name) == parsed
+    assert topology.parse(name) == parsed
 
 
 @pytest.mark.parametrize("topology", ["v9-8", "v5e-12", "4x4"])
@@ -133,6 +133,6 @@ ENTRY %main (p: s32[]) -> s32[] {
   %w = s32[] while(%p), condition=%until, body=%body
 }
 """
-    expected = [program.Collectives("all-gather", 1, 64), program.Collectives("all-reduce", 5, 80)]
-    assert program.costs(text) == (57, expected)
-    assert program.kernel_calls(text) == 1
+    expected = [hlo.Collectives("all-gather", 1, 64), hlo.Collectives("all-reduce", 5, 80)]
+    assert hlo.costs(text) == (57, expected)
+    assert hlo.kernel_calls(text) == 1

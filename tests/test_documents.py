@@ -18,8 +18,8 @@ from bert_jax import UserError, paths
 from bert_jax.corpus.documents import MAX_DOCUMENT_CHARACTERS, read_documents
 from bert_jax.corpus.layouts import Reading
 from bert_jax.corpus.prepare import prepare
-from bert_jax.data.tfrecords import tensorflow
 from bert_jax.readers.tfds import tensorflow_datasets
+from bert_jax.runtime.process import tensorflow
 from bert_jax.textfiles import zstd
 
 DOCUMENTS = [

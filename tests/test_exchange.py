@@ -14,9 +14,9 @@ from support import REFERENCE, WORDS, assert_trees_close, configure
 
 import bert_jax
 from bert_jax import UserError, core
-from bert_jax.data.tfrecords import tensorflow
-from bert_jax.weights.locations import locate
-from bert_jax.weights.lookup import open_source
+from bert_jax.runtime.process import tensorflow
+from bert_jax.storage.locations import locate
+from bert_jax.storage.lookup import open_source
 
 TEXTS = [f"{a} {b}" for a, b in zip(WORDS, WORDS[::-1], strict=True)]
 TRAINING = {

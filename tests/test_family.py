@@ -18,14 +18,14 @@ from support import REFERENCE, WORDS, assert_trees_close, configure
 import bert_jax
 from bert_jax import UserError, paths
 from bert_jax.data.packing import join, lay_out
-from bert_jax.model.config import FAMILIES, preset
+from bert_jax.families import FAMILIES, preset
 from bert_jax.model.heads import Classifier, MaskedLM, PretrainingModel, TokenClassifier
 from bert_jax.objectives.electra import Detector
+from bert_jax.storage.export import export
+from bert_jax.storage.locations import open_tokenizer
+from bert_jax.storage.lookup import open_source
+from bert_jax.storage.source import Source, expected_params
 from bert_jax.text.subwords import Subwords
-from bert_jax.weights.export import export
-from bert_jax.weights.locations import open_tokenizer
-from bert_jax.weights.lookup import open_source
-from bert_jax.weights.source import Source, expected_params
 
 KNOWN = np.load(REFERENCE / "family.npz")
 PAIR = ("the cat sat.", "a dog ran")
@@ -179,6 +179,7 @@ def test_a_folder_with_only_the_older_tokenizer_files_says_what_to_do(tmp_path):
         bert_jax.load(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_byte_level_model_goes_from_raw_text_to_tags(tmp_path, corpus, bytes_tokenizer):
     (vocab := tmp_path / "vocab").mkdir()
     bytes_tokenizer.save(paths.absolute(vocab))

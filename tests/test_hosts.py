@@ -11,19 +11,22 @@ import sys
 
 import numpy as np
 import pytest
-from support import REFERENCE, WORDS, assert_trees_close, configure, flags, losses
+from support import REFERENCE, WORDS, assert_trees_close, configure, flags, logged, losses, saved
 
 import bert_jax
-from bert_jax import UserError, paths
+from bert_jax import UserError, cli, paths
 from bert_jax.config import checked
+from bert_jax.runner.start import initial_source
+from bert_jax.runtime import hosts
+from bert_jax.storage.lookup import open_source
 from bert_jax.tasks import pretrain
-from bert_jax.training import checkpoints, hosts
-from bert_jax.weights.initial import initial_source
-from bert_jax.weights.lookup import open_source
+
+# The JAX index of the process with each id at the coordinator.
+INDICES = {2: (1, 0), 4: (2, 0, 3, 1)}
 
 
-def pod(count, arguments, scratch, cue="0 0"):
-    """Runs four devices on `count` hosts, each in a folder of its own. The last gets the cue."""
+def pod(count, arguments, scratch, cue="0 0", devices=4):
+    """Runs the devices on `count` hosts, each in a folder of its own. The last gets the cue."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     processes = []
@@ -34,7 +37,8 @@ def pod(count, arguments, scratch, cue="0 0"):
             "JAX_COORDINATOR_BIND_ADDRESS": address,
             "JAX_NUM_PROCESSES": str(count),
             "JAX_PROCESS_ID": str(index),
-            "JAX_NUM_CPU_DEVICES": str(4 // count),
+            "JAX_NUM_CPU_DEVICES": str(devices // count),
+            "PROCESS_INDEX": str(INDICES[count][index]),
             "NOTES": str(home / "rows"),
             "CUE": cue if index == count - 1 else "0 0",
         }
@@ -51,18 +55,19 @@ def pod(count, arguments, scratch, cue="0 0"):
     return statuses, [(scratch / f"host{index}" / "log").read_text() for index in range(count)]
 
 
-def saved(workdir):
-    return checkpoints.saved_steps(paths.absolute(workdir / "checkpoints"))
-
-
-def test_a_run_moves_from_two_hosts_to_four_to_one(pretraining, trained, tmp_path):
+@pytest.mark.parametrize("counts", [(2, 2), pytest.param((4, 4), marks=pytest.mark.slow)], ids=str)
+def test_a_run_is_stopped_and_resumed_on_several_hosts_and_then_on_one(
+    pretraining, trained, tmp_path, counts
+):
     run = tmp_path / "run"
-    for count, step, settings in (2, 3, {"mesh.fsdp": 4}), (4, 7, {}):
+    for count, step, fsdp in zip(counts, (2, 6), (4, 2), strict=True):
+        settings = {"mesh.fsdp": fsdp}
         arguments = flags("tiny_cpu", pretraining | settings | {"checkpoint.every": 0}, run)
         statuses, logs = pod(count, arguments, tmp_path, f"{step} {signal.SIGTERM}")
         assert statuses == [143] * count, logs
         assert step <= saved(run)[-1] <= step + 2
         assert all(f"Saved step {saved(run)[-1]} and stopped" in log for log in logs)
+        assert sum("Resuming at step" in log for log in logs) == (step > 2)
         assert sum("tokens/s" in log for log in logs) == 1
     stopped = saved(run)[-1]
     results = bert_jax.run(configure("tiny_cpu", pretraining), run)
@@ -80,6 +85,26 @@ def test_a_run_moves_from_two_hosts_to_four_to_one(pretraining, trained, tmp_pat
     assert_trees_close(*(open_source(each).read_params() for each in (run, trained)), atol=1e-4)
 
 
+@pytest.mark.slow
+def test_large_tpu_goes_through_a_kill_and_its_change_of_phase_on_real_text(real_data, tmp_path):
+    text = [real_data / "pretrain" / name for name in ("wikipedia/AA/wiki_00", "books/11-0.txt")]
+    vocab, records = real_data / "formats" / "tfrecord" / "vocab.txt", tmp_path / "records"
+    own = [f"--vocab={vocab}", f"--output={records}", "--dupe-factor=1", "--workers=1"]
+    assert cli.main(["prepare", *map(str, text), *own]) == 0
+    settings = {"data.dir": records, "model.layers": 2, "model.width": 32, "log.every": 1}
+    settings |= {"train.steps": 20, "train.batch_size": 8, "checkpoint.every": 4}
+    settings |= {"optimizer.learning_rate": 1e-3}
+    arguments = flags("large_tpu", settings, run := tmp_path / "run")
+    statuses, logs = pod(2, arguments, tmp_path, f"19 {signal.SIGKILL}", devices=8)
+    assert statuses[1] == -signal.SIGKILL and saved(run)[-1] in (12, 16), logs
+    statuses, logs = pod(2, arguments, tmp_path, devices=8)
+    assert statuses == [0, 0] and "on 8 x cpu" in logs[1] and "spiked" not in logs[1], logs
+    assert [line["tokens"] > 8 * 128 for line in logged(run)] == [False] * 18 + [True] * 2
+    bert_jax.run(configure("large_tpu", settings), tmp_path / "unbroken")
+    assert dict(losses(run)) == pytest.approx(dict(losses(tmp_path / "unbroken")), rel=1e-4)
+
+
+@pytest.mark.slow
 def test_two_hosts_fine_tune_and_predict_as_one(tmp_path):
     rows = [f"{a} {b},{a < b}" for a, b in itertools.product(WORDS[:6], WORDS[3:])]
     (tmp_path / "table.csv").write_text("\n".join(["text,label", *rows]))
@@ -107,6 +132,7 @@ def test_two_hosts_fine_tune_and_predict_as_one(tmp_path):
     assert two == pytest.approx(one, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_two_hosts_adapt_a_workdir_to_raw_text(trained, corpus, tmp_path):
     settings = {"init": trained, "data.train": corpus, "data.max_length": 32, "train.steps": 2}
     statuses, logs = pod(2, flags("adapt", settings, tmp_path / "two"), tmp_path)
@@ -115,6 +141,16 @@ def test_two_hosts_adapt_a_workdir_to_raw_text(trained, corpus, tmp_path):
     assert dict(losses(tmp_path / "two")) == pytest.approx(dict(losses(tmp_path / "one")), rel=1e-5)
 
 
+@pytest.mark.slow
+def test_hosts_leave_a_diverged_run_together_and_with_its_status(pretraining, tmp_path):
+    ruin = {"optimizer.learning_rate": 1e38, "optimizer.warmup": 0.2, "checkpoint.every": 1}
+    statuses, logs = pod(2, flags("tiny_cpu", pretraining | ruin, tmp_path / "run"), tmp_path)
+    assert statuses == [3, 3], logs
+    assert all(f"resume_from={tmp_path / 'run'}@1" in log for log in logs)
+    assert saved(tmp_path / "run") == [1]
+
+
+@pytest.mark.slow
 def test_when_a_host_dies_the_other_ends(pretraining, tmp_path):
     arguments = flags("tiny_cpu", pretraining, tmp_path / "run")
     statuses, logs = pod(2, arguments, tmp_path, f"6 {signal.SIGKILL}")
@@ -122,6 +158,7 @@ def test_when_a_host_dies_the_other_ends(pretraining, tmp_path):
     assert saved(tmp_path / "run")[-1] in (2, 4)
 
 
+@pytest.mark.slow
 def test_a_workdir_that_is_not_shared_is_refused_at_the_start(pretraining, tmp_path):
     statuses, logs = pod(2, flags("tiny_cpu", pretraining, "relative"), tmp_path)
     assert statuses == [1, 1]

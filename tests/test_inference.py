@@ -52,7 +52,7 @@ def test_classes_ranks_answers_and_tags_match_transformers(models):
 def test_long_texts_are_windowed_or_cut_with_a_warning(models, tmp_path):
     bert, classifier, reader, _ = models
     text = " a\u0301b  cd. e\n" * 60
-    with pytest.warns(UserWarning, match="1 text.* cut to 64"):
+    with pytest.warns(UserWarning, match="1 text.* truncated to 64"):
         assert classifier.classify([text]) == classifier.classify([text + "more"])
     found = reader.answer("q", text)
     assert found.text and text[found.start : found.end] == found.text
@@ -174,7 +174,7 @@ def test_sentence_transformers_models_match_their_library(tmp_path):
     name, texts = "sentence-transformers/all-MiniLM-L6-v2", KNOWN["passages"]
     bert_jax.export(name, tmp_path)
     for source in name, tmp_path:
-        with pytest.warns(UserWarning, match="cut to 256"):
+        with pytest.warns(UserWarning, match="truncated to 256"):
             vectors = bert_jax.load(source).embed(texts)
         np.testing.assert_allclose(vectors[:, :16], KNOWN["embeddings"], atol=1e-5)
     ranked = bert_jax.load("cross-encoder/ms-marco-MiniLM-L6-v2").rank(texts[0], texts[1:])

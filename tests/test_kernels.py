@@ -9,12 +9,13 @@ from support import assert_trees_close, configure, logged
 
 import bert_jax
 from bert_jax.data.packing import Example, lay_out
+from bert_jax.families import preset
 from bert_jax.model import kernels
-from bert_jax.model.config import preset
 from bert_jax.model.dropout import row_seeds
 from bert_jax.model.encoder import Encoder
-from bert_jax.training import devices, kernel_check, loop
-from bert_jax.weights.source import expected_params
+from bert_jax.runner import settings
+from bert_jax.storage.source import expected_params
+from bert_jax.training import kernel_check, loop
 
 SMALL = preset("tiny", layers=3, width=32, heads=2, vocab_size=50, attention_dropout=0)
 
@@ -77,14 +78,14 @@ def test_the_start_up_check_keeps_a_right_kernel_and_drops_any_other(monkeypatch
 def test_unrolled_layers_that_do_not_fit_are_scanned(pretraining, tmp_path, monkeypatch, messages):
     real = loop.make_train_step
 
-    def tight(task, config, mesh, state):
+    def tight(task, *rest):
         def refuse(*_):
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: out of HBM")
 
-        return real(task, config, mesh, state) if task.encoder.scan else refuse
+        return real(task, *rest) if task.encoder.scan else refuse
 
     monkeypatch.setattr(loop, "make_train_step", tight)
-    monkeypatch.setattr(devices, "may_need_scan", lambda config, *_: config.train.scan is None)
+    monkeypatch.setattr(settings, "may_need_scan", lambda config, *_: config.train.scan is None)
     bert_jax.run(configure("tiny_cpu", pretraining), tmp_path)
     assert "train.scan=true" in messages.text
     assert [line["step"] for line in logged(tmp_path)] == list(range(1, 13))

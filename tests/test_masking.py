@@ -11,7 +11,7 @@ from bert_jax.corpus.examples import ordered_pairs
 from bert_jax.corpus.parts import Part
 from bert_jax.data.masking import Masking, mask, unmask
 from bert_jax.data.packing import join, lay_out, pack
-from bert_jax.tasks.records import wanted_masking
+from bert_jax.tasks.pretrain_records import wanted_masking
 
 
 def packed(tokenizer, examples, length=256):

@@ -8,15 +8,16 @@ from flax import traverse_util
 from support import REFERENCE, assert_trees_close, configure, expected, reference_batch
 
 from bert_jax import paths
+from bert_jax.families import FAMILIES, preset
 from bert_jax.model import attention
-from bert_jax.model.config import SIZES, preset
+from bert_jax.model.config import SIZES
 from bert_jax.model.dropout import dropout, fold, row_seeds
 from bert_jax.model.encoder import Encoder
 from bert_jax.model.heads import Classifier, PretrainingModel, TokenClassifier, by_example
 from bert_jax.model.layers import layer_norm
+from bert_jax.storage.lookup import open_source
+from bert_jax.storage.tensor_names import Names
 from bert_jax.tasks import pretrain
-from bert_jax.weights.lookup import open_source
-from bert_jax.weights.names import Names
 
 LAYOUTS = {"unpacked": [[0], [1], [2]], "packed": [[2, 0, 1]], "empty row": [[1, 2], [], [0]]}
 layouts = pytest.mark.parametrize("rows", LAYOUTS.values(), ids=LAYOUTS)
@@ -93,7 +94,7 @@ def test_loss_and_gradients_match_transformers(rows, records, tmp_path):
 
     value, grads = jax.jit(jax.value_and_grad(loss))(source.read_params())
     assert value == pytest.approx(known["pretraining/loss"], abs=1e-5)
-    ours, names = traverse_util.flatten_dict(grads, sep="/"), Names("bert", "classifier")
+    ours, names = traverse_util.flatten_dict(grads, sep="/"), Names(FAMILIES["bert"], "classifier")
     theirs = {names.our_path(key[9:]): known[key] for key in known if key.startswith("gradient/")}
     theirs = {path: g.T if path.endswith("kernel") else g for path, g in theirs.items()}
     assert_trees_close(ours, theirs, atol=2e-5)

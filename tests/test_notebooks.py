@@ -36,6 +36,7 @@ assert bert_jax.run(table_config, "runs/interrupted", train=rows) == results
 """
 
 
+@pytest.mark.slow
 def test_the_notebooks_run_in_one_kernel_and_an_interrupt_saves(corpus, tmp_path):
     folders = {"BERT": "pretraining", "EMBEDDER": "pretraining", "MODEL": "pretraining"}
     folders |= {"SENTIMENT": "distilled_classifier", "READER": "distilled_span", "TAGGER": "tagger"}
@@ -119,6 +120,7 @@ def test_the_set_up_cell_shows_a_failure_of_pip_and_asks_for_no_needless_restart
     assert "bert_jax" in colab.installed
 
 
+@pytest.mark.slow
 def test_the_manuals_own_task_learns(tmp_path, monkeypatch):
     core, task = re.findall(
         r"```python\n(.*?)```", (TOP / "docs" / "extending.md").read_text(), re.S

@@ -17,17 +17,18 @@ from bert_jax.config import checked
 from bert_jax.corpus.prepare import prepare
 from bert_jax.corpus.recipe import Recipe
 from bert_jax.data import masking
-from bert_jax.model.config import preset
+from bert_jax.families import preset
 from bert_jax.model.dropout import row_seeds
 from bert_jax.model.encoder import Encoder
 from bert_jax.model.heads import MaskedLM, summaries
 from bert_jax.objectives import electra
+from bert_jax.runner.start import initial_source, with_run_settings
+from bert_jax.runner.student import student_of
+from bert_jax.runtime import devices
+from bert_jax.storage.lookup import open_source
+from bert_jax.storage.source import Source, expected_params
 from bert_jax.tasks import pretrain
-from bert_jax.training import devices, step
-from bert_jax.weights.initial import initial_source, with_run_settings
-from bert_jax.weights.lookup import open_source
-from bert_jax.weights.source import Source, expected_params
-from bert_jax.weights.student import student_of
+from bert_jax.training import step
 
 SMALL = {"model.layers": 2, "model.width": 16, "model.heads": 2, "train.batch_size": 8}
 
@@ -262,6 +263,7 @@ def test_a_student_starts_from_the_published_layers(tokenizer):
         assert_trees_close(found, params["encoder"][f"layer_{theirs}"], atol=0)
 
 
+@pytest.mark.slow
 def test_distillation_leaves_the_teacher_alone_and_resumes_without_it(folders, tmp_path):
     teacher = tmp_path / "teacher"
     bert_jax.export(REFERENCE / "pretraining", teacher)
@@ -281,6 +283,7 @@ def test_distillation_leaves_the_teacher_alone_and_resumes_without_it(folders, t
     assert bert_jax.export(run, tmp_path / "out") == "DistilBertForMaskedLM"
 
 
+@pytest.mark.slow
 def test_electra_trains_alike_on_any_mesh_and_exports_its_detector(folders, tmp_path, monkeypatch):
     keys = SMALL | {"data.dir": folders / "pairs", "train.steps": 2, "model.layers": 1}
     keys |= {"log.every": 1}

@@ -24,7 +24,7 @@ from bert_jax.corpus.parts import Part
 from bert_jax.corpus.prepare import prepare
 from bert_jax.corpus.recipe import Mixture, Recipe
 from bert_jax.data import manifest, masking, tfrecords
-from bert_jax.weights.locations import open_tokenizer
+from bert_jax.storage.locations import open_tokenizer
 
 SHAPES = st.lists(st.lists(st.integers(1, 30), min_size=1, max_size=8), min_size=2, max_size=4)
 

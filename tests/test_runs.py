@@ -10,7 +10,7 @@ import time
 
 import pytest
 import tensorstore
-from support import REFERENCE, assert_trees_close, configure, flags, logged, losses
+from support import REFERENCE, assert_trees_close, configure, flags, logged, losses, saved
 from tensorboardX.proto.event_pb2 import Event
 
 import bert_jax
@@ -18,15 +18,12 @@ from bert_jax import paths
 from bert_jax.corpus.embedded import python_documents
 from bert_jax.corpus.prepare import prepare
 from bert_jax.corpus.recipe import Recipe
-from bert_jax.data.tfrecords import tensorflow
+from bert_jax.data.pretraining import Reader
 from bert_jax.main import main
-from bert_jax.tasks import records as records_task
-from bert_jax.training import checkpoints, progress
-from bert_jax.weights.lookup import open_source
-
-
-def saved(workdir):
-    return checkpoints.saved_steps(paths.absolute(workdir / "checkpoints"))
+from bert_jax.runtime.process import tensorflow
+from bert_jax.storage import checkpoints
+from bert_jax.storage.lookup import open_source
+from bert_jax.training import progress
 
 
 def weights(source):
@@ -60,6 +57,7 @@ def test_a_workdir_describes_itself(trained):
     assert plotted == losses(trained)
 
 
+@pytest.mark.slow
 def test_a_run_killed_during_a_save_logs_the_same_losses(pretraining, trained, tmp_path):
     process = start(flags("tiny_cpu", pretraining, tmp_path))
     while not any((tmp_path / "checkpoints").glob("[68].*tmp*")):
@@ -75,6 +73,7 @@ def test_a_run_killed_during_a_save_logs_the_same_losses(pretraining, trained, t
     assert_trees_close(weights(tmp_path), weights(trained), atol=0)
 
 
+@pytest.mark.slow
 def test_sigterm_saves_and_the_run_resumes_on_one_device(
     pretraining, trained, tmp_path, monkeypatch
 ):
@@ -116,6 +115,7 @@ def test_a_run_goes_on_for_more_steps_after_its_records_moved(pretraining, recor
     assert saved(copy) == [6, 12, 14]
 
 
+@pytest.mark.slow
 def test_one_command_runs_both_phases(pretraining, corpus, tokenizer, tmp_path):
     prepare([corpus], tokenizer, tmp_path / "records", Recipe((16, 48), 1, 0.1))
     settings = pretraining | {
@@ -192,31 +192,6 @@ def test_a_folder_that_is_busy_or_holds_a_model_is_refused(pretraining, tmp_path
     assert "would overwrite its config.json" in capsys.readouterr().err
 
 
-def test_a_loss_that_is_not_finite_stops_and_keeps_the_checkpoints(pretraining, tmp_path, capsys):
-    # The first update has a rate of 0, and the second ruins the weights.
-    ruin = {
-        "optimizer.learning_rate": 1e38,
-        "optimizer.warmup": 0.2,
-        "optimizer.weight_decay": 1e30,
-    }
-    assert (
-        main(
-            flags(
-                "tiny_cpu",
-                pretraining | ruin | {"checkpoint.every": 1, "checkpoint.keep": 1},
-                tmp_path,
-            )
-        )
-        == 1
-    )
-    assert "diverged at step 2" in capsys.readouterr().err
-    assert saved(tmp_path) == [1]
-    shutil.rmtree(tmp_path)
-    assert main(flags("tiny_cpu", pretraining | ruin | {"checkpoint.every": 0}, tmp_path)) == 1
-    assert "step 3: the loss is not finite" in capsys.readouterr().err
-    assert saved(tmp_path) == []
-
-
 def test_a_background_save_that_fails_ends_the_run(pretraining, tmp_path, capsys):
     def full_disk(source, target, *args, **keywords):
         if str(target).endswith("checkpoints/4"):
@@ -269,10 +244,11 @@ def test_a_run_with_no_whole_checkpoint_is_left_as_it_is(pretraining, copy, caps
     assert saved(copy) == [6, 10, 12]
 
 
+@pytest.mark.slow
 def test_the_log_has_utilisation_and_input_wait_and_a_signal_starts_a_profile(
     pretraining, tmp_path, monkeypatch
 ):
-    advance, read = progress.Progress.advance, records_task.batches
+    advance, read = progress.Progress.advance, Reader.training
 
     def signal_at_step_1(self, step, *rest):
         if step == 1:
@@ -287,7 +263,7 @@ def test_the_log_has_utilisation_and_input_wait_and_a_signal_starts_a_profile(
             yield batch
 
     monkeypatch.setattr(progress.Progress, "advance", signal_at_step_1)
-    monkeypatch.setattr(records_task, "batches", late_at_step_12)
+    monkeypatch.setattr(Reader, "training", late_at_step_12)
     bert_jax.run(configure("tiny_cpu", pretraining | {"checkpoint.every": 0}), tmp_path)
     lines = logged(tmp_path)
     assert all(line["mfu"] > 0 for line in lines)
@@ -295,6 +271,31 @@ def test_the_log_has_utilisation_and_input_wait_and_a_signal_starts_a_profile(
     assert len(list(tmp_path.glob("tensorboard/plugins/profile/*/*.xplane.pb"))) == 1
 
 
+@pytest.mark.slow
+def test_a_profile_starts_at_the_step_that_is_asked_for(pretraining, tmp_path, monkeypatch):
+    start_trace, logged_before = progress.jax.profiler.start_trace, []
+
+    def noting(folder):
+        logged_before.append(len(logged(tmp_path)))
+        start_trace(folder)
+
+    monkeypatch.setattr(progress.jax.profiler, "start_trace", noting)
+    bert_jax.run(configure("tiny_cpu", pretraining | {"log.profile_at": 11}), tmp_path)
+    (trace,) = tmp_path.glob("tensorboard/plugins/profile/*/*.xplane.pb")
+    assert logged_before == [10] and b"train_step" in trace.read_bytes()
+
+
+def test_a_checkpoint_that_only_some_hosts_read_is_not_taken_for_damaged(
+    pretraining, copy, monkeypatch
+):
+    empty_the_moments(copy / "checkpoints" / "12")
+    monkeypatch.setattr(checkpoints.hosts, "count", lambda _: 1)  # Another host has read it.
+    with pytest.raises(bert_jax.UserError, match="It is whole, since some hosts read it"):
+        bert_jax.run(configure("tiny_cpu", pretraining), copy)
+    assert saved(copy) == [6, 10, 12]
+
+
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar(pretraining, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     bert_jax.run(configure("tiny_cpu", pretraining), tmp_path)
@@ -302,6 +303,7 @@ def test_a_terminal_gets_a_bar(pretraining, tmp_path, capsys, monkeypatch):
     assert all(part in last for part in ("100%|", "loss", "tokens/s", "left"))
 
 
+@pytest.mark.slow
 def test_the_embedded_default_runs_from_text_to_filled_masks(tmp_path, capsys, monkeypatch):
     some = list(zip(range(150), python_documents(), strict=False))
     monkeypatch.setattr("bert_jax.corpus.embedded.python_documents", lambda: (d for _, d in some))

@@ -12,7 +12,7 @@ from support import REFERENCE, assert_trees_close, configure
 
 import bert_jax
 from bert_jax import UserError
-from bert_jax.weights.lookup import open_source
+from bert_jax.storage.lookup import open_source
 
 QUERY = "bert.encoder.layer.1.attention.self.query.weight"
 
@@ -103,7 +103,7 @@ def test_encode_gives_each_text_what_it_gets_alone(bert):
         assert states.shape == (len(bert.tokenize(text).ids), 16)
         np.testing.assert_allclose(states, bert.encode([text])[0], atol=1e-5)
     assert bert.encode([]) == []
-    with pytest.warns(UserWarning, match="cut to 64 tokens"):
+    with pytest.warns(UserWarning, match="truncated to 64 tokens"):
         assert len(bert.encode(["a " * 100])[0]) == 64
     with pytest.raises(UserError, match="list of texts"):
         bert.encode("a cat")

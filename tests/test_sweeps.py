@@ -12,6 +12,7 @@ from bert_jax.cli import main
 from bert_jax.sweeps import grid
 
 
+@pytest.mark.slow
 def test_a_sweep_survives_a_failure_and_a_stop_and_keeps_the_best_weights(
     tmp_path, capsys, monkeypatch
 ):
@@ -60,6 +61,7 @@ def test_a_sweep_survives_a_failure_and_a_stop_and_keeps_the_best_weights(
     assert "from another sweep: model.dropout was 0.1" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_ablations_are_pre_trained_then_fine_tuned_and_tabulated(
     tmp_path, records, capsys, monkeypatch
 ):

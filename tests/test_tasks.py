@@ -11,9 +11,9 @@ from support import REFERENCE, assert_trees_close, configure, logged
 import bert_jax
 from bert_jax import UserError, paths
 from bert_jax.config import checked
+from bert_jax.storage import checkpoints
+from bert_jax.storage.lookup import open_source
 from bert_jax.tasks import glue, ner
-from bert_jax.training import checkpoints
-from bert_jax.weights.lookup import open_source
 
 SMALL = {
     "vocab": REFERENCE / "pretraining",
@@ -58,6 +58,7 @@ def lines(file):
     return file.read_text().splitlines()
 
 
+@pytest.mark.slow
 def test_mnli_with_both_dev_sets_and_the_leaderboards_files(tmp_path):
     names = ["entailment", "neutral", "contradiction"]
     rows = [("y z", text, names[i % 3]) for i, text in enumerate(DISTINCT)]
@@ -82,6 +83,7 @@ def test_mnli_with_both_dev_sets_and_the_leaderboards_files(tmp_path):
         assert submitted == ["index\tprediction", *(f"{i}\t{row[2]}" for i, row in enumerate(rows))]
 
 
+@pytest.mark.slow
 def test_stsb(tmp_path):
     rows = [(text, "y z", i % 6) for i, text in enumerate(DISTINCT)]
     file = table(tmp_path / "data.tsv", "sentence1 sentence2 score", rows)
@@ -136,6 +138,7 @@ def test_a_dev_split_is_made_from_each_class_whatever_the_seed(tmp_path):
     assert held[0] == held[1]
 
 
+@pytest.mark.slow
 def test_swag(tmp_path):
     rows = [("y", *text.split(), np.argmin(text.split())) for text in TEXTS]
     file = table(tmp_path / "data.tsv", "startphrase ending0 ending1 ending2 ending3 label", rows)
@@ -164,6 +167,7 @@ def squad_file(file, answerable):
 WINDOWS = {"data.max_question_length": 8, "data.stride": 16}
 
 
+@pytest.mark.slow
 def test_squad_1(tmp_path):
     assert (
         learn("squad:v1.1", squad_file(tmp_path / "data.json", lambda i: True), WINDOWS)[
@@ -224,6 +228,7 @@ def sst2(tmp_path):
     return {"data.dir": tmp_path, "data.max_length": 32, "train.batch_size": 16, "train.steps": 3}
 
 
+@pytest.mark.slow
 def test_packing_does_not_change_fine_tuning(sst2, tmp_path):
     settings = sst2 | {"init": REFERENCE / "pretraining", "model.dropout": 0}
     settings |= {
@@ -295,7 +300,7 @@ def test_a_new_head_only_when_training_and_said_so(sst2, tmp_path, messages):
     with pytest.raises(UserError, match="is for the labels"):
         bert_jax.run(configure("glue:mnli", settings | {"mode": "eval"}), tmp_path / "b")
     bert_jax.run(configure("glue:mnli", settings), tmp_path / "c")
-    assert "is left out" in messages.text and "New and random" in messages.text
+    assert "is left out" in messages.text and "Newly initialised" in messages.text
     assert open_source(tmp_path / "c").read_params()["classifier"]["bias"].shape == (3,)
 
 

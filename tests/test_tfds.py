@@ -94,6 +94,7 @@ def test_mnli_is_the_same_from_tfds_as_from_its_files(build, tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_sst2_trains_from_tfds(build, tmp_path):
     labelled = "sentence\tlabel\ngood\t1\nbad\t0\n"
     build(

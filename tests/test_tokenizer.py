@@ -8,9 +8,9 @@ from support import WORDS
 
 from bert_jax import UserError, paths
 from bert_jax.cli import main
+from bert_jax.storage.locations import open_tokenizer
 from bert_jax.text.learn import learn_wordpiece
 from bert_jax.text.wordpiece import SPECIAL_TOKENS, WordPiece, read_wordpiece
-from bert_jax.weights.locations import open_tokenizer
 
 ALPHABET = "abAB éÉế\u0301ΣσςΑİ東,.$’\t\n\u00a0\u2028\u200b\u00ad\0\ufffd\ud800🙂"
 PIECES = [*"abABéÉếeσςαΣΑiİ東,.$’\u0301", "ab", "aba"]

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bert_jax.data import spans
-from bert_jax.data.words import word_windows
+from bert_jax.heads import span as spans
+from bert_jax.heads.tagger import word_windows
 
 
 @given(st.integers(1, 80), st.integers(8, 30), st.integers(1, 40), st.data())

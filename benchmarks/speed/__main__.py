@@ -2,8 +2,8 @@
 
     python benchmarks/speed --text TEXT... --glue DIR [--works NAME...]
 
-docs/speed.md has the method. The peers are installed in `.venv-peer` on first use, unless
-`--peer-python` names an interpreter that has them.
+docs/results.md has the method. The peers are installed in `.venv-peer` on first use, unless
+`--peer-python` names an interpreter that has them, or `--settings none` leaves them out.
 """
 
 import argparse
@@ -33,6 +33,7 @@ add("--glue", help="the folder of SST-2, STS-B and MRPC")
 add("--works", nargs="+", choices=works.ALL, default=works.ON_CPU, metavar="NAME")
 add("--settings", nargs="+", default=[], help="only these of the peers' settings")
 add("--also", nargs="+", default=[], metavar="KEY=VALUE,...", help="more sides of ours")
+add("--against", type=lambda path: pathlib.Path(path).resolve(), help="a checkout, as a peer")
 add("--turns", type=int, default=5)
 add("--peer-python")
 parser.epilog = f"Works: {', '.join(works.ALL)}."
@@ -40,8 +41,9 @@ args = parser.parse_args()
 for name in args.works:
     if not getattr(args, needed := "text" if "pretrain" in name or "first" in name else "glue"):
         parser.error(f"{name} needs --{needed}")
-args.peer_python = args.peer_python or peer_python()
-print("| Work | Side | Median | Range | Against the peer | Peak GB | Of the matrix rate |")
+if args.settings != ["none"]:
+    args.peer_python = args.peer_python or peer_python()
+print("| Work | Side | Median | Range | Against the peer | Peak GB | Of peak FLOP/s |")
 print("|---|---|---|---|---|---|---|")
 with tempfile.TemporaryDirectory() as scratch:
     args.scratch = pathlib.Path(scratch)

@@ -11,10 +11,12 @@ import turns
 import bert_jax
 from bert_jax import paths
 from bert_jax.config import checked, with_flags
+from bert_jax.runner import settings
+from bert_jax.runner.start import initial_source, starting_params, with_run_settings
+from bert_jax.runtime import devices, hardware
 from bert_jax.tasks import glue, pretrain
-from bert_jax.training import devices, hardware, step
+from bert_jax.training import step
 from bert_jax.training.prefetch import on_devices
-from bert_jax.weights.initial import initial_source, starting_params, with_run_settings
 
 
 def encode(model, file):
@@ -32,12 +34,12 @@ def encode(model, file):
 
 def train(spec, *flags):
     config = checked(with_flags(bert_jax.get_config(spec), flags))
-    devices.set_up()
     mesh, source = devices.make_mesh(), with_run_settings(initial_source(config), config)
     build = glue.build if config.task == "glue" else pretrain.build
     task = build(config, source, paths.absolute(tempfile.gettempdir()))
-    state = step.initial_state(starting_params(config, source, task, mesh), mesh)
-    train_step = step.make_train_step(task, config, mesh, state)
+    optimizer = settings.optimizer(config, task)
+    state = step.initial_state(starting_params(config, source, task, mesh), optimizer, mesh)
+    train_step = step.make_train_step(task, optimizer, mesh, state, config.seed, 1)
     with on_devices(task.batches(0), mesh) as batches:
 
         def work(steps):
@@ -54,13 +56,14 @@ def train(spec, *flags):
 
 def serve(work, dtype):
     def untimed():
-        rate = {"matrix_rate": hardware.peak_flops.__wrapped__(dtype)}
+        rate = {"matrix_rate": hardware.measure_matmul(dtype)}
         memory = jax.devices()[0].memory_stats()
         return rate | ({"peak": memory["peak_bytes_in_use"]} if memory else {})
 
     turns.serve(work, untimed)
 
 
+bert_jax.tune_process()
 if sys.argv[1] == "encode":
     encode(*sys.argv[2:])
 else:

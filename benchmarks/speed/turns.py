@@ -80,7 +80,7 @@ def table(found):
     }
     peers = [name for name in rated if "bert_jax" not in name and "grouped" not in name]
     best = max((statistics.median(rated[name]) for name in peers), default=0)
-    # The matrix rate is measured between our turns, and the FLOPs are counted by our step.
+    # Peak FLOP/s is measured between our turns, and the FLOPs are counted by our step.
     ours = next(iter(found.values()))
     matrix_rate = statistics.median(turn.get("matrix_rate", 0) for turn in ours)
     flops = sum(turn.get("flops", 0) / turn.get("tokens", 1) for turn in ours) / len(ours)

@@ -17,7 +17,7 @@ from bert_jax import paths
 from bert_jax.corpus.prepare import prepare
 from bert_jax.corpus.recipe import Recipe
 from bert_jax.data import manifest, tfrecords
-from bert_jax.weights.locations import open_tokenizer
+from bert_jax.storage.locations import open_tokenizer
 
 HERE = pathlib.Path(__file__).parent
 TINY = "google/bert_uncased_L-2_H-128_A-2"
@@ -25,7 +25,7 @@ BASE = os.environ.get("BERT_BASE", "google-bert/bert-base-uncased")  # Or a fold
 MAIN = [sys.executable, "-m", "bert_jax.main"]
 # bert_jax has glibc keep freed memory. "+malloc" gives the peer the same.
 MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
-# "onednn" takes the products from oneDNN, which torch.compile cannot trace.
+# "onednn" takes the matrix multiplications from oneDNN, which torch.compile cannot trace.
 CPU_SETTINGS = ["eager+onednn", "eager+onednn+malloc", "eager+malloc", "compiled+malloc"]
 FINETUNING = [how + end for end in ("", "+grouped") for how in CPU_SETTINGS[1:3]]
 
@@ -38,6 +38,9 @@ def our_sides(args, *arguments):
     command = [sys.executable, HERE / "ours.py", *arguments]
     shared = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     sides = {"bert_jax": (command, shared)}
+    if args.against:
+        theirs = [sys.executable, args.against / "benchmarks/speed/ours.py", *arguments]
+        sides[args.against.name] = theirs, shared | {"PYTHONPATH": str(args.against)}
     for keys in args.also:
         sides[f"bert_jax, {keys}"] = [*command, *(f"--config.{k}" for k in keys.split(","))], shared
     return sides
@@ -104,6 +107,10 @@ def finetune_tiny(task, epochs, args):
         with tempfile.TemporaryDirectory() as out:
             ours = [*MAIN, f"--config=glue:{task}", f"--workdir={out}/run", *keys]
             sides = {"bert_jax": (ours, {"JAX_COMPILATION_CACHE_DIR": f"{out}/cache"})}
+            if args.against:  # -P keeps the current folder's package from being imported.
+                theirs = [ours[0], "-P", *ours[1:], f"--workdir={out}/theirs"]
+                own = {"JAX_COMPILATION_CACHE_DIR": f"{out}/their_cache"}
+                sides[args.against.name] = theirs, own | {"PYTHONPATH": str(args.against)}
             sides |= peer_sides(args, "peer_finetune.py", FINETUNING, TINY, rows, epochs, out)
             for name, side in sides.items():
                 found.setdefault(name, []).append(turn := turns.whole(*side))

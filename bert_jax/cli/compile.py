@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from bert_jax.config import checked, get_config, with_flags
-from bert_jax.errors import UserError
+from bert_jax.runtime import process
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,12 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     config = checked(with_flags(get_config(args.config), args.keys))
-    if config.mode != "train":
-        raise UserError(f"mode is {config.mode}, and only the train step is compiled. Remove it.")
-    import jax
-
-    jax.config.update("jax_platforms", "cpu")
-    from bert_jax.compiling.step import compile_config
+    process.leave_accelerators_alone()
+    from bert_jax.planning.compile import compile_config
 
     report = compile_config(config, args.topology, args.length)
     if args.json:

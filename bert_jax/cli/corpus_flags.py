@@ -2,7 +2,7 @@
 
 import argparse
 
-from bert_jax.cli.lists import list_of
+from bert_jax.cli.comma_separated import list_of
 from bert_jax.corpus.layouts import DOCUMENT_RULES, Reading
 from bert_jax.corpus.recipe import Mixture
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bert_jax.cli import streaming
-from bert_jax.cli.lists import list_of
+from bert_jax.cli.comma_separated import list_of
 
 layers = list_of(int)
 

@@ -6,13 +6,13 @@ import os
 import shlex
 
 from bert_jax.cli import corpus_flags
-from bert_jax.cli.lists import list_of
+from bert_jax.cli.comma_separated import list_of
 from bert_jax.cli.show import print_summary
 from bert_jax.corpus.prepare import prepare
 from bert_jax.corpus.recipe import Recipe
 from bert_jax.data.masking import Masking
 from bert_jax.errors import UserError
-from bert_jax.weights.locations import open_tokenizer
+from bert_jax.storage.locations import open_tokenizer
 
 lengths = list_of(int)
 
@@ -22,12 +22,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, default = parser.add_argument, Recipe()
     add("--vocab", required=True, metavar="SOURCE", help="a model, a vocab.txt, or its folder")
     add("--output", required=True, metavar="DIR", help="a new folder, or an unfinished one")
-    add("--max-length", type=lengths, default=default.max_lengths, help="default: 128,512")
+    add(
+        "--max-length",
+        type=lengths,
+        default=default.max_lengths,
+        help="the tokens in a row, for each phase; default: 128,512",
+    )
     add("--dupe-factor", type=int, default=default.dupe_factor, help="passes; default: %(default)s")
     add("--held-out", type=float, default=default.held_out, help="a share; default: %(default)s")
     add("--no-pack", action="store_true", help="one example in a row, as the original writes")
     add("--lowercase", action=argparse.BooleanOptionalAction, help="default: as the vocabulary")
-    add("--seed", type=int, default=default.seed)
+    add("--seed", type=int, default=default.seed, help="of the shuffle, the pairs and the masks")
     add("--workers", type=int, default=min(os.cpu_count() or 1, 32), help="default: %(default)s")
     add("--beam", metavar="FLAGS", help="run on Apache Beam: --beam='--runner=DataflowRunner ...'")
     add = parser.add_argument_group("objective").add_argument

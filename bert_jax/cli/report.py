@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from bert_jax import paths
 from bert_jax.errors import UserError
+from bert_jax.runtime import process
 
 _PICTURES = ("png", "svg", "pdf")
 
@@ -17,15 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    leave_accelerators_alone()
+    process.leave_accelerators_alone()
     show(args.workdirs, args.csv, args.plot)
-
-
-def leave_accelerators_alone() -> None:
-    """Orbax starts JAX, and a TPU serves one process at a time."""
-    import jax
-
-    jax.config.update("jax_platforms", "cpu")
 
 
 def show(places: Sequence[paths.PathLike], csv: str = "", plot: str = "") -> None:
@@ -33,6 +27,9 @@ def show(places: Sequence[paths.PathLike], csv: str = "", plot: str = "") -> Non
 
     if plot and (kind := plot.rpartition(".")[2].lower()) not in _PICTURES:
         raise UserError(f"--plot is {plot}. Its name must end in .{', .'.join(_PICTURES)}.")
+    for flag, name, is_ours in ("--csv", csv, report.is_table), ("--plot", plot, report.is_plot):
+        if name and (file := paths.absolute(name)).exists() and not is_ours(file):
+            raise UserError(f"{flag} is {name}, which is there and is no report. Name a new file.")
     found = trials.find_trials(places)
     # A sweep's pre-training is a row in the table of its fine-tunings, not a task of its own.
     starts = {trial.config["init"] for trial in found if trial.results}
@@ -47,4 +44,8 @@ def show(places: Sequence[paths.PathLike], csv: str = "", plot: str = "") -> Non
     if csv:
         paths.absolute(csv).write_bytes(report.as_csv(settings).encode())
     if plot:
-        paths.absolute(plot).write_bytes(report.plot(settings, kind))
+        if (
+            file := paths.absolute(plot)
+        ).exists() and report.MARK.encode() not in file.read_bytes():
+            paths.keep_copy(file)  # Plots of the first release look like any of Matplotlib's.
+        file.write_bytes(report.plot(settings, kind))

@@ -8,8 +8,8 @@ import numpy as np
 from bert_jax import paths
 from bert_jax.data import manifest, tfrecords
 from bert_jax.errors import UserError
+from bert_jax.storage.locations import open_tokenizer
 from bert_jax.text.tokenizer import Tokenizer
-from bert_jax.weights.locations import open_tokenizer
 
 _MUCH_UNKNOWN_PERCENT = 5
 

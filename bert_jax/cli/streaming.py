@@ -14,6 +14,7 @@ from typing import Any
 
 from bert_jax import paths, textfiles
 from bert_jax.errors import UserError
+from bert_jax.runtime import process
 
 _PORTION_LINES, _PORTION_CHARACTERS = 1024, 2**18
 _FIELDS = (("text", "pair"), ("question", "context"), ("sentence1", "sentence2"), ("text",))
@@ -47,12 +48,13 @@ def stream(args: argparse.Namespace, compute: Compute, lines_at_once: int = _POR
     lines = _read(args.input)
     first = list(itertools.islice(lines, 1))  # A missing file should not wait for the model.
     from bert_jax.inference.engine import Engine, Truncated
-    from bert_jax.weights.lookup import open_source
+    from bert_jax.storage.lookup import open_source
 
     with (
         _output(args.output) as write,
         warnings.catch_warnings(action="ignore", category=Truncated),
     ):
+        process.tune()
         engine = Engine(open_source(args.source))
         for portion in _portions(itertools.chain(first, lines), lines_at_once):
             results = iter(compute(engine, [line for line in portion if line.texts]))
@@ -61,7 +63,9 @@ def stream(args: argparse.Namespace, compute: Compute, lines_at_once: int = _POR
                 own |= next(results) if line.texts else {"empty": True}
                 write(json.dumps(own, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
     if engine.truncated:
-        _log.warning("%d text(s) were too long, and were cut.", engine.truncated)
+        _log.warning(
+            "%d text(s) were longer than the model reads, and were truncated.", engine.truncated
+        )
 
 
 def _read(name: str) -> Iterator[Line]:

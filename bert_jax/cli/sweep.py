@@ -8,9 +8,10 @@ from etils import epath
 
 from bert_jax import paths
 from bert_jax.cli import report
-from bert_jax.cli.lists import list_of
+from bert_jax.cli.comma_separated import list_of
 from bert_jax.config import checked, get_config, with_flags
 from bert_jax.errors import UserError
+from bert_jax.runtime import process
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,9 +26,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output", metavar="DIR", help="default: $BERT_JAX_ROOT/runs/sweep")
     tasks = "cola,sst2,mrpc,stsb,qqp,mnli,qnli,rte"
     add("--tasks", type=list_of(str), default=tasks, help="or configs; default: %(default)s")
-    add("--rates", type=list_of(float), default="5e-5,4e-5,3e-5,2e-5", help="default: %(default)s")
-    add("--batch-sizes", type=list_of(int), default="32", help="default: %(default)s")
-    add("--seeds", type=list_of(int), default="0", help="default: %(default)s")
+    add(
+        "--rates",
+        type=list_of(float),
+        default="5e-5,4e-5,3e-5,2e-5",
+        help="learning rates; default: %(default)s",
+    )
+    add(
+        "--batch-sizes",
+        type=list_of(int),
+        default="32",
+        help="comma-separated; default: %(default)s",
+    )
+    add("--seeds", type=list_of(int), default="0", help="comma-separated; default: %(default)s")
     add(
         "--keep",
         choices=("best", "each", "all"),
@@ -49,9 +60,9 @@ def run(args: argparse.Namespace) -> None:
     shard = re.fullmatch(r"(\d+)/(\d+)", args.shard)
     if not shard or int(shard[1]) >= int(shard[2]):
         raise UserError(f"--shard is {args.shard!r}. Give I/N with I from 0 to below N, as in 0/4.")
-    report.leave_accelerators_alone()
+    process.leave_accelerators_alone()
+    from bert_jax.storage.locations import settled
     from bert_jax.sweeps import grid
-    from bert_jax.weights.locations import settled
 
     output = paths.absolute(args.output) if args.output else paths.root() / "runs" / "sweep"
     index, count = int(shard[1]), int(shard[2])

@@ -11,6 +11,7 @@ from concurrent import futures
 from typing import Any
 
 from bert_jax.errors import UserError
+from bert_jax.runtime import process
 
 _task: Callable[[Any], Any]
 
@@ -45,7 +46,7 @@ def in_parallel(task: Callable[[Any], Any], jobs: Iterable[Any], workers: int) -
 def _start_worker(task: Callable[[Any], Any]) -> None:
     global _task
     _task = task
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The other workers have the other cores.
+    process.tokenize_on_one_core()  # The other workers have the other cores.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
     def end_with_parent() -> None:

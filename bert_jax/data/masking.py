@@ -65,16 +65,18 @@ def mask(
     predictions: int,
     seed: Sequence[int],
     rows: np.ndarray,
-    odds: np.ndarray | None = None,
+    token_weights: np.ndarray | None = None,
 ) -> dict[str, np.ndarray]:
     """Masks a clean batch. A row's mask depends on the seed and on its number in `rows` alone.
 
-    `odds`, 1 or more for each id, makes some tokens likelier to be chosen than others.
+    `token_weights`, 1 or more for each id, makes some tokens likelier to be chosen than others.
     """
     ids_BxL = batch["token_ids"]
     order_BxL, fate_BxL, token_BxL = _draws(seed, rows, ids_BxL.shape[1])
-    if odds is not None:  # A weighted sample without replacement (Efraimidis and Spirakis 2006).
-        order_BxL = -np.expm1(np.log1p(-order_BxL) / odds[ids_BxL])
+    if (
+        token_weights is not None
+    ):  # A weighted sample without replacement (Efraimidis and Spirakis 2006).
+        order_BxL = -np.expm1(np.log1p(-order_BxL) / token_weights[ids_BxL])
     sizes_BxL = _draws([*seed, 1], rows, ids_BxL.shape[1])[0] if masking.spans else None
     chosen_BxL = _choose(batch, tokenizer, masking, order_BxL, sizes_BxL)
     if masking.by_span:

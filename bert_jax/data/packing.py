@@ -23,6 +23,7 @@ class Example:
 
 
 def join(tokenizer: Tokenizer, a: Ids, b: Ids | None = None) -> Example:
+    """Adds the special tokens to the ids of one text, or of a pair."""
     first = len(a) + 1 + (1 if b is None else tokenizer.separators)
     ids = np.full(first + (0 if b is None else len(b) + 1), tokenizer.sep_id, np.int32)
     ids[0], ids[1 : len(a) + 1] = tokenizer.cls_id, a

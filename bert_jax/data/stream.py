@@ -14,7 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from bert_jax.data.tfrecords import Split, parse, read_in_order, tensorflow
+from bert_jax.data.tfrecords import Split, parse, read_in_order
+from bert_jax.runtime.process import tensorflow
 
 _MAX_LANES = 64
 _WINDOW = 256

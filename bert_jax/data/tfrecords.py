@@ -6,10 +6,7 @@ So the original's records are packed rows with one slot, and one reader serves b
 """
 
 import dataclasses
-import functools
-import os
 import struct
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -19,6 +16,7 @@ from etils import epath
 
 from bert_jax.data.packing import segment_layout
 from bert_jax.errors import UserError
+from bert_jax.runtime.process import tensorflow
 
 # The record's feature for each key of a batch, and the field of `Shape` that is its size.
 _FEATURES = {
@@ -56,33 +54,6 @@ class Split:
     @property
     def rows(self) -> int:
         return sum(shard.rows for shard in self.shards)
-
-
-@functools.cache
-def tensorflow() -> Any:
-    """Imports TensorFlow, which takes seconds, and keeps it off the accelerators."""
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # Or it prints a notice.
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
-    # It would import Keras too, which takes as long again. `tf.keras` still does, when it is used.
-    hidden = sys.modules.setdefault("keras", None) is None  # type: ignore[arg-type]
-    try:
-        import tensorflow as tf
-    finally:
-        if hidden:
-            del sys.modules["keras"]
-
-    # Looking for GPUs prints CUDA errors on a machine that has none, whatever the log level.
-    stderr = os.dup(2)
-    try:
-        with open(os.devnull, "w") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-        tf.config.set_visible_devices([], "GPU")
-    except RuntimeError:
-        pass  # The user's own TensorFlow code has already claimed the devices.
-    finally:
-        os.dup2(stderr, 2)
-        os.close(stderr)
-    return tf
 
 
 def write_shard(path: epath.Path, batches: Iterable[dict[str, np.ndarray]]) -> Shard:

@@ -1,29 +1,30 @@
 """A model that is ready to query."""
 
 from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 from scipy.special import softmax
 
 from bert_jax.errors import UserError
-from bert_jax.inference import heads, inside, states
+from bert_jax.heads.results import Answer, Candidate, Prediction, Ranked, Tagged
+from bert_jax.inference import heads, inspection, states
 from bert_jax.inference.engine import Engine, Text, checked
-from bert_jax.inference.results import Answer, Candidate, Prediction, Ranked, Tagged
+from bert_jax.storage.source import Source
 from bert_jax.text.tokenizer import Tokens
-from bert_jax.weights.source import Source
 
 
 class Bert:
-    """A model on one device, in float32, with its `config`, `params`, `tokenizer` and `labels`.
+    """A model on one device, in float32, with its `config`, `params`, `tokenizer` and `head`.
 
     In a list of texts, a tuple of two is a pair. Where a method does not read a long text in
-    windows, it cuts it, with a warning.
+    windows, it truncates it, with a warning.
     """
 
     def __init__(self, source: Source) -> None:
         self._engine = Engine(source)
         self.config, self.params = self._engine.config, self._engine.params
-        self.tokenizer, self.labels = source.tokenizer, source.labels
+        self.tokenizer, self.labels, self.head = source.tokenizer, source.labels, source.head
 
     def __repr__(self) -> str:
         shape = f"layers={self.config.layers}, width={self.config.width}"
@@ -63,7 +64,11 @@ class Bert:
 
     def classify(self, texts: Iterable[Text], max_length: int | None = None) -> list[Prediction]:
         """By default it reads as many tokens as the model did in training."""
-        return heads.classify(self._engine, texts, max_length)
+        return heads.decoded(self._engine, "classifier", texts, max_length)
+
+    def predict(self, texts: Iterable[Text]) -> list[Any]:
+        """For each text, the result of the head that the model was trained for, built in or not."""
+        return heads.predict(self._engine, texts)
 
     def rank(self, query: str, passages: Iterable[str]) -> list[Ranked]:
         """The passages by a cross-encoder's logit, the best first."""
@@ -95,16 +100,16 @@ class Bert:
         """The entities in a text of any length, or each word if the tags are not of entities."""
         return heads.tag(self._engine, [text])[0]
 
-    def attention(self, text: str, pair: str | None = None) -> inside.AttentionMaps:
+    def attention(self, text: str, pair: str | None = None) -> inspection.AttentionMaps:
         """Every head's attention weights. Its `plot(layer)` draws them."""
         given = text if pair is None else (text, pair)
         (example,) = self._engine.examples([given], self.config.max_positions)
         tokens = [self.tokenizer.vocab[i] for i in example.ids]
-        return inside.AttentionMaps(tokens, states.attention(self._engine, example))
+        return inspection.AttentionMaps(tokens, states.attention(self._engine, example))
 
-    def probe(self, texts: Iterable[Text], labels: Iterable[Hashable]) -> inside.Probe:
+    def probe(self, texts: Iterable[Text], labels: Iterable[Hashable]) -> inspection.Probe:
         """How well a logistic regression on each layer's mean state predicts the labels."""
-        return inside.probe(self._engine, texts, labels)
+        return inspection.probe(self._engine, texts, labels)
 
 
 def _ranked(texts: Sequence[str], scores: np.ndarray) -> list[Ranked]:

@@ -13,10 +13,12 @@ import numpy as np
 
 from bert_jax.data.packing import Example, fitted_lengths, join, lay_out, pack, pad_rows
 from bert_jax.errors import UserError
+from bert_jax.heads.head import Head
+from bert_jax.heads.kinds import HEADS
+from bert_jax.model.config import Compute
 from bert_jax.model.encoder import Encoder, Params
-from bert_jax.training import devices
-from bert_jax.training.optimizer import trained
-from bert_jax.weights.source import Source, checked_params, expected_params, take_params
+from bert_jax.model.roles import trainable
+from bert_jax.storage.source import Source, checked_params, expected_params, take_params
 
 # One text, or a pair.
 Text = str | tuple[str, ...]
@@ -24,62 +26,60 @@ Text = str | tuple[str, ...]
 _TOKENS_IN_BATCH = 1024
 # Shorter examples share rows. A longer one does not make the others' rows as long as its own.
 _SHARED_LENGTH = 128
-_HEADS = {
-    "mlm": "MLM head",
-    "nsp": "next-sentence head",
-    "classifier": "classifier",
-    "span": "question-answering head",
-    "tagger": "tagger",
-    "chooser": "multiple-choice head",
-    "lm": "one-way language model",
-    "detector": "detector of replaced tokens",
-}
 
 
 class Truncated(UserWarning):
-    """Texts were cut to the length that the model reads."""
+    """Texts were truncated to the length that the model reads."""
 
 
 class Engine:
     """Computes in float32 on one device."""
 
     def __init__(self, source: Source) -> None:
-        devices.set_up()
         self.source, self.tokenizer = source, source.tokenizer
-        plain = {"dtype": "float32", "remat": False, "scan": False, "frozen": False, "kernel": ""}
         # The heads may read several layers. Everything else means the last.
-        self.head_config = dataclasses.replace(source.config, **plain)  # type: ignore[arg-type]
+        self.head_config = source.config.with_compute(Compute())
         self.config = dataclasses.replace(self.head_config, read_layers=())
-        own = trained(checked_params(source))
+        own = trainable(checked_params(source), self.config)
         self.params: Params = jax.device_put(jax.tree.map(np.float32, own))
-        # How many texts have been cut so far.
+        # How many texts have been truncated so far.
         self.truncated = 0
         self._checked: set[nn.Module] = set()
 
     @property
     def heads(self) -> list[str]:
-        return [head for head in _HEADS if head in self.params]
+        """The kinds that it has weights for, with the one that it was trained for first."""
+        kinds = dict.fromkeys([self.source.head.kind, *HEADS])
+        return [kind for kind in kinds if kind in self.params]
 
-    def require(self, head: str) -> None:
-        if head not in self.params:
-            own = ", ".join(_HEADS[name] for name in self.heads) or "no head"
+    def head(self, kind: str) -> Head:
+        """Refuses a kind that the model lacks. Outputs without names are numbered."""
+        if kind not in self.params:
+            own = ", ".join(HEADS[k].title if k in HEADS else k for k in self.heads) or "no head"
+            tune = "" if kind in ("mlm", "nsp") else ", or fine-tune this one"
             raise UserError(
-                f"{self.source.name} has no {_HEADS[head]} (it has: {own}). Load a model that was "
-                f"trained with one{'' if head in ('mlm', 'nsp') else ', or fine-tune this one'}."
+                f"{self.source.name} has no {HEADS[kind].title} (it has: {own}). Load a model that "
+                f"was trained with one{tune}."
             )
+        head = dataclasses.replace(self.source.head, kind=kind)
+        if self.source.head.kind == kind or "kernel" not in self.params[kind]:
+            return head
+        outputs = self.params[kind]["kernel"].shape[-1]
+        named = head.labels if len(head.labels) == outputs else ()
+        return head.with_notes(named or tuple(map(str, range(outputs))), {})
 
     def length(self, wanted: int | None = None) -> int:
         """The tokens to read: those asked for, else as many as in its training, else all."""
         most = self.config.max_positions
         if wanted is not None and not 5 <= wanted <= most:
             raise UserError(f"max_length is {wanted}. It must be from 5 to the model's {most}.")
-        return wanted or min(most, self.source.notes.get("max_length", most))
+        return wanted or min(most, self.source.head.max_length or most)
 
     def examples(self, texts: Iterable[Text], max_length: int) -> list[Example]:
-        """Cuts those that are too long, a pair from the end of its longer side, with a warning."""
+        """A long text is truncated with a warning, a pair from the end of its longer side."""
         sides = [checked(t if isinstance(t, tuple | list) else [t]) for t in listed(texts)]
         pieces = iter(self.tokenizer.piece_ids([side for both in sides for side in both]))
-        examples, cut = [], 0
+        examples, truncated = [], 0
         for number, both in enumerate(sides):
             if len(both) not in (1, 2):
                 raise UserError(
@@ -91,11 +91,13 @@ class Engine:
             examples.append(
                 join(self.tokenizer, a[:keep_a], b[:keep_b] if len(both) == 2 else None)
             )
-            cut += keep_a + keep_b < len(a) + len(b)
-        if cut:
-            self.truncated += cut
+            truncated += keep_a + keep_b < len(a) + len(b)
+        if truncated:
+            self.truncated += truncated
             warnings.warn(
-                f"{cut} text(s) were cut to {max_length} tokens.", Truncated, stacklevel=4
+                f"{truncated} text(s) were truncated to {max_length} tokens.",
+                Truncated,
+                stacklevel=4,
             )
         return examples
 
@@ -115,14 +117,14 @@ class Engine:
         outputs = dict(self.by_token(model, examples))
         return [outputs[index] for index in range(len(examples))]
 
-    def by_example(self, model: Any, examples: Sequence[Example]) -> np.ndarray:
-        """The [examples, classes] logits of a `Classifier`."""
-        logits = np.zeros((len(examples), model.classes), np.float32)
+    def by_example(self, model: nn.Module, examples: Sequence[Example]) -> np.ndarray:
+        """The [examples, ...] outputs of a model that gives one for each slot of a row."""
+        outputs: dict[int, np.ndarray] = {}
         for batch in batches(examples):
             filled = batch["example_weights"] > 0
             output = np.asarray(apply(model, self._params_of(model), batch))
-            logits[batch["example_ids"][filled]] = output[filled]
-        return logits
+            outputs.update(zip(batch["example_ids"][filled], output[filled], strict=True))
+        return np.array([outputs[index] for index in range(len(examples))])
 
     def _params_of(self, model: nn.Module) -> Params:
         if isinstance(model, Encoder):

@@ -3,23 +3,25 @@
 import itertools
 import re
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 from scipy.special import logsumexp, softmax
 
-from bert_jax.data import spans
 from bert_jax.data.packing import join
-from bert_jax.data.words import word_windows
 from bert_jax.errors import UserError
-from bert_jax.inference.engine import Engine, Text, apply, checked, power_of_two
-from bert_jax.inference.results import Answer, Candidate, Prediction, Tagged
+from bert_jax.heads import span as spans
+from bert_jax.heads.kinds import HEADS, model_of
+from bert_jax.heads.results import Answer, Candidate, Tagged
+from bert_jax.heads.tagger import word_windows
+from bert_jax.inference.engine import Engine, Text, apply, checked, listed, power_of_two
 from bert_jax.inference.states import layers_of
-from bert_jax.model.heads import Classifier, MaskedLMHead, TokenClassifier
+from bert_jax.model.heads import MaskedLMHead
 from bert_jax.scoring.entities import entities, is_entity_tag
 
 _MASKS_IN_BATCH = 64
 # The paper's, for SQuAD.
-_ANSWER_LENGTH, _STRIDE, _LONGEST_QUESTION, _LONGEST_ANSWER = 384, 128, 64, 30
+_ANSWER_LENGTH = 384
 
 
 def mask_pattern(engine: Engine) -> str:
@@ -28,7 +30,7 @@ def mask_pattern(engine: Engine) -> str:
 
 
 def fill_masks(engine: Engine, texts: Iterable[str], top_k: int) -> list[list[list[Candidate]]]:
-    engine.require("mlm")
+    engine.head("mlm")
     if top_k < 1:
         raise UserError(f"top_k is {top_k}. It must be 1 or more.")
     tokenizer, room = engine.tokenizer, engine.config.max_positions - 2
@@ -71,52 +73,71 @@ def _likeliest(engine: Engine, states: list[np.ndarray], top_k: int) -> Iterable
 
 
 def logits(
-    engine: Engine, head: str, texts: Iterable[Text], max_length: int | None = None
+    engine: Engine, kind: str, texts: Iterable[Text], max_length: int | None = None
 ) -> np.ndarray:
-    """[texts, outputs], of a head that reads [CLS]."""
-    engine.require(head)
-    model = Classifier(engine.head_config, len(engine.params[head]["bias"]), head)
-    return engine.by_example(model, engine.examples(texts, engine.length(max_length)))
+    """[texts, outputs], of a head that gives one output for each text."""
+    head = engine.head(kind)
+    examples = engine.examples(texts, engine.length(max_length))
+    if not examples:
+        return np.zeros((0, len(head.labels) or 1), np.float32)
+    return engine.by_example(model_of(engine.head_config, head), examples)
 
 
-def classify(
-    engine: Engine, texts: Iterable[Text], max_length: int | None = None
-) -> list[Prediction]:
-    found, notes = logits(engine, "classifier", texts, max_length), engine.source.notes
-    labels = _labels(engine, "classifier")
-    if len(labels) == 1:
-        scores = found.astype(float) * notes.get("target_spread", 1) + notes.get("target_mean", 0)
-    else:
-        scores = softmax(found, axis=1) if len(found) else found
-    return [
-        Prediction(
-            labels[row.argmax()], float(row.max()), dict(zip(labels, row.tolist(), strict=True))
-        )
-        for row in scores
-    ]
+def decoded(
+    engine: Engine, kind: str, texts: Iterable[Text], max_length: int | None = None
+) -> list[Any]:
+    """A result for each text, by the kind's own `decode`."""
+    decode = HEADS[kind].decode
+    assert decode
+    return list(decode(engine.head(kind), logits(engine, kind, texts, max_length)))
 
 
-def _labels(engine: Engine, head: str) -> Sequence[str]:
-    count, named = len(engine.params[head]["bias"]), engine.source.labels
-    return named if len(named) == count else [str(i) for i in range(count)]
+def main_kind(engine: Engine) -> str:
+    """The kind of head that `predict` uses."""
+    for kind in engine.heads:
+        if kind not in HEADS:
+            raise UserError(
+                f"{engine.source.name} has the head {kind!r}, which is defined outside bert_jax. "
+                "In Python, pass its HeadKind to core.register_head before you predict."
+            )
+        if HEADS[kind].decode or kind in ("span", "tagger", "mlm"):
+            return kind
+    raise UserError(
+        f"{engine.source.name} has no head that reads single lines. Use embed, or for multiple "
+        "choice run main with --config=swag --config.mode=predict."
+    )
+
+
+def predict(engine: Engine, texts: Iterable[Text], top_k: int = 5) -> list[Any]:
+    kind, given = main_kind(engine), listed(texts)
+    if kind == "span":
+        if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in given):
+            raise UserError("This model answers questions. Give (question, context) pairs.")
+        return answer(engine, given)
+    if kind == "tagger":
+        return tag(engine, given)
+    return fill_masks(engine, given, top_k) if kind == "mlm" else decoded(engine, kind, given)
 
 
 def answer(
     engine: Engine, pairs: Sequence[tuple[str, str]], null_threshold: float | None = None
 ) -> list[Answer]:
     """For each question and its context, which is read in windows."""
-    engine.require("span")
-    tokenizer, notes = engine.tokenizer, engine.source.notes
-    threshold = notes.get("null_threshold") if null_threshold is None else null_threshold
-    length = min(notes.get("max_length", _ANSWER_LENGTH), engine.config.max_positions)
-    longest = min(_LONGEST_QUESTION, length // 2)
+    head, tokenizer = engine.head("span"), engine.tokenizer
+    threshold = (
+        engine.source.thresholds.null_threshold if null_threshold is None else null_threshold
+    )
+    length = min(head.max_length or _ANSWER_LENGTH, engine.config.max_positions)
+    longest = head.max_question_length
+    if length <= longest + tokenizer.specials(2):  # A model too short for the usual lengths.
+        longest = length // 2
     questions = engine.examples(checked(q for q, _ in pairs), longest + 2)
     contexts = [spans.tokenize_context(tokenizer, text) for text in checked(c for _, c in pairs)]
     windows = [
-        spans.make_windows(tokenizer, question.ids[1:-1].tolist(), context, length, _STRIDE)
+        spans.make_windows(tokenizer, question.ids[1:-1].tolist(), context, length, head.stride)
         for question, context in zip(questions, contexts, strict=True)
     ]
-    model = TokenClassifier(engine.head_config, 2, "span")
+    model = model_of(engine.head_config, head)
     outputs = iter(engine.in_order(model, [w.example for own in windows for w in own]))
 
     answers = []
@@ -128,9 +149,8 @@ def answer(
         if not own:
             answers.append(Answer("", 0, 0, 1.0))
             continue
-        (best,) = spans.best_spans(context, own, both, 1, _LONGEST_ANSWER)
-        null = spans.Span("", 0, 0, *both[both[:, 0].sum(-1).argmin(), 0])
-        best = null if threshold is not None and null.logit - best.logit > threshold else best
+        (best,) = spans.best_spans(context, own, both, 1, head.max_answer_length)
+        best = spans.decide(best, spans.null_span(both), threshold)
         score = np.exp(best.logit - logsumexp(both, axis=(0, 1)).sum())
         answers.append(Answer(best.text, best.start, best.end, float(score)))
     return answers
@@ -138,15 +158,15 @@ def answer(
 
 def tag(engine: Engine, texts: Iterable[str]) -> list[list[Tagged]]:
     """A word's tag is that of its first piece. A long text is read in windows."""
-    engine.require("tagger")
-    tokenizer, labels, length = engine.tokenizer, _labels(engine, "tagger"), engine.length()
+    head, tokenizer, length = engine.head("tagger"), engine.tokenizer, engine.length()
+    labels, context = head.labels, length // 8 if head.context is None else head.context
     texts = checked(texts)
     split = [tokenizer.split(text) for text in texts]
     windows = [
-        list(word_windows(tokenizer, [[word.ids for word in words]], length, length // 8))
+        list(word_windows(tokenizer, [[word.ids for word in words]], length, context))
         for words in split
     ]
-    model = TokenClassifier(engine.head_config, len(labels), "tagger")
+    model = model_of(engine.head_config, head)
     outputs = iter(engine.in_order(model, [example for own in windows for example, _ in own]))
 
     results = []

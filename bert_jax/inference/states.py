@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,14 @@ from bert_jax.data.packing import Example
 from bert_jax.errors import UserError
 from bert_jax.inference.engine import Engine, Text, batches
 from bert_jax.model.encoder import Batch, Encoder, Params
-from bert_jax.weights.source import POOLINGS, layer_numbers
+from bert_jax.storage.source import layer_numbers
+
+# From [tokens, width] states to one vector.
+POOLINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "mean": lambda states: states.mean(0),
+    "cls": lambda states: states[0],
+    "max": lambda states: states.max(0),
+}
 
 
 def layers_of(

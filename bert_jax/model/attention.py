@@ -11,13 +11,14 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
 from bert_jax.model import kernels
-from bert_jax.model.config import EncoderConfig
+from bert_jax.model.config import EncoderConfig, LayerKind
 from bert_jax.model.dropout import Seeds, dropout
 from bert_jax.model.layers import KEPT, dense, gather, precision
 
 
 class Attention(nn.Module):
     config: EncoderConfig
+    kind: LayerKind = LayerKind()
 
     @nn.compact
     def __call__(
@@ -37,7 +38,7 @@ class Attention(nn.Module):
         k_BxLxHxK = project("key", x_BxLxD)
         v_BxLxHxK = project("value", x_BxLxD)
         positions_BxQ = gather(positions_BxL, places_BxQ)
-        if c.positions == "rotary":
+        if (self.kind.positions or c.positions) == "rotary":
             q_BxQxHxK = _rotate(q_BxQxHxK, positions_BxQ)
             k_BxLxHxK = _rotate(k_BxLxHxK, positions_BxL)
         q_BxQxHxK *= (c.width // c.heads) ** -0.5
@@ -46,11 +47,11 @@ class Attention(nn.Module):
         segments_BxQ = gather(segments_BxL, places_BxQ)
         visible_Bx1xQxL = segments_BxQ[:, None, :, None] == segments_BxL[:, None, None]
         ahead_Bx1xQxL = positions_BxL[:, None, None] - positions_BxQ[:, None, :, None]
-        visible_Bx1xQxL &= kernels.in_sight(c.direction, ahead_Bx1xQxL)
+        visible_Bx1xQxL &= kernels.in_sight(c.direction, self.kind.window, ahead_Bx1xQxL)
 
         inputs = q_BxQxHxK, k_BxLxHxK, v_BxLxHxK
         if places_BxQ is None and kernels.apply_to(c, x_BxLxD.shape[1], seeds is not None):
-            y_BxQxHxK = kernels.attend(c, *inputs, segments_BxL, visible_Bx1xQxL)
+            y_BxQxHxK = kernels.attend(c, *inputs, segments_BxL, visible_Bx1xQxL, self.kind.window)
         else:
             y_BxQxHxK = self._plain(*inputs, visible_Bx1xQxL, ahead_Bx1xQxL, seeds)
         return dense(c, c.width, "output")(y_BxQxHxK.reshape(*segments_BxQ.shape, c.width))
@@ -73,23 +74,23 @@ class Attention(nn.Module):
             precision=precision(c),
             preferred_element_type=jnp.float32,
         )
-        if c.positions == "alibi":
+        if (self.kind.positions or c.positions) == "alibi":
             scores_BxHxQxL -= _alibi_slopes(c.heads)[:, None, None] * jnp.abs(ahead_Bx1xQxL)
         scores_BxHxQxL = jnp.where(visible_Bx1xQxL, scores_BxHxQxL, -1e30)
         top_BxHxQ = checkpoint_name(jax.lax.stop_gradient(scores_BxHxQxL).max(-1), KEPT)
-        # The TPU compiler (libtpu 0.0.42) can crash where it fuses that product with the next one.
+        # The TPU compiler (libtpu 0.0.42) can crash where it fuses that matmul with the next one.
         scores_BxHxQxL = jax.lax.platform_dependent(
             scores_BxHxQxL, tpu=jax.lax.optimization_barrier, default=lambda x: x
         )
 
         # The softmax divides last, after the values are summed. Its gradient then sums over
         # [Q, K], and needs no pass of its own over [Q, L].
-        odds_BxHxQxL = jnp.exp(scores_BxHxQxL - top_BxHxQ[..., None])
-        total_BxHxQx1 = checkpoint_name(odds_BxHxQxL.sum(-1), KEPT)[..., None]
+        exp_BxHxQxL = jnp.exp(scores_BxHxQxL - top_BxHxQ[..., None])
+        total_BxHxQx1 = checkpoint_name(exp_BxHxQxL.sum(-1), KEPT)[..., None]
         if self.is_mutable_collection("intermediates"):
-            self.sow("intermediates", "weights", odds_BxHxQxL / total_BxHxQx1)
-        odds_BxHxQxL = dropout(odds_BxHxQxL, c.attention_dropout, seeds).astype(c.dtype)
-        y_BxQxHxK = jnp.einsum("bhql,blhk->bqhk", odds_BxHxQxL, v_BxLxHxK, precision=precision(c))
+            self.sow("intermediates", "weights", exp_BxHxQxL / total_BxHxQx1)
+        exp_BxHxQxL = dropout(exp_BxHxQxL, c.attention_dropout, seeds).astype(c.dtype)
+        y_BxQxHxK = jnp.einsum("bhql,blhk->bqhk", exp_BxHxQxL, v_BxLxHxK, precision=precision(c))
         return (checkpoint_name(y_BxQxHxK, KEPT) / total_BxHxQx1.swapaxes(1, 2)).astype(c.dtype)
 
 

@@ -1,21 +1,12 @@
-"""The encoder's shape, and the published sizes."""
+"""What an encoder is, how it computes, and the published sizes. Imports no JAX."""
 
 import dataclasses
+import json
 from typing import Any
 
 POSITIONS = ("learned", "rotary", "alibi")
 GELUS = ("erf", "tanh")
 DIRECTIONS = ("both", "left_to_right", "right_to_left", "two_way")
-
-# What sets each architecture of transformers apart from BERT, whatever its size.
-FAMILIES: dict[str, dict[str, Any]] = {
-    "bert": {},
-    "roberta": {"type_count": 1, "norm_epsilon": 1e-5},
-    "xlm-roberta": {"type_count": 1, "norm_epsilon": 1e-5},
-    "albert": {"shared_layers": True},
-    "distilbert": {"type_count": 0, "pooler": "relu"},
-    "electra": {"pooler": "gelu"},
-}
 
 # (layers, width). The names of the small ones are those of Turc et al. 2019.
 SIZES = {
@@ -30,6 +21,49 @@ SIZES = {
     for layers in range(2, 13, 2)
     for width in (128, 256, 512, 768)
 }
+
+
+def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}, not one of {choices}")
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerKind:
+    """How a layer is built. The defaults are the paper's."""
+
+    # LayerNorm comes after each residual sum ("post"), or at the start of each branch ("pre").
+    norm: str = "post"
+    # "gated" multiplies the MLP's activation by a second projection (GeGLU).
+    mlp: str = "plain"
+    # One of `POSITIONS`, for this layer's attention. Empty: the encoder's.
+    positions: str = ""
+    # A token attends to this many positions on either side. 0: to its whole example.
+    window: int = 0
+
+    def __post_init__(self) -> None:
+        _check_choice("norm", self.norm, ("post", "pre"))
+        _check_choice("mlp", self.mlp, ("plain", "gated"))
+        _check_choice("positions", self.positions, ("", *POSITIONS))
+        if self.window < 0:
+            raise ValueError(f"window is {self.window}, not 0 or more")
+
+
+@dataclasses.dataclass(frozen=True)
+class Compute:
+    """How an encoder computes. None of it is stored, and the weights are the same for any."""
+
+    # Of the matrix multiplications. Weights, LayerNorm and softmax are float32.
+    dtype: str = "float32"
+    remat: bool = False
+    # One compiled loop over the layers, in place of a copy of the code for each.
+    scan: bool = False
+    # A frozen encoder has no dropout and passes no gradient.
+    frozen: bool = False
+    # Fused attention where it applies: "splash" or "cudnn". Empty: the plain one.
+    kernel: str = ""
+    # The devices that it is compiled for, if they are not this process's own.
+    platform: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,19 +88,15 @@ class EncoderConfig:
     read_layers: tuple[int, ...] = ()
     dropout: float = 0.1
     attention_dropout: float = 0.1
-    # How the encoder computes. The parameters are float32, in one layout, whatever these say.
+    # These six are the fields of `Compute`.
     dtype: str = "float32"
     remat: bool = False
-    # One compiled loop over the layers, in place of a copy of the code for each.
     scan: bool = False
-    # A frozen encoder has no dropout and passes no gradient.
     frozen: bool = False
-    # Fused attention where it applies: "splash" or "cudnn". Empty: the plain one.
     kernel: str = ""
-    # The devices that it is compiled for, if they are not this process's own.
     platform: str = ""
 
-    # The architecture that it is exported as. The encoder reads only the fields below.
+    # The name in `families` that it is exported by. The encoder does not read it.
     family: str = "bert"
     # Embeddings of another width are projected to the layers' (ALBERT, ELECTRA). 0: the same.
     embedding_width: int = 0
@@ -76,19 +106,29 @@ class EncoderConfig:
     position_offset: int = 0
     # What a token sees. "two_way" is a stack of layers for each side, joined only at the top.
     direction: str = "both"
+    # The layers take these in turn, from the bottom up.
+    layer_kinds: tuple[LayerKind, ...] = (LayerKind(),)
+    # A LayerNorm after the last layer, which pre-norm layers need.
+    final_norm: bool = False
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "read_layers", tuple(self.read_layers))  # JSON gives a list.
-        if self.positions not in POSITIONS:
-            raise ValueError(f"positions is {self.positions!r}, not one of {POSITIONS}")
-        if self.gelu not in GELUS:
-            raise ValueError(f"gelu is {self.gelu!r}, not one of {GELUS}")
-        if self.direction not in DIRECTIONS:
-            raise ValueError(f"direction is {self.direction!r}, not one of {DIRECTIONS}")
+        # JSON gives lists and dicts.
+        kinds = (LayerKind(**k) if isinstance(k, dict) else k for k in self.layer_kinds)
+        object.__setattr__(self, "layer_kinds", tuple(kinds))
+        object.__setattr__(self, "read_layers", tuple(self.read_layers))
+        _check_choice("positions", self.positions, POSITIONS)
+        _check_choice("gelu", self.gelu, GELUS)
+        _check_choice("direction", self.direction, DIRECTIONS)
+        if not self.layer_kinds or (self.shared_layers and len(self.layer_kinds) > 1):
+            raise ValueError("layer_kinds needs one kind or more, and only one if they are shared")
         if self.heads < 1 or self.width % self.heads:
             raise ValueError(f"width {self.width} does not divide into {self.heads} heads")
-        if self.positions == "rotary" and self.width // self.heads % 2:
+        if "rotary" in self.attention_positions and self.width // self.heads % 2:
             raise ValueError("rotary positions need heads of an even width")
+
+    @property
+    def attention_positions(self) -> set[str]:
+        return {kind.positions or self.positions for kind in self.layer_kinds}
 
     @property
     def table_width(self) -> int:
@@ -106,14 +146,17 @@ class EncoderConfig:
             return {self.direction: names}
         return {"left_to_right": names, "right_to_left": [f"reverse_{name}" for name in names]}
 
+    def kind_of(self, layer: int) -> LayerKind:
+        return self.layer_kinds[layer % len(self.layer_kinds)]
 
-def preset(size: str, **changes: Any) -> EncoderConfig:
-    """The config of one of `SIZES`. Unless changed, heads are 64 wide and the MLP 4 x width."""
-    layers, width = SIZES[size]
-    width = changes.get("width", width)
-    shape = {"layers": layers, "width": width, "heads": max(1, width // 64), "mlp_width": 4 * width}
-    fields = shape | FAMILIES[changes.get("family", "bert")] | changes
-    if (table_width := fields.get("embedding_width") or width) == width:
-        # Only ALBERT projects embeddings that already have the layers' width.
-        fields["embedding_width"] = table_width if fields.get("shared_layers") else 0
-    return EncoderConfig(**fields)
+    @property
+    def compute(self) -> Compute:
+        return Compute(**{key: getattr(self, key) for key in vars(Compute())})
+
+    def with_compute(self, compute: Compute) -> "EncoderConfig":
+        return dataclasses.replace(self, **vars(compute))
+
+    def architecture(self) -> dict[str, Any]:
+        """What the model is, as JSON values. `EncoderConfig(**values)` reads them back."""
+        values = json.loads(json.dumps(dataclasses.asdict(self)))
+        return {key: value for key, value in values.items() if key not in vars(Compute())}

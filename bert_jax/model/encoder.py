@@ -1,4 +1,4 @@
-"""The post-LayerNorm Transformer encoder of the paper's section 3.
+"""The Transformer encoder of the paper's section 3, and of every family since.
 
 Shapes: B rows, L row length, Q places read, D width.
 """
@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from bert_jax.model.attention import Attention
-from bert_jax.model.config import EncoderConfig
+from bert_jax.model.config import EncoderConfig, LayerKind
 from bert_jax.model.dropout import Seeds, dropout, fold
 from bert_jax.model.layers import INIT, KEPT, dense, gather, gelu, layer_norm
 
@@ -25,9 +25,13 @@ from bert_jax.model.layers import INIT, KEPT, dense, gather, gelu, layer_norm
 Batch = Mapping[str, Any]
 Params = dict[str, Any]
 
+# One for each of `EncoderConfig.stacks`.
+FINAL_NORMS = ("final_norm", "reverse_final_norm")
+
 
 class Layer(nn.Module):
     config: EncoderConfig
+    kind: LayerKind = LayerKind()
 
     @nn.compact
     def __call__(
@@ -39,14 +43,23 @@ class Layer(nn.Module):
         seeds: Seeds,
     ) -> jax.Array:
         c = self.config
-        y_BxQxD = Attention(c, name="attention")(
-            x_BxLxD, segments_BxL, positions_BxL, places_BxQ, fold(seeds, 0)
+
+        def norm(where: str, name: str, x: jax.Array) -> jax.Array:
+            return layer_norm(c, name)(x) if self.kind.norm == where else x
+
+        context = segments_BxL, positions_BxL, places_BxQ
+        y_BxQxD = Attention(c, self.kind, name="attention")(
+            norm("pre", "attention_norm", x_BxLxD), *context, fold(seeds, 0)
         )
         y_BxQxD = dropout(y_BxQxD, c.dropout, fold(seeds, 1))
-        x_BxQxD = layer_norm(c, "attention_norm")(gather(x_BxLxD, places_BxQ) + y_BxQxD)
-        y_BxQxD = dense(c, c.width, "mlp_out")(gelu(c, dense(c, c.mlp_width, "mlp_in")(x_BxQxD)))
-        y_BxQxD = dropout(y_BxQxD, c.dropout, fold(seeds, 2))
-        return layer_norm(c, "mlp_norm")(x_BxQxD + y_BxQxD)
+        x_BxQxD = norm("post", "attention_norm", gather(x_BxLxD, places_BxQ) + y_BxQxD)
+
+        y_BxQxD = norm("pre", "mlp_norm", x_BxQxD)
+        hidden = gelu(c, dense(c, c.mlp_width, "mlp_in")(y_BxQxD))
+        if self.kind.mlp == "gated":
+            hidden *= dense(c, c.mlp_width, "mlp_gate")(y_BxQxD)
+        y_BxQxD = dropout(dense(c, c.width, "mlp_out")(hidden), c.dropout, fold(seeds, 2))
+        return norm("post", "mlp_norm", x_BxQxD + y_BxQxD)
 
 
 class Encoder(nn.Module):
@@ -58,7 +71,7 @@ class Encoder(nn.Module):
     def __call__(
         self, batch: Batch, seeds: Seeds = None, places: jax.Array | None = None
     ) -> jax.Array:
-        """The last hidden states: [B, L, D], or [B, Q, D] at the given [B, Q] places.
+        """The last hidden states: [B, L, D], or [B, Q, D] at the [B, Q] row indices in `places`.
 
         With `places`, the last layer computes nothing that no head reads. The states of several
         `config.read_layers`, and then of several `config.stacks`, lie side by side.
@@ -79,6 +92,8 @@ class Encoder(nn.Module):
             own_seeds = [fold(seeds, number * c.layers + i + 1) for i in range(c.layers)]
             one_way = dataclasses.replace(c, direction=direction)
             states = self._stack(one_way, names, x, context, places, own_seeds)
+            if c.final_norm:
+                states[-1] = layer_norm(c, FINAL_NORMS[number])(states[-1])
             for i in c.read_layers or (c.layers,):
                 read.append(states[i] if i == c.layers else gather(states[i], places))
         x = jnp.concatenate(read, axis=-1)
@@ -106,11 +121,15 @@ class Encoder(nn.Module):
     ) -> list[jax.Array]:
         """The embeddings, and each layer's states. Layers of one name have one set of weights."""
         states = [x]
-        if c.scan and c.layers > 2 and not self.is_initializing():
-            weights = [self.variables["params"][name] for name in names[:-1]]
-            states += _scanned(c, weights, x, context, seeds[:-1])
+        # The loop takes whole turns of the kinds of layer, and never the last layer.
+        turns = (c.layers - 1) // len(c.layer_kinds)
+        if c.scan and turns > 1 and not self.is_initializing():
+            looped = turns * len(c.layer_kinds)
+            weights = [self.variables["params"][name] for name in names[:looped]]
+            states += _scanned(c, weights, x, context, seeds[:looped])
         done, layer = len(states) - 1, nn.remat(Layer) if c.remat else Layer
-        modules = {name: layer(c, name=name) for name in dict.fromkeys(names[done:])}
+        kinds = {names[i]: c.kind_of(i) for i in range(done, c.layers)}
+        modules = {name: layer(c, kind, name=name) for name, kind in kinds.items()}
         for i in range(done, c.layers):
             its_places = places if i == c.layers - 1 else None
             states.append(modules[names[i]](states[-1], *context, its_places, seeds[i]))
@@ -122,18 +141,24 @@ def _scanned(
 ) -> list[jax.Array]:
     """The weights are stacked only here, so that they are stored and updated by layer."""
 
-    def one(x: jax.Array, own: Any) -> Any:
-        y = Layer(c, parent=None).apply({"params": own[0] or weights[0]}, x, *context, None, own[1])
-        return y, y if c.read_layers else None
+    def turn(x: jax.Array, layers: Any) -> Any:
+        states = []
+        for kind, (own, its_seeds) in zip(c.layer_kinds, layers, strict=True):
+            layer: Any = Layer(c, kind, parent=None)
+            x = layer.apply({"params": own or weights[0]}, x, *context, None, its_seeds)
+            states.append(x)
+        return x, states if c.read_layers else None
 
     # A loop would store every value that the backward pass reads, masks and attention weights
-    # too. It is quicker to keep only the results of the products, and compute the rest again.
+    # too. It is quicker to keep only the results of the matmuls, and compute the rest again.
     policies = jax.checkpoint_policies
     kept = policies.save_from_both_policies(
         policies.dots_with_no_batch_dims_saveable, policies.save_only_these_names(KEPT)
     )
-    step = jax.checkpoint(one, prevent_cse=False, policy=None if c.remat else kept)
+    step = jax.checkpoint(turn, prevent_cse=False, policy=None if c.remat else kept)
     each = [(None if c.shared_layers else w, s) for w, s in zip(weights, seeds, strict=True)]
-    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *each)
-    x, states = jax.lax.scan(step, x, stacked, len(each))
-    return list(states) if c.read_layers else [x] * len(each)
+    period = len(c.layer_kinds)
+    turns = [each[first : first + period] for first in range(0, len(each), period)]
+    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *turns)
+    x, states = jax.lax.scan(step, x, stacked, len(turns))
+    return [states[i % period][i // period] if c.read_layers else x for i in range(len(each))]

@@ -15,16 +15,19 @@ from bert_jax.model.layers import KEPT
 _TILES = {"splash": 128, "interpreted": 128, "cudnn": 2}
 
 
-def in_sight(direction: str, ahead: Any) -> Any:
-    """Whether a query may read a key of its own example that is `ahead` places after it."""
-    return {"both": True, "left_to_right": ahead <= 0, "right_to_left": ahead >= 0}[direction]
+def in_sight(direction: str, window: int, ahead: Any) -> Any:
+    """Whether a query may read a key of its own example that is `ahead` positions after it."""
+    seen = {"both": True, "left_to_right": ahead <= 0, "right_to_left": ahead >= 0}[direction]
+    return seen & (abs(ahead) <= window) if window else seen
+
+
+def allowed(config: EncoderConfig, training: bool) -> bool:
+    """Neither kernel has dropout, and neither is given ALiBi's bias."""
+    return not ("alibi" in config.attention_positions or training and config.attention_dropout)
 
 
 def apply_to(config: EncoderConfig, length: int, training: bool) -> bool:
-    """Neither kernel has dropout, and neither is given ALiBi's bias."""
-    if not config.kernel or config.positions == "alibi" or training and config.attention_dropout:
-        return False
-    return length % _TILES[config.kernel] == 0
+    return bool(config.kernel) and allowed(config, training) and not length % _TILES[config.kernel]
 
 
 def attend(
@@ -34,6 +37,7 @@ def attend(
     v_BxLxHxK: jax.Array,
     segments_BxL: jax.Array,
     visible_Bx1xLxL: jax.Array,
+    window: int,
 ) -> jax.Array:
     """The queries come scaled."""
     inputs = q_BxLxHxK, k_BxLxHxK, v_BxLxHxK
@@ -45,7 +49,8 @@ def attend(
 
     length = segments_BxL.shape[1]
     ahead_LxL = np.arange(length) - np.arange(length)[:, None]
-    mask = splash.NumpyMask(np.ones_like(ahead_LxL, bool) & in_sight(config.direction, ahead_LxL))
+    seen_LxL = in_sight(config.direction, window, ahead_LxL)
+    mask = splash.NumpyMask(np.ones_like(ahead_LxL, bool) & seen_LxL)
     blocks = ("q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute")
     sizes: dict[str, Any] = {f"block_{name}": int(np.gcd(length, 512)) for name in blocks}
     kernel = splash.make_splash_mha_single_device(

@@ -14,7 +14,7 @@ KEPT = "kept"
 
 
 def precision(config: EncoderConfig) -> str | None:
-    """Accelerators round the inputs of a float32 product unless they are told not to."""
+    """Accelerators round the inputs of a float32 matmul unless they are told not to."""
     return "highest" if config.dtype == "float32" else None
 
 
@@ -25,12 +25,12 @@ def dense(config: EncoderConfig, width: int, name: str) -> nn.Dense:
         dtype=config.dtype,
         precision=precision(config),
         kernel_init=INIT,
-        dot_general=_flat_product if on_cpu else None,
+        dot_general=_flat_matmul if on_cpu else None,
         name=name,
     )
 
 
-def _flat_product(x: jax.Array, kernel: jax.Array, _: Any, precision: Any) -> jax.Array:
+def _flat_matmul(x: jax.Array, kernel: jax.Array, _: Any, precision: Any) -> jax.Array:
     """With one leading axis, a CPU takes the kernel's gradient without transposing a copy first.
 
     A TPU does better without: it cannot fuse across the reshapes.

@@ -1,1 +1,1 @@
-"""What pre-training predicts: one file for each objective, with its model and its losses."""
+"""What pre-training predicts. Each value of `objective.name` is a file here, with a `make`."""

@@ -12,18 +12,17 @@ import jax.numpy as jnp
 import optax
 
 from bert_jax.errors import UserError
+from bert_jax.heads.head import ObjectiveState
 from bert_jax.model.config import EncoderConfig
 from bert_jax.model.dropout import Seeds
 from bert_jax.model.encoder import Batch, Encoder, Params
+from bert_jax.model.flops import model_flops
 from bert_jax.model.heads import MaskedLMHead
+from bert_jax.model.roles import TEACHER
 from bert_jax.objectives.objective import Objective, Setting, mlm_metrics
-from bert_jax.training.hardware import model_flops
-from bert_jax.training.optimizer import TEACHER
 from bert_jax.training.task import Metrics, weighted
 
 _LOSSES = ("distillation_loss", "mlm_loss", "cosine_loss")
-# The teacher computes as the run does.
-_AS_THE_RUN = ("dtype", "scan", "kernel", "platform")
 
 
 def _read(config: EncoderConfig, batch: Batch, seeds: Seeds) -> tuple[jax.Array, jax.Array]:
@@ -53,17 +52,14 @@ class Distillation(nn.Module):
 
 
 def make(setting: Setting) -> Objective:
-    c, settings = setting.source.config, setting.config.objective
-    if "teacher" not in setting.source.notes:
+    c, settings = setting.source.config, setting.options
+    if (shape := setting.source.objective.teacher) is None:
         raise UserError("There is no teacher. Name one with --config.objective.teacher=SOURCE.")
     if len(weights := settings.distil_weights) != 3 or not 0 <= min(weights) < sum(weights):
         raise UserError(f"objective.distil_weights is {weights}. Give three, as in 5,2,1.")
     losses = {name: weight for name, weight in zip(_LOSSES, weights, strict=True) if weight}
-    teacher = dataclasses.replace(
-        EncoderConfig(**setting.source.notes["teacher"]),
-        frozen=True,
-        **{key: getattr(c, key) for key in _AS_THE_RUN},
-    )
+    # The teacher computes as the run does.
+    teacher = shape.with_compute(dataclasses.replace(c.compute, frozen=True, remat=False))
     if "cosine_loss" in losses and teacher.width != c.width:
         raise UserError(
             f"The teacher is {teacher.width} wide and init {c.width}, so their states cannot be "
@@ -91,4 +87,4 @@ def make(setting: Setting) -> Objective:
         tokens = jnp.sum(batch["segment_ids"] > 0)
         return model_flops(c, batch, tokens) + model_flops(teacher, batch, tokens)
 
-    return Objective(model, metrics, losses, flops, {"teacher": setting.source.notes["teacher"]})
+    return Objective(model, metrics, losses, flops, ObjectiveState(teacher=shape))

@@ -12,13 +12,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from bert_jax.heads.head import ObjectiveState
 from bert_jax.model.config import EncoderConfig
 from bert_jax.model.dropout import Seeds, fold, uniform
 from bert_jax.model.encoder import Batch, Encoder, Params
+from bert_jax.model.flops import model_flops
 from bert_jax.model.heads import MaskedLMHead
 from bert_jax.model.layers import dense, gelu
 from bert_jax.objectives.objective import Objective, Setting, filled_in, mlm_metrics
-from bert_jax.training.hardware import model_flops
 from bert_jax.training.task import Metrics, weighted
 
 _log = logging.getLogger(__name__)
@@ -77,9 +78,9 @@ class Electra(nn.Module):
 
 
 def make(setting: Setting) -> Objective:
-    c, settings = setting.source.config, setting.config.objective
+    c, settings = setting.source.config, setting.options
     # A source that has a generator brings its size along.
-    share = setting.source.notes.get("generator_share", settings.generator_share)
+    share = setting.source.objective.generator_share or settings.generator_share
     if share != settings.generator_share:
         _log.warning("objective.generator_share is not used: init's generator has %.3g.", share)
     model = Electra(c, generator_config(c, share))
@@ -99,7 +100,8 @@ def make(setting: Setting) -> Objective:
 
     def flops(batch: Batch) -> jax.Array:
         detector = 6.0 * c.width**2 * jnp.sum(batch["segment_ids"] > 0)
-        return model_flops(model.small, batch) + model_flops(c, batch, 0) + detector
+        masks = batch["mlm_weights"].sum()
+        return model_flops(model.small, batch, masks, masks) + model_flops(c, batch) + detector
 
     losses = {"mlm_loss": 1, "detection_loss": settings.detection_weight}
-    return Objective(model, metrics, losses, flops, {"generator_share": share})
+    return Objective(model, metrics, losses, flops, ObjectiveState(generator_share=share), True)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from bert_jax.model.config import EncoderConfig
 from bert_jax.model.dropout import Seeds
 from bert_jax.model.encoder import Batch, Encoder, Params
+from bert_jax.model.flops import model_flops
 from bert_jax.model.heads import MaskedLMHead
 from bert_jax.objectives.objective import (
     Objective,
@@ -20,7 +21,6 @@ from bert_jax.objectives.objective import (
     token_metrics,
     unigram_metrics,
 )
-from bert_jax.training.hardware import model_flops
 from bert_jax.training.task import Metrics
 
 # Where the token to predict lies, from the place that predicts it.

@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import optax
 
 from bert_jax.model.dropout import Seeds
 from bert_jax.model.encoder import Batch, Params
+from bert_jax.model.flops import model_flops
 from bert_jax.model.heads import MaskedLM, PretrainingModel
 from bert_jax.objectives.objective import Objective, Setting, mlm_metrics
 from bert_jax.training.task import Metrics, weighted
@@ -30,4 +32,11 @@ def make(setting: Setting) -> Objective:
             found[f"{pairs}_accuracy"] = weighted(100 * right, weights)
         return found
 
-    return Objective(model, metrics, {"mlm_loss": 1} | ({f"{pairs}_loss": 1} if pairs else {}))
+    def flops(batch: Batch) -> jax.Array:
+        masks = batch["mlm_weights"].sum()
+        return model_flops(
+            model.config, batch, masks, masks + bool(pairs) * batch["example_weights"].sum()
+        )
+
+    losses = {"mlm_loss": 1} | ({f"{pairs}_loss": 1} if pairs else {})
+    return Objective(model, metrics, losses, flops)

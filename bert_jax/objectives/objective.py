@@ -2,23 +2,34 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
-from ml_collections import ConfigDict
 
+from bert_jax.heads.head import ObjectiveState
 from bert_jax.model.dropout import Seeds
 from bert_jax.model.encoder import Batch, Params
+from bert_jax.storage.source import Source
 from bert_jax.training.task import Metrics, weighted
-from bert_jax.weights.source import Source
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The keys under `objective`."""
+
+    name: str
+    generator_share: float
+    detection_weight: float
+    teacher: str
+    temperature: float
+    distil_weights: tuple[float, ...]
 
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
-    config: ConfigDict
+    options: Options
     source: Source
     # What the label of a pair says: "nsp" or "sop". Empty where there is none to learn.
     pairs: str
@@ -34,8 +45,10 @@ class Objective:
     # The loss is the sum of these metrics' means, each times its coefficient.
     losses: Mapping[str, float]
     # As in `Task`.
-    flops: Callable[[Batch], jax.Array] | None = None
-    notes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    flops: Callable[[Batch], jax.Array]
+    state: ObjectiveState = ObjectiveState()
+    # Whether the held-out split needs the masks of training, in place of its stored ones.
+    needs_own_masks: bool = False
 
 
 def token_metrics(

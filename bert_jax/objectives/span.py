@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from bert_jax.model.config import EncoderConfig
 from bert_jax.model.dropout import Seeds
 from bert_jax.model.encoder import Batch, Encoder, Params
+from bert_jax.model.flops import model_flops
 from bert_jax.model.heads import MaskedLMHead
 from bert_jax.model.layers import INIT, dense, gather, gelu, layer_norm
 from bert_jax.objectives.objective import Objective, Setting, filled_in, mlm_metrics, token_metrics
-from bert_jax.training.hardware import model_flops
 from bert_jax.training.task import Metrics
 
 # Tokens further into a span share the last embedding.
@@ -75,6 +75,8 @@ def make(setting: Setting) -> Objective:
         return mlm_metrics(setting, logits[0], batch) | boundary
 
     def flops(batch: Batch) -> jax.Array:
-        return model_flops(model.config, batch, 2 * batch["mlm_weights"].sum())
+        masks = batch["mlm_weights"].sum()
+        boundary = 6.0 * (2 * model.config.width + _OFFSET_WIDTH) * model.config.width * masks
+        return model_flops(model.config, batch, 2 * masks, 3 * masks) + boundary
 
     return Objective(model, metrics, {"mlm_loss": 1, "boundary_loss": 1}, flops)

@@ -52,7 +52,10 @@ def read_labelled_table(
             raise rows[0].error("is a header. Give the columns' names in place of their numbers.")
         others = [name for name in table.names if name not in map(plain, columns)]
         _log.info(
-            "%s: reading %s%s.", path, ", ".join(columns), f"; not {others[:9]}" * bool(others)
+            "%s: reading %s%s.",
+            path,
+            ", ".join(columns),
+            f", and leaving out {others[:9]}" * bool(others),
         )
         return rows, columns
     named = [repr(name) for name in (text, pair, label) if name]

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from etils import epath
 
 from bert_jax.errors import UserError
+from bert_jax.runtime import process
 from bert_jax.textfiles import MAX_LINE_CHARACTERS, read_lines
 
 _HEADER_SEARCH_LINES = 50
@@ -125,7 +126,7 @@ class Table:
                 yield Row(origin, number, line.split(self.delimiter))
 
     def _quoted_rows(self) -> Iterator[Row]:
-        csv.field_size_limit(MAX_LINE_CHARACTERS)
+        process.allow_long_csv_fields(MAX_LINE_CHARACTERS)
         lines = (
             f"{line}\n" for line in itertools.islice(read_lines(self.path), self.header_line, None)
         )

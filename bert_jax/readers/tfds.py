@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from bert_jax.data.tfrecords import tensorflow
 from bert_jax.errors import UserError
 from bert_jax.readers.tables import Row
+from bert_jax.runtime.process import tensorflow
 
 _CORPUS_REMEDY = "Check the name and the split, or give files."
 

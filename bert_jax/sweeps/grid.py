@@ -15,10 +15,12 @@ from ml_collections import ConfigDict
 
 from bert_jax import paths
 from bert_jax.config import checked, flatten, get_config, with_flags
+from bert_jax.config.tasks import incidental_keys
 from bert_jax.errors import Stopped, UserError
+from bert_jax.runner import resume
+from bert_jax.storage import checkpoints, workdir
 from bert_jax.sweeps.trials import read_trial
 from bert_jax.tasks import finetuning, glue
-from bert_jax.training import checkpoints, workdir
 
 FORMAT_VERSION = 1
 
@@ -104,11 +106,13 @@ def _note_settings(folder: epath.Path, arguments: Sequence[str], keep: str) -> N
         stored = paths.read_json(file)
         paths.check_format(file, stored.get("format_version"), FORMAT_VERSION)
         for key, before in stored["config"].items():
-            if config.get(key) != before and not key.startswith(("log.", "mesh.")):
+            if config.get(key) != before and key not in incidental_keys(config["task"]):
                 raise UserError(
                     f"{folder} is from another sweep: {key} was {before!r}, is now "
                     f"{config.get(key)!r}. Name another --output."
                 )
+        if earlier := workdir.read_description(folder):
+            resume.check_origins(folder, earlier, checked(_config_of(arguments)))
     else:
         folder.mkdir(parents=True, exist_ok=True)
         paths.write_json(file, {"format_version": FORMAT_VERSION, "keep": keep, "config": config})

@@ -10,10 +10,14 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
+from etils import epath
+
+from bert_jax.config.tasks import incidental_keys
 from bert_jax.sweeps.trials import Trial
 
-# Keys that do not make a setting of their own.
-_INCIDENTAL = ("seed", "name", "log.", "checkpoint.", "mesh.", "train.accumulation", "train.remat")
+# It marks a plot as one that may be drawn again.
+MARK = "bert-jax report"
+
 # These are what a sweep picks from for each task. Any other key makes another model.
 _TUNED = ("optimizer.learning_rate", "train.batch_size", "train.epochs", "train.steps", "data.")
 # The paper leaves out WNLI.
@@ -66,7 +70,8 @@ def settings(trials: Sequence[Trial]) -> list[Setting]:
             if key == "init":  # Two models are told apart even if they share no task.
                 seen["", key].add(value)
     varying = {key for (_, key), found in seen.items() if len(found) > 1}
-    keys = sorted(key for key in varying if not key.startswith(_INCIDENTAL))
+    incidental = {key for trial in trials for key in incidental_keys(trial.config["task"])}
+    keys = sorted(varying - incidental - {"seed"})
     groups: dict[str, Setting] = {}
     for trial in trials:
         values = {key: trial.config.get(key, "") for key in keys}
@@ -143,6 +148,21 @@ def as_csv(found: Sequence[Setting]) -> str:
     return text.getvalue()
 
 
+def is_table(file: epath.Path) -> bool:
+    """Whether the file is empty, or has the header that `as_csv` writes and no other column."""
+    with file.open("rb") as stream:
+        header = stream.read(2**24).partition(b"\r\n")[0].decode(errors="replace")
+    settings, found, scores = header.partition(",runs,metric,mean,spread,min,max")
+    ours = settings.startswith("task") and found
+    return (
+        not header or bool(ours) and all("/" in name for name in next(csv.reader([scores]), [])[1:])
+    )
+
+
+def is_plot(file: epath.Path) -> bool:
+    return b"atplotlib" in file.read_bytes()
+
+
 def plot(found: Sequence[Setting], kind: str) -> bytes:
     """For each task, the training loss and the dev score. A setting's seeds share a colour."""
     from matplotlib.figure import Figure
@@ -164,5 +184,5 @@ def plot(found: Sequence[Setting], kind: str) -> bytes:
         right.set(title=f"{task}: dev {metric}", xlabel="step")
         if any(labels):
             right.legend(fontsize="small")
-    figure.savefig(content := io.BytesIO(), format=kind, dpi=110)
+    figure.savefig(content := io.BytesIO(), format=kind, dpi=110, metadata={"Title": MARK})
     return content.getvalue()

@@ -10,11 +10,11 @@ from etils import epath
 
 from bert_jax import paths
 from bert_jax.config import flatten
+from bert_jax.config.tasks import TASKS
 from bert_jax.errors import UserError
-from bert_jax.training import workdir
+from bert_jax.storage import workdir
+from bert_jax.tasks import glue
 
-# Table 1 of the paper has F1 for QQP and MRPC, Spearman for STS-B, and Matthews for CoLA.
-_GLUE_SCORES = {"cola": "matthews", "mrpc": "f1", "qqp": "f1", "stsb": "spearman"}
 _SCORES = ("f1", "pearson", "accuracy", "mlm_accuracy", "lm_accuracy")
 _DEEPEST = 4
 
@@ -32,23 +32,27 @@ class Trial:
         return (self.folder / workdir.RESULTS_FILE).exists()
 
     @property
+    def _is_multilingual(self) -> bool:
+        return TASKS[self.config["task"]].multilingual
+
+    @property
     def task(self) -> str:
         name = self.config.get("data.name", "")
-        if self.config["task"] == "xquad":  # Its one version is SQuAD's.
-            return "xquad"
+        if self._is_multilingual:  # XQuAD's one version is SQuAD's.
+            return self.config["task"]
         return name if self.config["task"] == "glue" else f"{self.config['task']} {name}".strip()
 
     @property
     def splits(self) -> list[str]:
         """Its columns of the paper's table, of which MNLI has two; or one for each language."""
-        if self.config["task"] in ("xnli", "xquad"):
+        if self._is_multilingual:
             return [name for name in self.results if not name.endswith(("_last", "_at_start"))]
         return [name for name in ("dev", "dev_mismatched") if name in self.results]
 
     @property
     def metric(self) -> str:
         if self.config["task"] == "glue":
-            return _GLUE_SCORES.get(self.task, "accuracy")
+            return glue.TASKS[self.task].reported
         return next((name for name in _SCORES if name in self.results[self.splits[0]]), "loss")
 
     @property

@@ -17,8 +17,9 @@ from bert_jax.data import manifest
 from bert_jax.data.manifest import Records
 from bert_jax.data.masking import Masking
 from bert_jax.errors import UserError
-from bert_jax.tasks.records import wanted_masking
-from bert_jax.weights.source import Source
+from bert_jax.families import family_of
+from bert_jax.storage.source import Source
+from bert_jax.tasks.pretrain_records import wanted_masking
 
 _log = logging.getLogger(__name__)
 
@@ -46,7 +47,9 @@ def prepared(
     asked = data.nsp if data.nsp is not None or data.pairs == "any" else data.pairs != "none"
     pairs = has_nsp_head() if asked is None else asked
     # What ALBERT's head for pairs knows is their order.
-    by_order = data.pairs == "sop" or (data.pairs == "any" and source.config.family == "albert")
+    by_order = data.pairs == "sop" or (
+        data.pairs == "any" and family_of(source.config).pairs == "sop"
+    )
     recipe = Recipe(
         max_lengths=(data.max_length,),
         dupe_factor=1,

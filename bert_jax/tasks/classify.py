@@ -13,33 +13,32 @@ import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
-from bert_jax import paths
 from bert_jax.errors import UserError
+from bert_jax.heads import classifier
+from bert_jax.heads.head import Head
+from bert_jax.heads.kinds import model_of
 from bert_jax.model.heads import Classifier
 from bert_jax.readers.columns import read_labelled_table
 from bert_jax.readers.labels import class_ids, find_classes, label_key, looks_numeric, numbers
 from bert_jax.readers.tables import Row
 from bert_jax.scoring.classification import class_scores, regression_scores, scores_by_class
+from bert_jax.storage.source import Source
 from bert_jax.tasks import finetuning, losses
 from bert_jax.training.task import Outline, Task
-from bert_jax.weights.source import Source
 
 _log = logging.getLogger(__name__)
 
 
 def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
-    rows, labels, text_columns = _read(config, source)
-    numeric = len(labels) == 1
-    # The head learns a target of mean 0 and spread 1, whatever its units.
-    mean, spread = source.notes.get("target_mean", 0), source.notes.get("target_spread", 1)
+    rows, head = _read(config, source)
+    labels, numeric, texts = head.labels, head.target == "number", len(head.text_columns)
     if config.mode == "train" and numeric:
+        # The head learns a target of mean 0 and spread 1, whatever its units.
         values = numbers(rows["train"])
-        mean, spread = values.mean(), values.std() or 1
-    notes = {"text_columns": text_columns, "target_mean": mean, "target_spread": spread}
-    texts = len(text_columns)
+        head = dataclasses.replace(head, target_mean=values.mean(), target_spread=values.std() or 1)
 
     def make_split(split: str, rows: list[Row]) -> finetuning.Split:
-        examples, cut = finetuning.tokenize_rows(config, source, rows, texts)
+        examples, truncated = finetuning.tokenize_rows(config, source, rows, texts)
         if split == "test":
             gold = np.zeros(len(rows), np.int32)
         else:
@@ -47,44 +46,44 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
                 numbers(rows) if numeric else class_ids(rows, {k: i for i, k in enumerate(labels)})
             )
 
-        def score(output: np.ndarray) -> dict[str, float]:
-            predicted = output.astype(float) * spread + mean if numeric else output.argmax(1)
+        def score(logits: np.ndarray) -> dict[str, float]:
+            scores = classifier.scores(head, logits)
+            predicted = scores[:, 0] if numeric else scores.argmax(1)
             answers = [
-                {"value": float(p)} if numeric else {"label": labels[p], "score": float(o[p])}
-                for p, o in zip(predicted, output, strict=True)
+                {"value": p.score} if numeric else {"label": p.label, "score": p.score}
+                for p in classifier.decode(head, logits)
             ]
-            _write_predictions(folder / f"{split}_predictions.jsonl", rows, texts, answers)
+            file = folder / f"{split}_predictions.jsonl"
+            finetuning.write_predictions(config, file, _as_lines(rows, texts, answers))
             if split == "test":
                 return {}
             if numeric:
                 return regression_scores(gold, predicted)
             return class_scores(gold, predicted) | scores_by_class(gold, predicted, labels)
 
-        targets = ((gold - mean) / spread).astype(np.float32) if numeric else gold
-        return finetuning.Split(examples, targets, score, int(cut.sum()))
+        targets = gold
+        if numeric:
+            targets = ((gold - head.target_mean) / head.target_spread).astype(np.float32)
+        return finetuning.Split(examples, targets, score, int(truncated.sum()))
 
     splits = {split: make_split(split, its_rows) for split, its_rows in rows.items()}
     loss, best_by = (losses.number, "pearson") if numeric else (losses.classes, "f1")
-    task = finetuning.make_task(
-        config, Classifier(source.config, len(labels)), loss, splits, best_by
-    )
-    return dataclasses.replace(task, labels=labels, notes={**task.notes, **notes})
+    model = model_of(source.config, head)
+    return finetuning.make_task(config, model, loss, splits, best_by, head=head)
 
 
 def outline(config: ConfigDict, source: Source, device_count: int) -> Outline:
-    """GLUE's too. The number of classes makes no difference to speak of."""
+    """The number of classes makes no difference to speak of."""
     model = Classifier(source.config, 3)
     make = functools.partial(finetuning.make_task, config, model, losses.classes, best_by="")
     return finetuning.outline(config, device_count, np.zeros((), np.int32), make)
 
 
-def _read(
-    config: ConfigDict, source: Source
-) -> tuple[dict[str, list[Row]], tuple[str, ...], list[str]]:
-    """The rows of each split, the names of the outputs (a regression has one), the text columns."""
+def _read(config: ConfigDict, source: Source) -> tuple[dict[str, list[Row]], Head]:
+    """The rows of each split, and the head for them."""
     data = config.data
     # The first file, or the data that the model was trained on, sets the columns of the rest.
-    texts = [] if config.mode == "train" else list(source.notes.get("text_columns", []))
+    texts = [] if config.mode == "train" else list(source.head.text_columns)
 
     def read(split: str, required: bool = True) -> list[Row]:
         rows, label = [], None if split == "test" else data.label
@@ -100,26 +99,32 @@ def _read(
             rows += its_rows
         return rows
 
+    def completed(head: Head) -> Head:
+        return dataclasses.replace(head, kind="classifier", text_columns=tuple(texts))
+
     if config.mode != "train" and not source.labels:
         raise UserError(f"{source.name} has no classifier. Set init to a fine-tuned model.")
     if config.mode == "predict":
-        return {"test": read("test")}, source.labels, texts
+        return {"test": read("test")}, completed(source.head)
     train = read("train") if config.mode == "train" else []
     dev = read("dev", required=config.mode == "eval" and not (data.train or data.dir))
     if not (train or dev):
         train = read("train")
 
     if config.mode == "eval":
-        labels = source.labels
+        head = source.head
     elif data.target == "number" or (data.target == "auto" and looks_numeric(train)):
         _log.info("The target is a number. If its values are classes, set data.target=class.")
-        labels = ("value",)
+        head = Head(labels=("value",), target="number")
     else:
         labels = finetuning.labels_in_use(config, source, find_classes(train))
+        head = Head(labels=labels)
         _log.info("%d classes: %s", len(labels), ", ".join(labels[:20]))
     if not dev:
-        train, dev = _hold_out(train, data.dev_share, by_class=len(labels) > 1)
-    return ({"train": train, "dev": dev} if config.mode == "train" else {"dev": dev}), labels, texts
+        train, dev = _hold_out(train, data.dev_share, by_class=head.target == "class")
+    return ({"train": train, "dev": dev} if config.mode == "train" else {"dev": dev}), completed(
+        head
+    )
 
 
 def _hold_out(rows: Sequence[Row], share: float, by_class: bool) -> tuple[list[Row], list[Row]]:
@@ -148,11 +153,9 @@ def _hold_out(rows: Sequence[Row], share: float, by_class: bool) -> tuple[list[R
     return train, dev
 
 
-def _write_predictions(
-    file: epath.Path, rows: Sequence[Row], texts: int, answers: Sequence[dict[str, Any]]
-) -> None:
+def _as_lines(rows: Sequence[Row], texts: int, answers: Sequence[dict[str, Any]]) -> str:
     lines = []
     for row, answer in zip(rows, answers, strict=True):
         given = dict(zip(("text", "pair")[:texts] + ("gold",), row.fields, strict=False))
         lines.append(json.dumps({"line": row.line} | given | answer, ensure_ascii=False) + "\n")
-    paths.write_text(file, "".join(lines))
+    return "".join(lines)

@@ -5,24 +5,29 @@ import functools
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
 from bert_jax import paths
-from bert_jax.config import INHERITED, fill_lengths
+from bert_jax.config.tasks import TASKS
 from bert_jax.data.batching import Batcher
 from bert_jax.data.packing import Example, fitted_lengths, join, pad_rows, round_up
 from bert_jax.errors import UserError
+from bert_jax.heads.head import ANSWER_LENGTHS, Head
 from bert_jax.model.dropout import Seeds
 from bert_jax.model.encoder import Batch, Params
+from bert_jax.model.flops import model_flops
+from bert_jax.model.heads import Classifier
 from bert_jax.readers.labels import label_key
 from bert_jax.readers.tables import Row
+from bert_jax.storage.source import Source
 from bert_jax.training.task import Arrays, Evaluation, Metrics, Outline, Task
-from bert_jax.weights.source import Source
 
 STEMS = {"train": ("train",), "dev": ("dev", "val", "valid", "validation"), "test": ("test",)}
 
@@ -34,6 +39,8 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Split:
+    """Tokenized examples, their labels, and the function that scores the model's outputs."""
+
     examples: Sequence[Example]
     # One entry for each example, which the batch gets as `labels`. Zeros where there are none.
     labels: np.ndarray
@@ -92,20 +99,36 @@ def labels_in_use(config: ConfigDict, source: Source, own: Sequence[str]) -> tup
 
 
 def check_length(config: ConfigDict, source: Source) -> None:
-    """Fills in the lengths that are unset first. Pre-training's come from its records."""
-    fill_lengths(config, source.notes)
-    if config.task != "pretrain" and config.data.max_length > source.config.max_positions:
+    """First fills in the lengths that are unset: as in the source's training, or the usual ones."""
+    usual = TASKS[config.task].lengths
+    for key in (key for key in usual if config.data[key] is None):
+        trained_with = getattr(source.head, key)
+        config.data[key] = usual[key] if trained_with is None else trained_with
+    if usual and config.data.max_length > source.config.max_positions:
         raise UserError(
             f"data.max_length is {config.data.max_length}, and {source.name} has only "
             f"{source.config.max_positions} positions. Lower it."
         )
 
 
+def with_lengths(config: ConfigDict, head: Head) -> Head:
+    keys = [key for key in ("max_length", "context", *ANSWER_LENGTHS) if key in config.data]
+    return dataclasses.replace(head, **{key: config.data[key] for key in keys})
+
+
+def write_predictions(config: ConfigDict, file: epath.Path, text: str) -> None:
+    """Training writes them again at each evaluation. Any other run keeps what it replaces."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    (paths.write_text if config.mode == "train" else paths.write_keeping_old)(file, text)
+    if config.mode == "predict":
+        _log.info("Wrote %s", file)
+
+
 def tokenize_rows(
     config: ConfigDict, source: Source, rows: Sequence[Row], texts: int
 ) -> tuple[list[Example], np.ndarray]:
-    """Examples of each row's first one or two fields, and which of them had to be cut."""
-    examples, cut = [], np.zeros(len(rows), bool)
+    """Examples of each row's first one or two fields, and which of them were truncated."""
+    examples, truncated = [], np.zeros(len(rows), bool)
     if (most := config.data.max_length - source.tokenizer.specials(texts)) < texts:
         raise UserError("data.max_length leaves no room for the texts. Raise it.")
     for start in range(0, len(rows), 4096):
@@ -117,8 +140,8 @@ def tokenize_rows(
             b = b if texts == 2 else []
             keep_a, keep_b = fitted_lengths(len(a), len(b), most)
             examples.append(join(source.tokenizer, a[:keep_a], b[:keep_b] or None))
-            cut[i] = len(a) + len(b) > most
-    return examples, cut
+            truncated[i] = len(a) + len(b) > most
+    return examples, truncated
 
 
 def make_task(
@@ -129,10 +152,15 @@ def make_task(
     best_by: str,
     slots: int = 64,
     group: int = 1,
+    *,
+    head: Head | None = None,
+    whole_batch: bool = False,
 ) -> Task:
     """`loss` takes the model's logits to the loss's (total, count) and each slot's output.
 
-    Every split but "train" is evaluated. `slots` and `group` are those of `Batcher`.
+    Every split but "train" is evaluated. A row holds `slots` examples at most, and each run of
+    `group` examples shares a row and counts as one. `head` is stored with the weights, with the
+    config's lengths. With `whole_batch`, `loss` sees the rows of all devices and chunks at once.
     """
     train = config.train
     slots = slots if config.data.pack else 1
@@ -149,8 +177,17 @@ def make_task(
     def apply(params: Params, batch: Batch, seeds: Seeds) -> tuple[Metrics, dict[str, jax.Array]]:
         logits = model.apply({"params": params}, batch, seeds)
         assert isinstance(logits, jax.Array)
-        total_and_count, output = loss(logits, batch)
+        return (
+            ({}, {"logits": logits}) if whole_batch else scored(params, {"logits": logits}, batch)
+        )
+
+    def scored(_: Params, features: dict[str, jax.Array], batch: Batch) -> Any:
+        total_and_count, output = loss(features["logits"], batch)
         return {"loss": total_and_count}, {"output": output}
+
+    def flops(batch: Batch) -> jax.Array:
+        read = jnp.sum(batch["segment_ids"].max(1)) if isinstance(model, Classifier) else None
+        return model_flops(model.config, batch, read=read)
 
     def score(name: str, means: dict[str, float], outputs: Arrays) -> dict[str, float]:
         counts = {"examples": len(batchers[name]), "truncated": splits[name].truncated}
@@ -161,6 +198,7 @@ def make_task(
     epoch = len(first) / train.batch_size
     steps = train.steps or math.ceil(train.epochs * epoch)
     worth = _COMPILE_COST / model.config.width**2 / max(steps, 1)
+    fingerprints = {name: batcher.fingerprint() for name, batcher in batchers.items()}
     return Task(
         model=model,
         sample=first.sample(),
@@ -170,14 +208,17 @@ def make_task(
         batches=functools.partial(first.training, worth=worth),
         evaluations={
             name: Evaluation(
-                functools.partial(batcher.evaluation, train.accumulation),
+                functools.partial(batcher.evaluation, 1 if whole_batch else train.accumulation),
                 functools.partial(score, name),
+                fingerprints[name],
             )
             for name, batcher in batchers.items()
             if name != "train"
         },
-        fingerprint=" ".join(batcher.fingerprint() for batcher in batchers.values()),
-        notes={key: config.data[key] for key in INHERITED if key in config.data},
+        fingerprint=" ".join(fingerprints.values()),
+        head=with_lengths(config, head or Head()),
+        batch_loss=scored if whole_batch else None,
+        flops=flops,
         epoch_steps=math.ceil(epoch),
         best_by=best_by if "dev" in splits else "",
     )

@@ -9,16 +9,20 @@ from ml_collections import ConfigDict
 
 from bert_jax import paths
 from bert_jax.errors import UserError
-from bert_jax.model.heads import Classifier
+from bert_jax.heads import classifier
+from bert_jax.heads.head import Head
+from bert_jax.heads.kinds import model_of
 from bert_jax.readers import tfds
 from bert_jax.readers.labels import class_ids, label_key, numbers
 from bert_jax.readers.tables import Row, open_table
 from bert_jax.scoring.classification import class_scores, regression_scores
-from bert_jax.tasks import finetuning, losses
+from bert_jax.storage.source import Source
+from bert_jax.tasks import classify, finetuning, losses
 from bert_jax.training.task import Task
-from bert_jax.weights.source import Source
 
 _log = logging.getLogger(__name__)
+
+outline = classify.outline
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +34,11 @@ class GlueTask:
     classes: dict[str, str]
     # The first one picks the best checkpoint.
     metrics: tuple[str, ...] = ("accuracy",)
+
+    @property
+    def reported(self) -> str:
+        """The one in the paper's table 1, which has F1 where there is one."""
+        return "f1" if "f1" in self.metrics else self.metrics[0]
 
 
 def _binary(no: str, yes: str) -> dict[str, str]:
@@ -68,11 +77,12 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
     glue = TASKS[name]
     own = list(glue.classes.values()) or ["score"]
     labels = finetuning.labels_in_use(config, source, own)
+    head = Head("classifier", labels, "class" if glue.classes else "number")
     # The model's outputs for the task's classes. A fine-tuned source may have another order.
     outputs = [list(map(label_key, labels)).index(label) for label in own]
 
     def make_split(split: str, rows: list[Row]) -> finetuning.Split:
-        examples, cut = finetuning.tokenize_rows(config, source, rows, len(glue.texts))
+        examples, truncated = finetuning.tokenize_rows(config, source, rows, len(glue.texts))
         if config.mode == "predict":
             gold = np.zeros(len(rows), np.int32)
         elif glue.classes:
@@ -82,22 +92,27 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
             gold = numbers(rows)
 
         def score(output: np.ndarray) -> dict[str, float]:
-            predicted = output[:, outputs].argmax(1) if glue.classes else output
+            predicted = (
+                output[:, outputs].argmax(1)
+                if glue.classes
+                else classifier.scores(head, output)[:, 0]
+            )
             if config.mode == "predict":
                 stem = _MNLI_SUBMISSIONS[split] if name == "mnli" else glue.folder
-                _write_submission(folder / f"{stem}.tsv", glue, predicted)
+                finetuning.write_predictions(
+                    config, folder / f"{stem}.tsv", _submission(glue, predicted)
+                )
                 return {}
             scores = (class_scores if glue.classes else regression_scores)(gold, predicted)
             return {metric: scores[metric] for metric in glue.metrics}
 
         targets = np.array(outputs, np.int32)[gold] if glue.classes else gold.astype(np.float32)
-        return finetuning.Split(examples, targets, score, int(cut.sum()))
+        return finetuning.Split(examples, targets, score, int(truncated.sum()))
 
     splits = {split: make_split(split, rows) for split, rows in read_splits(config).items()}
     loss = losses.classes if glue.classes else losses.number
-    model = Classifier(source.config, len(labels))
-    task = finetuning.make_task(config, model, loss, splits, glue.metrics[0])
-    return dataclasses.replace(task, labels=labels)
+    model = model_of(source.config, head)
+    return finetuning.make_task(config, model, loss, splits, glue.metrics[0], head=head)
 
 
 def read_splits(config: ConfigDict) -> dict[str, list[Row]]:
@@ -151,11 +166,8 @@ def _read_file(file: epath.Path, name: str, labelled: bool) -> list[Row]:
     )
 
 
-def _write_submission(file: epath.Path, glue: GlueTask, predicted: np.ndarray) -> None:
+def _submission(glue: GlueTask, predicted: np.ndarray) -> str:
     """The leaderboard's format, in which a score outside 0 to 5 is refused."""
     spelled = list(glue.classes)
     values = [spelled[p] if spelled else f"{np.clip(p, 0, 5):.3f}" for p in predicted]
-    paths.write_text(
-        file, "index\tprediction\n" + "".join(f"{i}\t{v}\n" for i, v in enumerate(values))
-    )
-    _log.info("Wrote %s", file)
+    return "index\tprediction\n" + "".join(f"{i}\t{v}\n" for i, v in enumerate(values))

@@ -1,4 +1,4 @@
-"""The losses of the tasks that give one label for each example."""
+"""The losses of the tasks that give one label for each example. Their output is the logits."""
 
 import jax
 import optax
@@ -10,12 +10,12 @@ Loss = tuple[tuple[jax.Array, jax.Array], jax.Array]
 
 
 def classes(logits: jax.Array, batch: Batch) -> Loss:
-    """Cross-entropy. The output is each class's probability."""
+    """Cross-entropy."""
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["labels"])
-    return weighted(losses, batch["example_weights"]), jax.nn.softmax(logits)
+    return weighted(losses, batch["example_weights"]), logits
 
 
 def number(logits: jax.Array, batch: Batch) -> Loss:
-    """Squared error. The output is the number."""
+    """Squared error."""
     losses = optax.squared_error(logits[..., 0], batch["labels"])
-    return weighted(losses, batch["example_weights"]), logits[..., 0]
+    return weighted(losses, batch["example_weights"]), logits

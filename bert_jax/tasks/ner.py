@@ -1,6 +1,5 @@
 """A tag for each word (section 5.3): named entities, parts of speech, or any other."""
 
-import dataclasses
 import functools
 import itertools
 import logging
@@ -13,18 +12,19 @@ import optax
 from etils import epath
 from ml_collections import ConfigDict
 
-from bert_jax import paths
 from bert_jax.data.packing import row_length
-from bert_jax.data.words import word_windows
 from bert_jax.errors import UserError
+from bert_jax.heads.head import Head
+from bert_jax.heads.kinds import model_of
+from bert_jax.heads.tagger import word_windows
 from bert_jax.model.encoder import Batch
-from bert_jax.model.heads import TokenClassifier, by_example
+from bert_jax.model.heads import by_example
 from bert_jax.readers.conll import Document, Sentence, read_conll, read_tfds_conll
 from bert_jax.readers.labels import class_ids, find_classes
 from bert_jax.scoring.entities import entity_scores, is_entity_tag, to_bio
+from bert_jax.storage.source import Source
 from bert_jax.tasks import finetuning, losses
 from bert_jax.training.task import Outline, Task, weighted
-from bert_jax.weights.source import Source
 
 # Parts of a file's name that are tried after the usual names. CoNLL-2003 has testa and testb.
 _PARTS = {"train": ("train",), "dev": ("testa", "dev", "valid"), "test": ("testb", "test")}
@@ -65,9 +65,8 @@ def _task(
     best_by: str,
     splits: Mapping[str, finetuning.Split],
 ) -> Task:
-    model = TokenClassifier(source.config, len(labels), head="tagger")
-    task = finetuning.make_task(config, model, _loss, splits, best_by, slots=16)
-    return dataclasses.replace(task, labels=labels)
+    model = model_of(source.config, head := Head("tagger", labels))
+    return finetuning.make_task(config, model, _loss, splits, best_by, slots=16, head=head)
 
 
 def _loss(logits: jax.Array, batch: Batch) -> losses.Loss:
@@ -159,7 +158,8 @@ def _make_split(
             "".join("\t".join([*word.fields, tag]) + "\n" for word, tag in zip(*both, strict=True))
             for both in zip(sentences, predicted, strict=True)
         ]
-        paths.write_text(folder / f"{split}_predictions.conll", "\n".join(blocks))
+        file = folder / f"{split}_predictions.conll"
+        finetuning.write_predictions(config, file, "\n".join(blocks))
         if split == "test":
             return {}
         scores = {"accuracy": 100 * float(np.mean(output[homes] == gold))}

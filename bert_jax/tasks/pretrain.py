@@ -1,6 +1,7 @@
 """Pre-training: joins records to an objective."""
 
 import functools
+import importlib
 import logging
 from collections.abc import Callable, Sequence
 
@@ -16,26 +17,35 @@ from bert_jax.corpus.recipe import Recipe
 from bert_jax.corpus.shards import row_shape
 from bert_jax.data import manifest
 from bert_jax.data.manifest import Records
+from bert_jax.data.pretraining import Phase
 from bert_jax.data.tfrecords import Shard, Split, blank_batch
 from bert_jax.errors import UserError
 from bert_jax.model.encoder import Params
-from bert_jax.objectives import distil, electra, lm, mlm, span
-from bert_jax.objectives.objective import Setting
-from bert_jax.tasks import adapt, records
-from bert_jax.training import hosts
+from bert_jax.objectives import initialization
+from bert_jax.objectives.objective import Options, Setting
+from bert_jax.runtime import hosts
+from bert_jax.storage.locations import open_tokenizer
+from bert_jax.storage.source import Source
+from bert_jax.tasks import adapt, pretrain_records
 from bert_jax.training.task import Evaluation, Outline, Task
-from bert_jax.weights import head_start
-from bert_jax.weights.source import Source
-
-OBJECTIVES = {
-    "mlm": mlm.make,
-    "lm": lm.make,
-    "span": span.make,
-    "electra": electra.make,
-    "distil": distil.make,
-}
 
 _log = logging.getLogger(__name__)
+
+
+def resolve(config: ConfigDict) -> None:
+    data = config.data
+    if not (data.dir or data.train or data.dev):
+        if data.embedded:
+            named = pretrain_records.named_vocabulary(config)
+            tokenizer = open_tokenizer(named, config.lowercase) if named else None
+            recipe = pretrain_records.with_wanted_pairs(config, embedded.RECIPE)
+            data.dir = str(embedded.embedded_records(tokenizer, recipe))
+        elif data.raw_text:
+            raise UserError("There is no text. Name files or a folder with --config.data.train.")
+        else:
+            data.dir = str(pretrain_records.default_folder())
+    if not data.raw_text:
+        pretrain_records.require(config)
 
 
 def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
@@ -47,9 +57,11 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
         if adapt.names_text(config):
             found = adapt.prepared(config, source, folder, has_nsp_head)
         else:
-            found = records.find(config, source, folder)
-    found = records.checked(config, source, found)
-    phases = records.phases(config, found, jax.device_count()) if config.mode == "train" else []
+            found = pretrain_records.find(config, source, folder)
+    found = pretrain_records.checked(config, source, found)
+    phases = (
+        pretrain_records.phases(config, found, jax.device_count()) if config.mode == "train" else []
+    )
     for p in (phase for phase in phases if phase.first < phase.last):
         size = f"{p.split.rows:,} rows of {p.split.shape.length} tokens"
         _log.info("Steps %d to %d: %s.", p.first + 1, p.last, size)
@@ -59,20 +71,23 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
 def outline(config: ConfigDict, source: Source, device_count: int) -> Outline:
     """The shapes are those of the records in `data.dir`, or else those that `prepare` makes."""
     _check_objective(config, source)
-    data, folder = config.data, paths.absolute(config.data.dir or records.default_folder())
+    data, folder = config.data, paths.absolute(config.data.dir or pretrain_records.default_folder())
     if (folder / manifest.MANIFEST_FILE).exists() and (data.dir or not data.raw_text):
         found = manifest.read_manifest(folder, source.tokenizer)
     else:
-        recipe = records.with_wanted_pairs(config, embedded.RECIPE if data.embedded else Recipe())
+        recipe = pretrain_records.with_wanted_pairs(
+            config, embedded.RECIPE if data.embedded else Recipe()
+        )
         lengths = (data.max_length,) if data.raw_text else recipe.max_lengths
         shard = Shard("", config.train.batch_size, 0)
         splits = tuple(Split(row_shape(n, recipe), (shard,)) for n in lengths)
         found = Records(splits, token_counts=np.ones(len(source.tokenizer)), pairs=recipe.pairs)
-    phases = records.phases(config, records.checked(config, source, found), device_count)
+    phases = pretrain_records.phases(
+        config, pretrain_records.checked(config, source, found), device_count
+    )
+    reader = pretrain_records.reader(config, source, found)
     batches = [
-        blank_batch(records.stored_or_redrawn(config, found, p.split.shape)[1], p.batch_size)
-        for p in phases
-        if p.first < p.last
+        blank_batch(reader.shape(p.split.shape), p.batch_size) for p in phases if p.first < p.last
     ]
     return _task(config, source, found, phases, lambda: False), batches
 
@@ -92,18 +107,24 @@ def _task(
     config: ConfigDict,
     source: Source,
     found: Records,
-    phases: Sequence[records.Phase],
+    phases: Sequence[Phase],
     has_nsp_head: Callable[[], bool],
 ) -> Task:
     unigram = None if found.token_counts is None else _log_frequencies(found.token_counts, source)
-    setting = Setting(config, source, records.pair_labels(config, found), unigram, has_nsp_head)
-    objective = OBJECTIVES[config.objective.name](setting)
+    pairs, reader = (
+        pretrain_records.pair_labels(config, found),
+        pretrain_records.reader(config, source, found),
+    )
+    setting = Setting(Options(**config.objective), source, pairs, unigram, has_nsp_head)
+    objective = importlib.import_module(f"bert_jax.objectives.{config.objective.name}").make(
+        setting
+    )
 
     def initialise(params: Params) -> Params:
         if config.train.unigram_bias and unigram is not None:
-            params = head_start.with_biases(params, unigram)
+            params = initialization.with_biases(params, unigram)
         return (
-            head_start.with_near_attention(params, source.config)
+            initialization.with_near_attention(params, source.config)
             if config.train.near_start
             else params
         )
@@ -112,10 +133,12 @@ def _task(
     last = ([p.split for p in phases if p.first < p.last] or found.dev)[-1].shape.length
     by_distance = sorted(found.dev, key=lambda split: abs(split.shape.length - last))
     height = max(1, config.train.batch_size // config.train.accumulation)
+    remask = objective.needs_own_masks or bool(reader.masking.spans)
     evaluations = {
         f"dev_{split.shape.length}" if i else "dev": Evaluation(
-            functools.partial(records.held_out, config, source, found, split, height),
+            functools.partial(reader.held_out, split, height, remask),
             lambda means, _: means,
+            found.fingerprint,
         )
         for i, split in enumerate(by_distance)
     }
@@ -125,10 +148,11 @@ def _task(
         apply=lambda params, batch, seeds: (objective.metrics(params, batch, seeds), {}),
         losses=objective.losses,
         steps=phases[-1].last if phases else 0,
-        batches=functools.partial(records.batches, config, source, found, phases),
+        batches=functools.partial(reader.training, phases),
+        host_batches=functools.partial(reader.training, phases),
         evaluations=evaluations,
         fingerprint=found.fingerprint,
-        notes=objective.notes,
+        objective=objective.state,
         initialise=initialise,
         work=lambda step: sum(phase.tokens_until(step) for phase in phases),
         phase_ends=tuple(phase.last for phase in phases),

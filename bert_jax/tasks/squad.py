@@ -4,7 +4,7 @@ import functools
 import itertools
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,17 +12,20 @@ import numpy as np
 import optax
 from etils import epath
 from ml_collections import ConfigDict
+from scipy.special import softmax
 
 from bert_jax import paths
-from bert_jax.data import spans
 from bert_jax.errors import UserError
+from bert_jax.heads import span as spans
+from bert_jax.heads.head import Head
+from bert_jax.heads.kinds import model_of
 from bert_jax.model.encoder import Batch
-from bert_jax.model.heads import TokenClassifier, by_example
+from bert_jax.model.heads import by_example
 from bert_jax.readers.squad import Question, read_questions, read_tfds_questions
 from bert_jax.scoring.squad import best_threshold, squad_scores
+from bert_jax.storage.source import Source
 from bert_jax.tasks import finetuning, losses
 from bert_jax.training.task import Outline, Task, weighted
-from bert_jax.weights.source import Source
 
 _log = logging.getLogger(__name__)
 
@@ -52,8 +55,8 @@ def outline(config: ConfigDict, source: Source, device_count: int) -> Outline:
 
 
 def make_task(config: ConfigDict, source: Source, splits: Mapping[str, finetuning.Split]) -> Task:
-    model = TokenClassifier(source.config, 2, head="span")
-    return finetuning.make_task(config, model, _loss, splits, "f1", slots=8)
+    model = model_of(source.config, head := Head("span"))
+    return finetuning.make_task(config, model, _loss, splits, "f1", slots=8, head=head)
 
 
 def _loss(logits: jax.Array, batch: Batch) -> losses.Loss:
@@ -102,9 +105,7 @@ def make_split(
             spans.best_spans(tokenize(q.context), w, x, data.n_best, data.max_answer_length)
             for q, w, x in zip(questions, windows, own, strict=True)
         ]
-        # No answer is [CLS], in the window that is least sure of it.
-        nulls = [spans.Span("", 0, 0, *x[x[:, 0].sum(-1).argmin(), 0].tolist()) for x in own]
-        return _decide(config, source, folder, questions, best, nulls)
+        return _decide(config, source, folder, questions, best, list(map(spans.null_span, own)))
 
     examples = [window.example for window in itertools.chain.from_iterable(windows)]
     truncated = sum(len(ids) > data.max_question_length for ids in asked)
@@ -139,34 +140,37 @@ def _decide(
 ) -> dict[str, float]:
     """Picks the answers, writes the original's files, and scores."""
     ids, answers = [q.id for q in questions], [candidates[0].text for candidates in best]
-    folder.mkdir(parents=True, exist_ok=True)
+
+    def write(name: str, values: Iterable[object]) -> None:
+        by_id = dict(zip(ids, values, strict=True))
+        finetuning.write_predictions(config, folder / name, paths.as_json(by_id))
+
     scores: dict[str, float] = {"examples": len(questions)}
     if config.data.name == "v2.0":
         odds = [null.logit - found[0].logit for null, found in zip(nulls, best, strict=True)]
         threshold = config.data.null_threshold
         if threshold is None and config.mode != "train":
-            threshold = source.notes.get("null_threshold")
+            threshold = source.thresholds.null_threshold
         if threshold is None:
             threshold = (
                 0.0 if config.mode == "predict" else best_threshold(questions, answers, odds)
             )
-        answers = ["" if o > threshold else text for o, text in zip(odds, answers, strict=True)]
+        answers = [
+            spans.decide(found[0], n, threshold).text for found, n in zip(best, nulls, strict=True)
+        ]
         best = [
             sorted([*found, n], key=lambda s: -s.logit)
             for found, n in zip(best, nulls, strict=True)
         ]
         scores["null_threshold"] = threshold
-        paths.write_json(folder / "null_odds.json", dict(zip(ids, odds, strict=True)))
+        write("null_odds.json", odds)
 
     predictions = dict(zip(ids, answers, strict=True))
-    paths.write_json(folder / "predictions.json", predictions)
-    paths.write_json(
-        folder / "nbest_predictions.json", dict(zip(ids, map(_listed, best), strict=True))
-    )
+    write("predictions.json", answers)
+    write("nbest_predictions.json", map(_listed, best))
     return scores if config.mode == "predict" else squad_scores(questions, predictions) | scores
 
 
 def _listed(candidates: Sequence[spans.Span]) -> list[dict[str, object]]:
-    odds = np.exp([span.logit - candidates[0].logit for span in candidates])
-    shares = (odds / odds.sum()).tolist()
+    shares = softmax([span.logit for span in candidates]).tolist()
     return [vars(span) | {"probability": p} for span, p in zip(candidates, shares, strict=True)]

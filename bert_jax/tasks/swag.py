@@ -1,7 +1,6 @@
 """SWAG (section 4.4), and other choices between four endings."""
 
 import functools
-import logging
 from collections.abc import Mapping
 
 import jax
@@ -11,17 +10,15 @@ import optax
 from etils import epath
 from ml_collections import ConfigDict
 
-from bert_jax import paths
+from bert_jax.heads.head import Head
+from bert_jax.heads.kinds import model_of
 from bert_jax.model.encoder import Batch
-from bert_jax.model.heads import Classifier
 from bert_jax.readers.choices import CHOICES, LABELS, read_choices
 from bert_jax.readers.labels import class_ids
 from bert_jax.readers.tables import Row
+from bert_jax.storage.source import Source
 from bert_jax.tasks import finetuning, losses
 from bert_jax.training.task import Outline, Task, weighted
-from bert_jax.weights.source import Source
-
-_log = logging.getLogger(__name__)
 
 
 def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
@@ -32,18 +29,18 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
             for row in rows
             for ending in row.fields[1 : 1 + CHOICES]
         ]
-        examples, cut = finetuning.tokenize_rows(config, source, pairs, texts=2)
+        examples, too_long = finetuning.tokenize_rows(config, source, pairs, texts=2)
         gold = np.zeros(len(rows), np.int32) if split == "test" else class_ids(rows, LABELS)
 
         def score(output: np.ndarray) -> dict[str, float]:
             if split != "test":
                 return {"accuracy": 100 * float(np.mean(output == gold))}
             lines = "".join(f"{i},{choice}\n" for i, choice in enumerate(output))
-            paths.write_text(folder / "test_predictions.csv", f"index,prediction\n{lines}")
-            _log.info("Wrote %s", folder / "test_predictions.csv")
+            file = folder / "test_predictions.csv"
+            finetuning.write_predictions(config, file, f"index,prediction\n{lines}")
             return {}
 
-        truncated = int(cut.reshape(-1, CHOICES).any(1).sum())
+        truncated = int(too_long.reshape(-1, CHOICES).any(1).sum())
         return finetuning.Split(examples, np.repeat(gold, CHOICES), score, truncated)
 
     found = {s: finetuning.split_files(config, s) for s in finetuning.wanted_splits(config)}
@@ -57,8 +54,8 @@ def outline(config: ConfigDict, source: Source, device_count: int) -> Outline:
 
 
 def _task(config: ConfigDict, source: Source, splits: Mapping[str, finetuning.Split]) -> Task:
-    model = Classifier(source.config, 1, head="chooser")
-    return finetuning.make_task(config, model, _loss, splits, "accuracy", group=CHOICES)
+    model = model_of(source.config, head := Head("chooser"))
+    return finetuning.make_task(config, model, _loss, splits, "accuracy", group=CHOICES, head=head)
 
 
 def _loss(logits: jax.Array, batch: Batch) -> losses.Loss:

@@ -10,23 +10,42 @@ import numpy as np
 import tqdm
 from jax.sharding import Mesh
 
-from bert_jax.errors import UserError
+from bert_jax.errors import Diverged
 from bert_jax.model.encoder import Batch, Params
-from bert_jax.training import devices, hosts
+from bert_jax.runtime import devices, hosts
+from bert_jax.training.gradients import gather_rows
 from bert_jax.training.prefetch import on_devices
 from bert_jax.training.task import Evaluation, Results, Task
 
 
-def make_evaluator(task: Task, mesh: Mesh) -> Callable[[Params], Results]:
-    """A function that runs all of the task's evaluations, and compiles once."""
-    rows = devices.by_rows(mesh).spec
+def make_eval_step(task: Task, mesh: Mesh) -> Callable[[Params, Batch], Any]:
+    """It gives a batch's metrics, and each slot's outputs, example id and whether it is filled."""
 
+    # Every host gets all the outputs, since one of them scores.
     @functools.partial(jax.jit, out_shardings=devices.replicated(mesh))
-    @jax.shard_map(mesh=mesh, in_specs=(jax.P(), rows), out_specs=(jax.P(), rows), check_vma=False)
+    @jax.shard_map(
+        mesh=mesh,
+        in_specs=(jax.P(), devices.by_rows(mesh).spec),
+        out_specs=jax.P(),
+        check_vma=False,
+    )
     def step(params: Params, batch: Batch) -> Any:
         metrics, outputs = task.apply(params, batch, None)
-        by_slot = outputs, batch.get("example_ids"), batch["example_weights"] > 0
-        return jax.lax.psum(metrics, devices.AXES), by_slot
+        metrics, (outputs, batch) = (
+            jax.lax.psum(metrics, devices.AXES),
+            gather_rows((outputs, batch)),
+        )
+        if task.batch_loss:
+            more, outputs = task.batch_loss(params, outputs, batch)
+            metrics |= more
+        return metrics, (outputs, batch.get("example_ids"), batch["example_weights"] > 0)
+
+    return step
+
+
+def make_evaluator(task: Task, mesh: Mesh) -> Callable[[Params], Results]:
+    """A function that runs all of the task's evaluations, and compiles once."""
+    step = make_eval_step(task, mesh)
 
     def evaluate(params: Params, split: str, evaluation: Evaluation) -> dict[str, float]:
         sums: dict[str, Any] = collections.defaultdict(lambda: np.zeros(2, np.float64))
@@ -51,7 +70,7 @@ def make_evaluator(task: Task, mesh: Mesh) -> Callable[[Params], Results]:
 
         means = {name: float(total / count) for name, (total, count) in sums.items() if count}
         if not np.isfinite(list(means.values())).all():
-            raise UserError(f"The loss on {split} is not finite, so the weights are damaged.")
+            raise Diverged(f"the loss on {split} is not finite, so the weights are damaged")
         if not hosts.is_first():  # Scoring writes the predictions.
             return {}
         order = np.argsort(np.concatenate(ids)) if ids else None

@@ -11,9 +11,10 @@ import numpy as np
 import optax
 
 from bert_jax.data.packing import segment_layout
+from bert_jax.model import kernels
 from bert_jax.model.attention import Attention
 from bert_jax.model.config import EncoderConfig
-from bert_jax.training import hosts
+from bert_jax.runtime import hosts
 
 _KERNELS = {"tpu": "splash", "gpu": "cudnn"}
 # Each compiles to other tiles.
@@ -26,8 +27,7 @@ _log = logging.getLogger(__name__)
 
 def kernel_for(config: EncoderConfig) -> str:
     """The kernel that the settings allow, if any."""
-    allowed = config.dtype == "bfloat16" and config.positions != "alibi"
-    allowed &= config.frozen or not config.attention_dropout
+    allowed = config.dtype == "bfloat16" and kernels.allowed(config, training=not config.frozen)
     return _KERNELS.get(config.platform or jax.default_backend(), "") if allowed else ""
 
 
@@ -65,8 +65,9 @@ def difference(config: EncoderConfig, length: int) -> float:
     @functools.partial(jax.jit, static_argnums=0)
     def run(kernel: str, x: jax.Array, slope: jax.Array) -> Any:
         own = dataclasses.replace(config, kernel=kernel, direction=next(iter(config.stacks)))
-        params = Attention(own).init(jax.random.key(0), x, *context)
-        y, pull = jax.vjp(lambda x: Attention(own).apply(params, x, *context), x)
+        attention = Attention(own, max(config.layer_kinds, key=lambda kind: kind.window))
+        params = attention.init(jax.random.key(0), x, *context)
+        y, pull = jax.vjp(lambda x: attention.apply(params, x, *context), x)
         # Nothing reads padding, which the two paths may order differently.
         real = (segments > 0)[..., None]
         return jnp.float32(y * real), *pull(jnp.astype(slope * real, config.dtype))

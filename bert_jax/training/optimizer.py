@@ -1,104 +1,136 @@
-"""AdamW and LAMB, with the original's schedule and its rule for weight decay."""
+"""Any optax optimizer, with clipping before it, and weight decay and layer-wise rates after it."""
 
-import itertools
-from collections.abc import Sequence
+import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
-from ml_collections import ConfigDict
 
+from bert_jax.errors import UserError
+from bert_jax.model.config import EncoderConfig
 from bert_jax.model.encoder import Params
+from bert_jax.model.roles import roles
+from bert_jax.training import named_optimizers
+from bert_jax.training.named_optimizers import OptimizerSettings
+from bert_jax.training.schedule import Schedule
 
-# {"mean": ..., "square": ...}, each laid out as the parameters. Checkpoints hold this plain dict
-# and not optax's own states, whose layout changes with the chain and with optax's version.
-Moments = dict[str, Params]
-# The part of the parameters that is stored with them, and has neither gradients nor moments.
-TEACHER = "frozen_teacher"
-
-
-def trained(params: Params) -> Params:
-    return {name: part for name, part in params.items() if name != TEACHER}
+# From the schedule, as in `lambda schedule: optax.lion(schedule)`.
+MakeOptimizer = Callable[[optax.Schedule], optax.GradientTransformation]
 
 
-def init_moments(params: Params) -> Moments:
-    return {name: optax.tree.zeros_like(trained(params)) for name in ("mean", "square")}
+@dataclasses.dataclass(frozen=True)
+class Optimizer:
+    settings: OptimizerSettings
+    schedule: Schedule
+    encoder: EncoderConfig
+    # In place of the optimizer that the settings name.
+    custom: MakeOptimizer | None = None
+    # The step at which its state began, from which an optax transformation counts.
+    start: int = 0
+
+    def init(self, params: Params) -> optax.OptState:
+        return self._transformation(params, self.schedule.learning_rate)[0].init(params)
+
+    def update(
+        self, step: jax.Array, params: Params, state: optax.OptState, grads: Params, loss: jax.Array
+    ) -> tuple[Params, optax.OptState]:
+        """The parameters and the state after one update."""
+        settings, rate = self.settings, self.schedule(step)
+        if settings.clip_norm:
+            scale = settings.clip_norm / jnp.maximum(optax.tree.norm(grads), settings.clip_norm)
+            grads = optax.tree.scale(scale, grads)
+        transformation, decays_itself = self._transformation(params, rate)
+        updates, state = optax.with_extra_args_support(transformation).update(
+            grads, state, params, value=loss
+        )
+
+        def applied(param: jax.Array, update: jax.Array, role: Any) -> jax.Array:
+            if role.is_matrix and not decays_itself:
+                update -= rate * settings.weight_decay * param
+            return (param + settings.layer_decay**role.depth * update).astype(param.dtype)
+
+        return jax.tree.map(applied, params, updates, roles(params, self.encoder)), state
+
+    def _transformation(
+        self, params: Params, rate: jax.Array | float
+    ) -> tuple[optax.GradientTransformation, bool]:
+        if self.custom:
+            return self.custom(lambda count: self.schedule(count + self.start)), False
+        return named_optimizers.make(self.settings, rate, roles(params, self.encoder))
+
+    def check(self, params: Params) -> None:
+        """Refuses one that needs more than gradients and the loss. Only shapes are read."""
+
+        def once(params: Params) -> Any:
+            return self.update(jnp.int32(0), params, self.init(params), params, jnp.zeros(()))
+
+        # The others all take the same arguments, and tracing a large model takes seconds.
+        if self.custom or self.settings.name not in named_optimizers.OURS:
+            try:
+                jax.eval_shape(once, params)
+            except (TypeError, ValueError, AttributeError) as error:
+                name = (
+                    "The given optimizer" if self.custom else f"optimizer.name={self.settings.name}"
+                )
+                raise UserError(
+                    f"{name} cannot make an update from gradients alone: {str(error)[:300]}\n"
+                    "bert_jax.run(config, optimizer=lambda schedule: optax.lion(schedule)) shows "
+                    "how to give one with arguments of your own."
+                ) from error
+
+    def signature(self, params: Params) -> list[float]:
+        """Tells one custom optimizer from another by what it does to some fixed gradients.
+
+        A function has no name that would, and different optimizers may have states alike.
+        """
+        if not self.custom:
+            return []
+        transformation = optax.with_extra_args_support(self.custom(lambda _: jnp.float32(0.1)))
+
+        def waves(number: Any) -> Params:
+            def leaf(like: Any) -> jax.Array:
+                shape = [min(side, 3) for side in like.shape]
+                return jnp.sin(number * (1.0 + np.arange(np.prod(shape)))).reshape(shape)
+
+            return jax.tree.map(leaf, params)
+
+        def one(state: Any, number: jax.Array) -> Any:
+            grads = optax.tree.scale(0.9**number, waves(number))  # Shrinking, so momentum shows.
+            updates, state = transformation.update(grads, state, waves(1), value=1 / number)
+            return state, optax.tree.norm(optax.tree.add_scale(updates, 0.1, waves(1)))
+
+        def probe() -> jax.Array:
+            return jax.lax.scan(one, transformation.init(waves(1)), 2.0 + jnp.arange(32))[1]
+
+        with jax.default_matmul_precision("highest"):  # So that it is the same on any device.
+            return np.nan_to_num(jax.jit(probe)()).tolist()
 
 
-def learning_rate(
-    settings: ConfigDict, steps: int, step: jax.Array | int, phase_ends: Sequence[int] = ()
-) -> jax.Array:
-    """The rate of the update after `step` others. With `phase_rates`, each phase starts anew."""
-    if not settings.get("phase_rates"):
-        return _schedule(settings, settings.warmup, steps, step)
-    rate = jnp.zeros(())
-    warmups = settings.phase_warmups or [settings.warmup] * len(phase_ends)
-    for i, (first, last) in enumerate(itertools.pairwise([0, *phase_ends])):
-        if first < last:
-            own = _schedule(settings, warmups[i], last - first, step - first)
-            rate = jnp.where(step >= first, settings.phase_rates[i] * own, rate)
-    return rate
+def flat_state(state: optax.OptState) -> dict[str, Any]:
+    """The leaves by path, as checkpoints hold them: optax changes its trees between versions."""
+    leaves = {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
+    return {k: jax.random.key_data(v) if _is_key(v) else v for k, v in leaves.items()}
 
 
-def _schedule(settings: ConfigDict, share: float, steps: int, step: jax.Array | int) -> jax.Array:
-    """As in the original, decay counts from step 0, and so has begun when warm-up ends."""
-    warmup = int(share * steps)
-    decayed = jnp.maximum(1 - step / steps, 0) ** settings.decay_power
-    return settings.learning_rate * jnp.where(step < warmup, step / max(warmup, 1), decayed)
+def state_from(stored: dict[str, Any], like: optax.OptState) -> optax.OptState | None:
+    """The stored leaves in the tree of `like`, or None if they are those of another optimizer."""
+    wanted = jax.eval_shape(flat_state, like)
+    if any(k not in stored or np.shape(stored[k]) != leaf.shape for k, leaf in wanted.items()):
+        return None
+
+    def leaf(path: Any, shape: Any) -> Any:
+        value = stored[_name(path)]
+        return jax.random.wrap_key_data(value) if _is_key(shape) else value
+
+    return jax.tree.map_with_path(leaf, like)
 
 
-def update(
-    config: ConfigDict,
-    rate: jax.Array,
-    step: jax.Array,
-    params: Params,
-    moments: Moments,
-    grads: Params,
-) -> tuple[Params, Moments]:
-    """One update, at the given rate."""
-    settings = config.optimizer
-    if settings.clip_norm:
-        scale = settings.clip_norm / jnp.maximum(optax.tree.norm(grads), settings.clip_norm)
-        grads = optax.tree.scale(scale, grads)
-    mean = optax.tree.update_moment(grads, moments["mean"], settings.beta1, 1)
-    square = optax.tree.update_moment_per_elem_norm(grads, moments["square"], settings.beta2, 2)
-    moments = {"mean": mean, "square": square}
-    if settings.bias_correction:
-        mean = optax.tree.bias_correction(mean, settings.beta1, step + 1)
-        square = optax.tree.bias_correction(square, settings.beta2, step + 1)
-    updates = jax.tree.map(lambda m, v: m / (jnp.sqrt(v) + settings.epsilon), mean, square)
-
-    # LayerNorm and biases get neither decay nor LAMB's scaling.
-    matrices: Any = jax.tree.map_with_path(
-        lambda path, _: path[-1].key not in ("bias", "scale"), params
-    )
-    stateless = optax.chain(
-        optax.add_decayed_weights(settings.weight_decay, matrices),
-        optax.masked(optax.scale_by_trust_ratio(), matrices)
-        if settings.name == "lamb"
-        else optax.identity(),
-    )
-    updates, _ = stateless.update(updates, stateless.init(params), params)
-    updates = jax.tree.map(
-        lambda u, share: -rate * share * u, updates, _rate_shares(config, params)
-    )
-    return optax.apply_updates(params, updates), moments
+_name = functools.partial(jax.tree_util.keystr, simple=True, separator=".")
 
 
-def _rate_shares(config: ConfigDict, params: Params) -> Params:
-    """The heads get the whole rate, and each layer below `layer_decay` times that of the next."""
-
-    def height(name: str) -> int:
-        return int(name.rpartition("_")[2]) + 1 if "layer_" in name else 0
-
-    layers = max(map(height, params["encoder"]))
-
-    def share(path: Any, _: Any) -> float:
-        if path[0].key != "encoder":
-            return 1
-        if config.train.get("freeze_encoder"):
-            return 0
-        return config.optimizer.layer_decay ** (layers + 1 - height(path[1].key))
-
-    return jax.tree.map_with_path(share, params)
+def _is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)

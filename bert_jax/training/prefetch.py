@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 
 from bert_jax.data.packing import pad_rows, round_up
 from bert_jax.model.encoder import Batch
-from bert_jax.training import devices
+from bert_jax.runtime import devices
 from bert_jax.training.task import Arrays
 
 _DEPTH = 2

@@ -11,10 +11,10 @@ import tensorboardX
 import tqdm
 from etils import epath
 
-from bert_jax.training import hardware, hosts
-from bert_jax.training.logfolder import LogFolder
+from bert_jax.runtime import hardware, hosts
+from bert_jax.storage.log_folder import LogFolder
+from bert_jax.storage.workdir import METRICS_FILE
 from bert_jax.training.task import Results, Task
-from bert_jax.training.workdir import METRICS_FILE
 
 FORMAT_VERSION = 1
 
@@ -46,7 +46,8 @@ class Progress:
     def __init__(self, folder: epath.Path, task: Task, start: int, every: int) -> None:
         self._task, self._every = task, every
         self._files = _Files(folder, start) if hosts.is_first() else None
-        self._peak = hardware.peak_flops(task.encoder.dtype)
+        self._peak = hardware.peak(task.encoder.dtype)
+        self._peak.flops()  # A GPU is measured now, while it is idle.
         self._profile_until = 0
         self._bar = tqdm.tqdm(
             total=task.steps,
@@ -85,8 +86,7 @@ class Progress:
         values = dict(values)
         self._tokens += values["tokens"]
         self._flops += values.pop("flops")
-        mfu, wait = 100 * self._flops / seconds / self._peak, 100 * self._waited / seconds
-        speed = self._tokens / seconds
+        speed, wait = self._tokens / seconds, 100 * self._waited / seconds
         left = seconds * (work(steps) - work(step)) / (work(step) - work(self._since_step))
         pace = f"{speed:,.0f} tokens/s, {tqdm.tqdm.format_interval(left)} left"
         self._bar.set_postfix_str(f"loss {values['loss']:.3f}, {pace}", refresh=False)
@@ -94,10 +94,12 @@ class Progress:
 
         log = step % self._every == 0 or step == steps
         if self._files and (log or results):
+            with self.paused():
+                mfu = 100 * self._flops / seconds / self._peak.flops()
             scores = {f"{s}/{k}": v for s in results for k, v in overall(results[s]).items()}
             pacing = {"tokens_per_second": speed, "mfu": mfu, "input_wait": wait}
             self._files.write(step, values | pacing | scores)
-        if log and self._bar.disable:
+        if self._files and log and self._bar.disable:
             _log.info(
                 f"step {step}/{steps}, loss {values['loss']:.4f}, {values['examples']} examples, "
                 f"{values['tokens']} tokens, MFU {mfu:.0f}%, input wait {wait:.0f}%, {pace}"
@@ -108,9 +110,12 @@ class Progress:
         if log or step == self._first_step:  # The first step is mostly compilation.
             self._restart_clock(step)
 
-    def leave_out(self, seconds: float) -> None:
-        """Keeps time spent on evaluation out of the training speed."""
-        self._since += seconds
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Keeps the time spent inside, such as on evaluation, out of the training speed."""
+        began = time.perf_counter()
+        yield
+        self._since += time.perf_counter() - began
 
     def flush(self) -> None:
         if self._files:

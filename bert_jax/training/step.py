@@ -8,21 +8,23 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import Mesh, PartitionSpec
-from ml_collections import ConfigDict
 
 from bert_jax.model.config import EncoderConfig
 from bert_jax.model.dropout import row_seeds
 from bert_jax.model.encoder import Batch, Params
-from bert_jax.training import devices, optimizer
-from bert_jax.training.task import Metrics, Task
+from bert_jax.model.roles import roles, trainable
+from bert_jax.runtime import devices
+from bert_jax.training.gradients import local_gradients
+from bert_jax.training.optimizer import Optimizer
+from bert_jax.training.task import Task
 
 
 class State(NamedTuple):
     """All that a resume needs: dropout and the data order are functions of seed and step."""
 
-    step: jax.Array
+    step: Any
     params: Params
-    moments: optimizer.Moments
+    optimizer: optax.OptState
 
 
 TrainStep = Callable[[State, Batch], tuple[State, dict[str, jax.Array]]]
@@ -30,6 +32,12 @@ TrainStep = Callable[[State, Batch], tuple[State, dict[str, jax.Array]]]
 
 def abstract_params(task: Task) -> Params:
     return jax.eval_shape(task.model.init, jax.random.key(0), task.sample)["params"]
+
+
+def abstract_state(task: Task, optimizer: Optimizer) -> State:
+    params = abstract_params(task)
+    own = jax.eval_shape(optimizer.init, trainable(params, task.encoder))
+    return State(jax.ShapeDtypeStruct((), np.int32), params, own)
 
 
 def initial_params(task: Task, given: Params, missing: list[str], seed: int, mesh: Mesh) -> Params:
@@ -43,16 +51,20 @@ def initial_params(task: Task, given: Params, missing: list[str], seed: int, mes
     return devices.put(params, devices.state_shardings(mesh, params))
 
 
-def initial_state(params: Params, mesh: Mesh) -> State:
-    shardings = devices.state_shardings(mesh, jax.eval_shape(optimizer.init_moments, params))
-    moments = jax.jit(optimizer.init_moments, out_shardings=shardings)(params)
-    return State(devices.put(np.int32(0), devices.replicated(mesh)), params, moments)
+def initial_state(params: Params, optimizer: Optimizer, mesh: Mesh) -> State:
+    """At the optimizer's first step. The parameters are on the mesh already."""
+    trained = trainable(params, optimizer.encoder)
+    shardings = devices.state_shardings(mesh, jax.eval_shape(optimizer.init, trained))
+    own = jax.jit(optimizer.init, out_shardings=shardings)(trained)
+    return State(devices.put(np.int32(optimizer.start), devices.replicated(mesh)), params, own)
 
 
-def make_train_step(task: Task, config: ConfigDict, mesh: Mesh, state: State) -> TrainStep:
+def make_train_step(
+    task: Task, optimizer: Optimizer, mesh: Mesh, state: State, seed: int, accumulation: int
+) -> TrainStep:
     """The step donates its state. `state` gives shapes only, and may be abstract.
 
-    A batch's rows must divide by the number of devices times `train.accumulation`.
+    A batch's rows must divide by the number of devices times `accumulation`.
     """
     shardings = devices.state_shardings(mesh, state)
     specs = jax.tree.map(lambda sharding: sharding.spec, shardings.params)
@@ -63,26 +75,23 @@ def make_train_step(task: Task, config: ConfigDict, mesh: Mesh, state: State) ->
     @jax.shard_map(
         mesh=mesh,
         in_specs=(specs, rows.spec, rows.spec),
-        out_specs=(optimizer.trained(specs), PartitionSpec()),
+        out_specs=(trainable(specs, encoder), PartitionSpec()),
         check_vma=False,
     )
     def gradients(params: Params, batch: Batch, seeds: jax.Array) -> Any:
-        params = jax.tree.map(_gathered, _for_products(params, encoder), specs)
-        grads, losses = _local_gradients(task, params, batch, seeds, config.train.accumulation)
-        return jax.tree.map(_reduced, grads, optimizer.trained(specs)), jax.lax.psum(
-            losses, devices.AXES
-        )
+        params = jax.tree.map(_gathered, _in_compute_dtype(params, encoder), specs)
+        grads, values = local_gradients(task, params, batch, seeds, accumulation)
+        return jax.tree.map(_reduced, grads, trainable(specs, encoder)), values
 
     def train_step(state: State, batch: Batch) -> tuple[State, dict[str, jax.Array]]:
-        seeds = row_seeds(config.seed, state.step, len(batch["token_ids"]))
-        grads, losses = gradients(state.params, batch, seeds)
-        rate = optimizer.learning_rate(config.optimizer, task.steps, state.step, task.phase_ends)
-        params, moments = optimizer.update(
-            config, rate, state.step, optimizer.trained(state.params), state.moments, grads
+        seeds = row_seeds(seed, state.step, len(batch["token_ids"]))
+        grads, values = gradients(state.params, batch, seeds)
+        params, own = optimizer.update(
+            state.step, trainable(state.params, encoder), state.optimizer, grads, values["loss"]
         )
-        return State(state.step + 1, state.params | params, moments), losses | {
+        return State(state.step + 1, state.params | params, own), values | {
             "gradient_norm": optax.tree.norm(grads),
-            "learning_rate": rate,
+            "learning_rate": optimizer.schedule(state.step),
             "examples": jnp.sum(batch["example_weights"] > 0),
             "tokens": jnp.sum(batch["segment_ids"] > 0),
             "flops": task.count_flops(batch),
@@ -96,15 +105,16 @@ def make_train_step(task: Task, config: ConfigDict, mesh: Mesh, state: State) ->
     )
 
 
-def _for_products(params: Params, encoder: EncoderConfig) -> Params:
+def _in_compute_dtype(params: Params, encoder: EncoderConfig) -> Params:
     """Rounds the encoder's kernels as its layers would, so that half as many bytes travel."""
 
-    def rounded(path: Any, leaf: jax.Array) -> jax.Array:
-        is_kernel = (path[0].key, path[-1].key) == ("encoder", "kernel")
-        return leaf.astype(encoder.dtype) if is_kernel else leaf
+    def rounded(leaf: jax.Array, role: Any) -> jax.Array:
+        return leaf.astype(encoder.dtype) if role.is_encoder_kernel else leaf
 
     # The gradients of a shared layer add up over its uses, which needs float32.
-    return params if encoder.shared_layers else jax.tree.map_with_path(rounded, params)
+    return (
+        params if encoder.shared_layers else jax.tree.map(rounded, params, roles(params, encoder))
+    )
 
 
 def _gathered(leaf: jax.Array, spec: PartitionSpec) -> jax.Array:
@@ -119,33 +129,3 @@ def _reduced(grad: jax.Array, spec: PartitionSpec) -> jax.Array:
         return jax.lax.psum(grad, devices.AXES)
     own = jax.lax.psum_scatter(grad, "fsdp", scatter_dimension=len(spec) - 1, tiled=True)
     return jax.lax.psum(own, "data")
-
-
-def _local_gradients(
-    task: Task, params: Params, batch: Batch, seeds: jax.Array, parts: int
-) -> tuple[Params, dict[str, jax.Array]]:
-    """Every part on every device divides by the whole batch's counts, so they add up to means."""
-
-    def whole_counts(metrics: Metrics) -> dict[str, jax.Array]:
-        return jax.lax.psum({name: metrics[name][1] for name in task.losses}, devices.AXES)
-
-    # Counts do not depend on the model, whose pass here is dropped before it is compiled.
-    known = whole_counts(task.apply(params, batch, None)[0]) if parts > 1 else None
-
-    def loss(own: Params, part: Batch, seeds: jax.Array) -> tuple[jax.Array, dict[str, Any]]:
-        metrics, _ = task.apply(params | own, part, seeds)
-        counts = known or whole_counts(metrics)
-        means = {name: metrics[name][0] / jnp.maximum(counts[name], 1) for name in task.losses}
-        total = jnp.asarray(sum(task.losses[name] * mean for name, mean in means.items()))
-        return total, means | {"loss": total}
-
-    gradient, own = jax.grad(loss, has_aux=True), optimizer.trained(params)
-    if parts == 1:
-        return gradient(own, batch, seeds)
-
-    def add(sums: Any, part: Any) -> tuple[Any, None]:
-        return optax.tree.add(sums, gradient(own, *part)), None
-
-    losses = {name: jnp.zeros(()) for name in {*task.losses, "loss"}}
-    split = jax.tree.map(lambda x: x.reshape(parts, -1, *x.shape[1:]), (batch, seeds))
-    return jax.lax.scan(add, (optax.tree.zeros_like(own, jnp.float32), losses), split)[0]

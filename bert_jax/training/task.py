@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bert_jax.heads.head import Head, ObjectiveState
 from bert_jax.model.config import EncoderConfig
 from bert_jax.model.dropout import Seeds
 from bert_jax.model.encoder import Batch, Params
-from bert_jax.training.hardware import model_flops
+from bert_jax.model.flops import model_flops
 
 # (total, count) by name. Totals and counts add up over rows, devices and batches, so a mean is
 # exact however the examples were split. A count may depend on the batch, not on the parameters.
@@ -24,13 +25,19 @@ Results = dict[str, dict[str, float]]
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
+    """A split to evaluate on: its batches, and how their outputs are scored."""
+
     batches: Callable[[], Iterator[Arrays]]
     # From the metrics' means and the model's outputs, one for each example in order, to scores.
     score: Callable[[dict[str, float], Arrays], dict[str, float]]
+    # Identifies its data, as one of the words of `Task.fingerprint`. Empty: it is not known.
+    fingerprint: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
 class Task:
+    """All that the training loop needs: a model, its losses, its batches and its evaluations."""
+
     model: nn.Module
     # Any batch, to initialise the model with.
     sample: Arrays
@@ -44,9 +51,9 @@ class Task:
     evaluations: Mapping[str, Evaluation]
     # Identifies the data, so that a run does not resume on other data.
     fingerprint: str
-    # The names of a classifier's outputs.
+    # The same as `head.labels`.
     labels: tuple[str, ...] = ()
-    # What `eval` and `predict` must know about the head's training, as JSON values.
+    # JSON values of your own, which a later run finds as `Source.notes`.
     notes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     # The steps of an epoch, after which to evaluate unless `eval.every` is set.
     epoch_steps: int = 0
@@ -58,8 +65,25 @@ class Task:
     initialise: Callable[[Params], Params] = lambda params: params
     # The step at which each phase ends, for `optimizer.phase_rates`.
     phase_ends: tuple[int, ...] = ()
-    # The FLOPs of training on a batch, where they are not those of the encoder and an MLM head.
+    # The FLOPs of training on a batch. By default, those of the encoder at every position.
     flops: Callable[[Batch], jax.Array] | None = None
+    head: Head = Head()
+    objective: ObjectiveState = ObjectiveState()
+    # A loss that couples the examples, as in-batch negatives do. It takes the outputs of `apply`
+    # and the batch, both of all devices and chunks, to further metrics and the outputs to score.
+    batch_loss: (
+        Callable[[Params, dict[str, jax.Array], Batch], tuple[Metrics, dict[str, jax.Array]]] | None
+    ) = None
+    # In place of `batches`, for several hosts. Its second argument takes a batch's size to the rows
+    # that this host's devices hold. The other rows need not be read.
+    host_batches: Callable[[int, Callable[[int], np.ndarray]], Iterator[Arrays]] | None = None
+
+    # By this, a copy from `dataclasses.replace` knows which form of the head was changed.
+    _head_before: Head | None = dataclasses.field(default=None, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        head, notes = self.head.reconciled(self._head_before, self.labels, self.notes)
+        vars(self).update(head=head, _head_before=head, labels=head.labels, notes=notes)
 
     def count_flops(self, batch: Batch) -> jax.Array:
         return self.flops(batch) if self.flops else model_flops(self.encoder, batch)

@@ -24,13 +24,13 @@ os.environ.update(NO_GCE_CHECK="true", TPU_SKIP_MDS_QUERY="1", HF_HUB_OFFLINE="1
 import flax.linen as nn  # noqa: E402
 import observe  # noqa: E402
 import tokenizers  # noqa: E402
+from bert_jax.training.checkpoints import keep_only_weights  # noqa: E402
 
 import bert_jax  # noqa: E402
 from bert_jax import cli, core, paths  # noqa: E402
 from bert_jax.config import _CHOICES, paper_recipe  # noqa: E402
 from bert_jax.text.subwords import Subwords  # noqa: E402
 from bert_jax.text.tokenizer import Tokenizer  # noqa: E402
-from bert_jax.training.checkpoints import keep_only_weights  # noqa: E402
 
 COMMIT = "805c30d"
 RELEASE = pathlib.Path(bert_jax.__file__).resolve().parents[1]

@@ -1,0 +1,44 @@
+"""The declaration of a config key: its default, its valid values, its resume rule and its doc."""
+
+import dataclasses
+import enum
+import math
+from collections.abc import Collection
+from typing import Any
+
+from bert_jax.errors import UserError
+
+
+class Resume(enum.Enum):
+    """Whether a key may differ from the run that is continued. The values are for the manual."""
+
+    FIXED = "fixed"
+    # Only in a new workdir, with `resume_from`.
+    BRANCH = "branch"
+    # It names files, which may move as long as their contents are the same.
+    MOVABLE = "movable"
+    FREE = "free"
+    # Free, and runs that differ only in such keys have the same results, to rounding.
+    INCIDENTAL = "free, no effect"
+
+
+@dataclasses.dataclass(frozen=True)
+class Key:
+    name: str
+    # A type, such as `int`, means that the key is unset by default.
+    default: Any
+    doc: str
+    resume: Resume = Resume.FIXED
+    choices: Collection[str] = ()
+    # Inclusive, for a number.
+    range: tuple[float, float] = (0, math.inf)
+
+    def check(self, value: Any) -> None:
+        if self.choices and value not in self.choices:
+            raise UserError(
+                f"{self.name} is {value!r}. It must be one of: {', '.join(self.choices)}."
+            )
+        low, high = self.range
+        if isinstance(value, int | float) and not (low <= value <= high and math.isfinite(value)):
+            bounds = f"from {low} to {high}" if high < math.inf else "finite, and 0 or more"
+            raise UserError(f"{self.name} is {value}. It must be {bounds}.")

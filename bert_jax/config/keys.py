@@ -1,0 +1,111 @@
+"""The keys of every task. docs/reference/config.md is generated from the declarations."""
+
+from bert_jax.config.key import Key, Resume
+from bert_jax.families import FAMILIES
+from bert_jax.model.config import DIRECTIONS, GELUS, POSITIONS, SIZES
+
+BRANCH, MOVABLE, FREE = Resume.BRANCH, Resume.MOVABLE, Resume.FREE
+INCIDENTAL = Resume.INCIDENTAL
+STEPS, SHARE = (0, 2**31 - 1), (0, 1)
+
+# fmt: off
+COMMON = (
+    Key("task", "", "The task that the config file is for. `default_config` sets it."),
+    Key("name", "", "The name of the default workdir.", INCIDENTAL),
+    Key("mode", "train", "What the run does.", FREE, ("train", "eval", "predict")),
+    Key("init", "", "The source of the starting weights, which brings its shape and tokenizer. "
+        "If it is empty, the weights are random.", MOVABLE),
+    Key("resume_from", "", "`WORKDIR@STEP`: a new workdir takes that step's weights and optimizer "
+        "state, and goes on from there. It may be left out when that workdir is resumed."),
+    Key("vocab", "", "The tokenizer for random weights, unless `data.dir` has one.", MOVABLE),
+    Key("lowercase", bool, "Overrides the casing that the source records or its vocabulary shows."),
+    Key("seed", 0, "Seeds new weights, the data order and dropout.", BRANCH, range=STEPS),
+
+    Key("model.size", "base", "The number of layers and the width, by name. With `init`, this key "
+        "and those down to `model.direction` are not used.", choices=SIZES),
+    Key("model.layers", int, "Overrides the size's number of layers.", range=(1, 1024)),
+    Key("model.width", int, "Overrides the size's hidden width.", range=(1, 65536)),
+    Key("model.heads", int, "Attention heads. If unset, one for every 64 of the width.",
+        range=(1, 1024)),
+    Key("model.mlp_width", int, "If unset, four times the width.", range=(1, 262144)),
+    Key("model.max_positions", int, "The longest input. If unset, 512.", range=(8, 65536)),
+    Key("model.positions", "learned", "`rotary` and `alibi` act inside attention, in addition to "
+        "the learned table. transformers cannot load them.", choices=POSITIONS),
+    Key("model.gelu", "erf", "The exact form, as in BERT's release, or the approximation.",
+        choices=GELUS),
+    Key("model.family", "bert", "The architecture.", choices=FAMILIES),
+    Key("model.embedding_width", int, "The width of narrower embeddings, which are then projected.",
+        range=(1, 65536)),
+    Key("model.direction", "both", "What a token can attend to. Any value but `both` needs "
+        "`objective.name=lm`.", choices=DIRECTIONS),
+    Key("model.dropout", 0.1, "The dropout rate of the hidden states.", range=(0, 0.99)),
+    Key("model.attention_dropout", float, "The dropout rate of the attention weights. If unset, "
+        "`model.dropout`.", range=(0, 0.99)),
+
+    Key("data.dir", "", "The folder of the records, or of the task's files.", MOVABLE),
+    Key("data.train", "", "Training files, globs, or a comma-separated list of them.", MOVABLE),
+    Key("data.dev", "", "The same for the held-out split.", MOVABLE),
+
+    Key("train.steps", 0, "The number of updates. Pre-training configs set steps and fine-tuning "
+        "configs set epochs; setting the other one overrides it.", FREE, range=STEPS),
+    Key("train.epochs", 0.0, "Passes over the data, which in pre-training is the first phase's.",
+        FREE),
+    Key("train.batch_size", 32, "The size of one update over all devices: rows in pre-training, "
+        "examples in fine-tuning.", range=(1, 2**20)),
+    Key("train.accumulation", 1, "Computes each update in this many chunks, to save memory.",
+        INCIDENTAL, range=(1, 2**16)),
+    Key("train.dtype", "auto", "The precision of matrix multiplications. `auto` is bfloat16 on "
+        "TPUs and on GPUs from Ampere on.", FREE, ("auto", "float32", "bfloat16")),
+    Key("train.remat", False, "Recomputes each layer in the backward pass, to save memory.",
+        INCIDENTAL),
+    Key("train.scan", bool, "Compiles the layers as one loop. If unset, an accelerator does so "
+        "with `train.remat`, below 5,000 steps, or when memory runs out.", INCIDENTAL),
+    Key("train.fused_attention", True, "Uses splash or cuDNN attention where the settings allow.",
+        INCIDENTAL),
+    Key("train.spike_patience", int, "The steps that a loss spike may last before the run stops "
+        "as diverged. If unset, 1% of the steps, but from 20 to 1,000. With 0, only values that "
+        "are not finite stop it.", INCIDENTAL, range=STEPS),
+    Key("mesh.fsdp", 1, "The number of devices that share one copy of the weights and optimizer "
+        "state: a divisor of a slice's devices, or -1 for all of them.", INCIDENTAL,
+        range=(-1, 2**16)),
+
+    Key("optimizer.name", "adamw", "`adamw` or `lamb` as in BERT's code, or the name of any other "
+        "optimizer in `optax` or `optax.contrib`.", BRANCH),
+    Key("optimizer.learning_rate", 1e-4, "The peak learning rate.", BRANCH),
+    Key("optimizer.schedule", "linear", "What follows the warmup. `linear` is BERT's: the peak "
+        "times 1 - step/steps. `wsd` holds the peak, then decays linearly.", BRANCH,
+        ("linear", "cosine", "wsd")),
+    Key("optimizer.warmup", 0.1, "The share of the steps in which the rate rises from 0.", BRANCH,
+        range=SHARE),
+    Key("optimizer.decay_share", 0.1, "For `wsd`, the share of the steps in which the rate falls.",
+        BRANCH, range=SHARE),
+    Key("optimizer.decay_power", 1.0, "The schedule's decay factor is raised to this power.",
+        BRANCH),
+    Key("optimizer.bias_correction", True, "Adam's bias correction, which BERT's code leaves out.",
+        BRANCH),
+    Key("optimizer.beta1", 0.9, "optax's `b1`, for any optimizer that has one.", BRANCH,
+        range=(0, 0.999999)),
+    Key("optimizer.beta2", 0.999, "The same for `b2`.", BRANCH, range=(0, 0.999999)),
+    Key("optimizer.epsilon", 1e-6, "The same for `eps`, in those that have `b2`.", BRANCH,
+        range=(1e-30, 1)),
+    Key("optimizer.weight_decay", 0.01, "Decoupled weight decay. Biases and LayerNorm get neither "
+        "it nor LAMB's scaling. optax's `adadelta`, `cocob`, `dog` and `dowg` add it to the "
+        "gradient, so they usually want 0.", BRANCH),
+    Key("optimizer.clip_norm", 1.0, "Clips the gradient's global norm. 0 turns that off.", BRANCH),
+    Key("optimizer.layer_decay", 1.0, "Each layer's learning rate as a share of that of the layer "
+        "above.", BRANCH, range=SHARE),
+
+    Key("log.every", 100, "The steps between lines of the log.", INCIDENTAL, range=(1, STEPS[1])),
+    Key("log.profile_at", 0, "Profiles five steps from this one on.", INCIDENTAL),
+    Key("eval.every", 0, "The steps between evaluations. With 0, fine-tuning evaluates after each "
+        "epoch. Every run evaluates at its end.", FREE),
+    Key("eval.at_start", False, "Also evaluates before training.", FREE),
+    Key("checkpoint.every", 1000, "The steps between checkpoints.", INCIDENTAL),
+    Key("checkpoint.keep", 3, "The number of recent checkpoints to keep.", INCIDENTAL,
+        range=(1, STEPS[1])),
+    Key("checkpoint.keep_every", 0, "Checkpoints at multiples of this step stay for good, even if "
+        "a resumed run leaves this key out.", INCIDENTAL),
+    Key("checkpoint.keep_best", True, "Fine-tuning keeps the checkpoint with the best dev score.",
+        FREE),
+)
+# fmt: on

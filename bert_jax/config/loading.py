@@ -1,0 +1,144 @@
+"""Loads a config, applies flags to it, and checks it against the declared keys."""
+
+import ast
+import difflib
+import inspect
+import pathlib
+import runpy
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from ml_collections import ConfigDict, config_dict
+
+from bert_jax.config.tasks import TASKS, keys_of
+from bert_jax.errors import UserError
+
+
+def default_config(task: str) -> ConfigDict:
+    """The keys of a task with their defaults, which a config file then changes."""
+    config: dict[str, Any] = {}
+    for key in keys_of(task).values():
+        section, _, leaf = key.name.rpartition(".")
+        unset = isinstance(key.default, type)
+        place = config.setdefault(section, {}) if section else config
+        place[leaf] = config_dict.placeholder(key.default) if unset else key.default
+    return ConfigDict(config).lock()
+
+
+def get_config(spec: str) -> ConfigDict:
+    """Loads `FILE.py`, or a shipped config by name. `:ARGUMENT` goes to its `get_config`."""
+    name, _, argument = spec.partition(":")
+    package = pathlib.Path(__file__).parents[1]
+    # A wheel has the configs inside the package, a checkout beside it.
+    shipped = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    file = pathlib.Path(name).expanduser()
+    if not file.is_file() and str(file.parent) in (".", "configs"):
+        file = shipped / f"{file.name.removesuffix('.py')}.py"
+    if not file.is_file():
+        names = ", ".join(sorted(path.stem for path in shipped.glob("*.py")))
+        raise UserError(f"There is no config {name}. Name a Python file, or one of: {names}.")
+    try:
+        build = runpy.run_path(str(file))["get_config"]
+        if argument and not inspect.signature(build).parameters:
+            raise UserError(f"{file.name} takes no argument. Remove :{argument}.")
+        config = build(argument) if argument else build()
+    except UserError:
+        raise
+    except Exception as error:
+        frames = inspect.getinnerframes(error.__traceback__)  # type: ignore[arg-type]
+        lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(file)]
+        raise UserError(
+            f"{file}{''.join(lines[-1:])}: {type(error).__name__}: {error}\n"
+            "A config file defines get_config(), which returns a changed default_config(task)."
+        ) from error
+    if not isinstance(config, ConfigDict) or "task" not in config:
+        raise UserError(f"get_config() in {file} must return a changed default_config(task).")
+    return config.lock()
+
+
+def flatten(config: ConfigDict | dict[str, Any]) -> dict[str, Any]:
+    """The values by dotted key. Tuples become lists, as they do in JSON."""
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        if isinstance(value, ConfigDict | dict):
+            flat |= {f"{key}.{inner}": leaf for inner, leaf in flatten(value).items()}
+        else:
+            flat[key] = list(value) if isinstance(value, tuple) else value
+    return flat
+
+
+def with_flags(config: ConfigDict, flags: Sequence[str]) -> ConfigDict:
+    """Applies `--config.KEY=VALUE`, `--config.KEY VALUE`, and a bare `--config.KEY` for true."""
+    rest = list(flags)
+    while rest:
+        flag, has_value, value = rest.pop(0).partition("=")
+        if not flag.startswith("--config."):
+            raise UserError(f"{flag} is not a flag. Set a key with --config.KEY=VALUE.")
+        key = flag.removeprefix("--config.")
+        if not has_value:
+            bare = not rest or rest[0].startswith("--")
+            if bare and isinstance(flatten(config).get(key), str):
+                raise UserError(f"{flag} needs a value. Write {flag}=VALUE.")
+            value = "true" if bare else rest.pop(0)
+        override(config, key, value)
+    return config
+
+
+def override(config: ConfigDict, key: str, text: str) -> None:
+    """Sets a dotted key from the text of a command-line flag."""
+    _check_known(key, flatten(config))
+    *sections, leaf = key.split(".")
+    for section in sections:
+        config = config[section]
+    kind = config.get_type(leaf)
+    parse, expected = _PARSERS[kind]
+    try:
+        config[leaf] = parse(text)
+    except (ValueError, KeyError, SyntaxError, TypeError):
+        raise UserError(f"{key} is {text!r}. It must be {expected}.") from None
+
+
+def _whole_number(text: str) -> int:
+    if not float(text).is_integer():
+        raise ValueError(text)
+    return int(float(text))
+
+
+def _numbers(text: str) -> tuple[float, ...]:
+    value = ast.literal_eval(text)
+    return tuple(map(float, value if isinstance(value, tuple | list) else [value]))
+
+
+_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+_PARSERS: dict[type, tuple[Callable[[str], Any], str]] = {
+    str: (str, "text"),
+    bool: (lambda text: _BOOLEANS[text.lower()], "true or false"),
+    int: (_whole_number, "a whole number"),
+    float: (float, "a number"),
+    tuple: (_numbers, "numbers with commas between them"),
+}
+
+
+def checked(config: ConfigDict) -> ConfigDict:
+    """A whole copy of the config, with defaults for keys it lacks. Refuses what cannot run."""
+    whole = default_config(config.task)
+    known = keys_of(config.task)
+    for key, value in flatten(config).items():
+        _check_known(key, known)
+        known[key].check(value)
+    whole.update(config.to_dict())
+    if whole.mode == "train":
+        usual = TASKS[whole.task].lengths
+        whole.data.update({key: usual[key] for key in usual if whole.data[key] is None})
+        if not (whole.train.steps or whole.train.epochs):
+            raise UserError("train.steps and train.epochs are both 0. Set one of them.")
+    return whole
+
+
+def _check_known(key: str, known: Iterable[str]) -> None:
+    known = list(known)
+    if key not in known:
+        same_name = [other for other in known if other.split(".")[-1] == key.split(".")[-1]]
+        close = same_name or difflib.get_close_matches(key, known, n=2)
+        hint = f"Did you mean {' or '.join(close)}?" if close else f"Keys: {', '.join(known)}."
+        raise UserError(f"The config has no key {key}. {hint}")

@@ -1,0 +1,150 @@
+"""The tasks, each with its own keys. `bert_jax.tasks.NAME` builds the task of that name."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from bert_jax.config.key import Key
+from bert_jax.config.keys import BRANCH, COMMON, FREE, INCIDENTAL, MOVABLE, SHARE
+from bert_jax.errors import UserError
+
+_TOKENS, _DEV_SHARE = (1, 65536), (0.001, 0.5)
+
+
+@dataclasses.dataclass(frozen=True)
+class TaskSpec:
+    keys: tuple[Key, ...]
+    # Its own defaults for keys of `COMMON`.
+    defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    # What those keys under `data` are, when neither the user nor the model's training sets them.
+    lengths: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    # Whether it has a dev split for each language, which `report` averages.
+    multilingual: bool = False
+
+
+# fmt: off
+PRETRAINING = (
+    Key("train.phases", (0.9, 0.1), "The share of the steps for each length in the records, the "
+        "shortest first. Records of one length have one phase."),
+    Key("train.phase_batches", (), "For each phase, a factor on `train.batch_size`."),
+    Key("train.unigram_bias", False, "Starts the MLM bias at the tokens' log frequencies, for "
+        "records from `prepare`."),
+    Key("train.near_start", False, "Starts the position embeddings as sine waves, and the first "
+        "layer's heads attending to nearby tokens."),
+    Key("optimizer.phase_rates", (), "For each phase, a factor on the peak rate. Each phase then "
+        "has a schedule of its own.", BRANCH),
+    Key("optimizer.phase_warmups", (), "With those, each phase's share of warmup steps.", BRANCH),
+    Key("model.add_tokens", "", "Words to add to the vocabulary of `init`: a file with one on each "
+        "line, or a comma-separated list."),
+
+    Key("data.embedded", False, "If no data is named, trains on Python's documentation."),
+    Key("data.redraw_masks", False, "Draws the training masks at read time. The held-out masks "
+        "stay as stored."),
+    Key("data.mask_rate", float, "The share of the tokens to predict. For this key and the next "
+        "four, a value other than the records' redraws the masks."),
+    Key("data.mask_shares", (), "The shares that become `[MASK]`, stay, and become random."),
+    Key("data.whole_word", bool, "Masks all the pieces of a word together."),
+    Key("data.mask_spans", (), "The weights of masked spans of 1, 2, 3 ... words."),
+    Key("data.mask_by_span", bool, "A span's tokens are all masked, all kept or all random."),
+    Key("data.mask_smoothing", 0.0, "A token is chosen in proportion to its count to the power of "
+        "minus this, which favours rare tokens.", range=SHARE),
+    Key("data.pairs", "any", "`any` learns what the records' sentence pairs say, and `none` has no "
+        "such loss. `nsp` and `sop` (sentence order) refuse other records.",
+        choices=("any", "none", "nsp", "sop")),
+    Key("data.nsp", bool, "`false` trains without a loss on pairs. For raw text, it also decides "
+        "whether pairs are made."),
+    Key("data.usual_vocab", "", "The vocabulary that `plan`, `compile` and the suggested `prepare` "
+        "command assume when there are no records.", INCIDENTAL),
+    Key("data.usual_flags", "--max-length 128,512", "The rest of that command.", INCIDENTAL),
+    Key("data.raw_text", False, "The data is text, and the run makes its records, as in `adapt`."),
+    Key("data.max_length", 128, "For raw text, the tokens in a row.", range=(5, 65536)),
+    Key("data.dev_share", 0.05, "For raw text, the share to hold out.", range=_DEV_SHARE),
+    Key("data.text_field", "text", "For raw text, the field of JSON Lines, Parquet or TFDS."),
+    Key("data.language", "en", "For raw text, the language, for splitting sentences."),
+    Key("data.document", "auto", "For raw text, what one document is.",
+        choices=("auto", "line", "file")),
+
+    Key("objective.name", "mlm", "What pre-training predicts.",
+        choices=("mlm", "lm", "span", "electra", "distil")),
+    Key("objective.generator_share", 0.25, "For `electra`, the generator's share of the width.",
+        range=(0.01, 1)),
+    Key("objective.detection_weight", 50.0, "For `electra`, the weight of the detection loss."),
+    Key("objective.teacher", "", "For `distil`, a source with an MLM head.", MOVABLE),
+    Key("objective.temperature", 2.0, "For `distil`, the softmax temperature.", range=(0.01, 100)),
+    Key("objective.distil_weights", (5.0, 2.0, 1.0), "For `distil`, the weights of the "
+        "distillation, MLM and cosine losses."),
+)
+
+FINE_TUNING = (
+    Key("data.test", "", "The files for `mode=predict`.", FREE),
+    Key("data.max_length", int, "The tokens in an example. If unset, `eval` and `predict` use the "
+        "length of training, and training uses 128 (384 for `squad` and `xquad`, 256 for `ner`).",
+        range=(5, 65536)),
+    Key("data.pack", True, "Packs several examples in a row. It changes the speed, and which "
+        "elements dropout picks."),
+    Key("model.read_layers", (), "The layers whose states the head reads, concatenated. 0 is the "
+        "embeddings, and -1 the last layer."),
+    Key("train.freeze_encoder", False, "Trains the head alone."),
+)
+_GLUE = (Key("data.name", "", "The GLUE task."),)
+_SQUAD = (
+    Key("data.name", "v1.1", "The version of SQuAD: `v1.1` or `v2.0`."),
+    Key("data.stride", 128, "The tokens between the starts of a context's windows.", range=_TOKENS),
+    Key("data.max_question_length", 64, "Longer questions are truncated.", range=_TOKENS),
+    Key("data.max_answer_length", 30, "The longest answer, in tokens.", range=_TOKENS),
+    Key("data.n_best", 20, "The answers to list for each question.", FREE, range=(1, 1000)),
+    Key("data.null_threshold", float, "For `v2.0`, overrides the threshold for giving no answer, "
+        "which is otherwise tuned on dev.", FREE, range=(-1e9, 1e9)),
+)
+_NER = (
+    Key("data.column", 0, "The column of the tags, counted from 1. 0 is the last."),
+    Key("data.context", int, "The tokens of the document that a window shows on either side. If "
+        "unset, as in training, or else 64."),
+)
+_CLASSIFY = (
+    Key("data.text", "", "The column of the text: a name, or a number from 1 if there is no "
+        "header. If empty, a column with a usual name is taken."),
+    Key("data.pair", "", "The same for a second text."),
+    Key("data.label", "", "The same for the label."),
+    Key("data.target", "auto", "Whether the labels are classes or numbers.",
+        choices=("auto", "class", "number")),
+    Key("data.dev_share", 0.1, "Without a dev file, the share of each class to hold out.",
+        range=_DEV_SHARE),
+)
+_LANGUAGES = (Key("data.languages", "", "Comma-separated codes. If empty, all in the files."),)
+# fmt: on
+
+
+def _fine_tuning(*keys: Key, multilingual: bool = False, **lengths: int) -> TaskSpec:
+    defaults = {"train.epochs": 3.0, "optimizer.learning_rate": 3e-5}
+    defaults |= {"log.every": 50, "checkpoint.keep": 1}
+    return TaskSpec((*FINE_TUNING, *keys), defaults, {"max_length": 128} | lengths, multilingual)
+
+
+TASKS = {
+    "pretrain": TaskSpec(PRETRAINING),
+    "glue": _fine_tuning(*_GLUE),
+    "squad": _fine_tuning(*_SQUAD, max_length=384),
+    "swag": _fine_tuning(),
+    "ner": _fine_tuning(*_NER, max_length=256, context=64),
+    "classify": _fine_tuning(*_CLASSIFY),
+    "xnli": _fine_tuning(*_LANGUAGES, multilingual=True),
+    "xquad": _fine_tuning(*_SQUAD, *_LANGUAGES, multilingual=True, max_length=384),
+}
+
+
+@functools.cache
+def keys_of(task: str) -> dict[str, Key]:
+    """All the keys of a task, with its defaults."""
+    if task not in TASKS:
+        raise UserError(f"task is {task!r}. It must be one of: {', '.join(TASKS)}.")
+    keys = {key.name: key for key in (*COMMON, *TASKS[task].keys)}
+    for name, default in {"task": task, "name": task, **TASKS[task].defaults}.items():
+        keys[name] = dataclasses.replace(keys[name], default=default)
+    return keys
+
+
+def incidental_keys(task: str) -> set[str]:
+    """Runs that differ only in these are the same experiment."""
+    return {name for name, key in keys_of(task).items() if key.resume is INCIDENTAL}

@@ -1,0 +1,92 @@
+"""Pre-training's batches: records in phases, with their stored masks or with new ones."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from bert_jax.data import masking, stream
+from bert_jax.data.manifest import Records
+from bert_jax.data.masking import Masking
+from bert_jax.data.packing import pad_rows
+from bert_jax.data.tfrecords import Shape, Split, read_in_order
+from bert_jax.text.tokenizer import Tokenizer
+
+Arrays = dict[str, np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class Phase:
+    split: Split
+    batch_size: int
+    # The steps done before it, and at its end.
+    first: int
+    last: int
+
+    def tokens_until(self, step: int) -> int:
+        steps = max(0, min(step, self.last) - self.first)
+        return steps * self.batch_size * self.split.shape.length
+
+
+@dataclasses.dataclass(frozen=True)
+class Reader:
+    records: Records
+    tokenizer: Tokenizer
+    # The masks that training wants. If they are not the records', they are drawn at read time.
+    masking: Masking
+    redraw: bool
+    # A token is chosen in proportion to its count to the power of minus this.
+    smoothing: float
+    seed: int
+
+    def shape(self, stored: Shape) -> Shape:
+        """Of the rows that training gets."""
+        if self.masking.rate == self.records.masking.rate:
+            return stored
+        # Rounding may give each example of a row one more prediction than its share.
+        slots = self.masking.predictions(stored.length) + stored.slots
+        return dataclasses.replace(stored, predictions=slots)
+
+    def training(
+        self, phases: Sequence[Phase], start: int, own_rows: Callable[[int], np.ndarray] = np.arange
+    ) -> Iterator[Arrays]:
+        """The batches from a step on. Rows that `own_rows` does not give are left as 0."""
+        counts, weights = self.records.token_counts, None
+        if self.smoothing and counts is not None:
+            weights = (counts.max() / np.maximum(counts, 1)) ** self.smoothing
+        redraw = self.redraw or self.smoothing or self.masking != self.records.masking
+        for phase in (phase for phase in phases if max(start, phase.first) < phase.last):
+            split, size, first = phase.split, phase.batch_size, max(start, phase.first)
+            rows, slots = own_rows(size), self.shape(split.shape).predictions
+            span = first - phase.first, phase.last - phase.first
+            read = stream.training_batches(split, size, self.seed, *span, rows)
+            for step, batch in enumerate(read, first):
+                if redraw:
+                    clean, seed = masking.unmask(batch), [self.seed, step]
+                    batch = masking.mask(
+                        clean, self.tokenizer, self.masking, slots, seed, rows, weights
+                    )
+                yield batch if len(rows) == size else _among_zeros(batch, rows, size)
+
+    def held_out(self, split: Split, size: int, remask: bool) -> Iterator[Arrays]:
+        """With the stored masks, so that runs compare, unless the objective must `remask`."""
+        slots, done = self.shape(split.shape).predictions, 0
+        for batch in every_row(split, size):
+            if remask and self.masking != self.records.masking:
+                rows, clean = done + np.arange(size), masking.unmask(batch)
+                done += int(batch["segment_ids"].any(1).sum())
+                batch = masking.mask(clean, self.tokenizer, self.masking, slots, [0], rows)
+            yield batch
+
+
+def every_row(split: Split, size: int) -> Iterator[Arrays]:
+    files = [shard.path for shard in split.shards]
+    return (pad_rows(batch, size) for batch in read_in_order(files, split.shape, size))
+
+
+def _among_zeros(batch: Arrays, rows: np.ndarray, size: int) -> Arrays:
+    """Pages of zeros that nothing touches cost neither time nor memory."""
+    whole = {key: np.zeros((size, *value.shape[1:]), value.dtype) for key, value in batch.items()}
+    for key, value in batch.items():
+        whole[key][rows] = value
+    return whole

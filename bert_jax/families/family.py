@@ -1,0 +1,47 @@
+"""The record that describes an architecture."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from bert_jax.model.config import EncoderConfig
+
+Json = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    """`name` and `fields` are enough to train it. The rest is for exchange with transformers."""
+
+    # The value of `model.family`, and transformers' `model_type`.
+    name: str
+    # The fields of `EncoderConfig` that set it apart from BERT at any size, such as `layer_kinds`.
+    fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    # The rows of the position table that go unused, from the id of padding.
+    position_offset: Callable[[int], int] = lambda pad_id: 0
+    # What its head for sentence pairs predicts: "nsp" or "sop".
+    pairs: str = "nsp"
+    # The family of a student that is distilled from it. Empty: its own.
+    student: str = ""
+
+    # The start of its classes' names in transformers, such as "Bert". Empty if there are none.
+    class_name: str = ""
+    # The ends of those names, with the parts that each has beside the encoder. An export takes
+    # the first whose parts the model has.
+    classes: Sequence[tuple[str, tuple[str, ...]]] = ()
+    # From `config.json` to the fields of `EncoderConfig`, and back. `hidden_act` is left out.
+    read_config: Callable[[Json], Json] = lambda theirs: {}
+    write_config: Callable[[EncoderConfig], Json] = lambda config: {}
+    # Settings of `config.json` that change the computation, with the values that we implement.
+    supported: Mapping[str, tuple[Any, ...]] = dataclasses.field(default_factory=dict)
+    # The activation's key in `config.json`, and our `gelu` for each value, their default first.
+    activation_key: str = "hidden_act"
+    activations: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    # Their name for each of our modules. A layer's number takes the place of each #.
+    modules: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    # What differs from that in a sequence classifier.
+    classifier_modules: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    # A class with a head keeps the encoder's tensors under this name.
+    prefix: str = ""
+    # Added to an export's `tokenizer_config.json`.
+    tokenizer_settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)

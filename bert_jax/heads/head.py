@@ -1,0 +1,111 @@
+"""The records that are stored with a model's weights, and say how to use them."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from bert_jax.model.config import EncoderConfig
+
+ANSWER_LENGTHS = ("stride", "max_question_length", "max_answer_length")
+_NOTED = ("max_length", "context", "text_columns", "target_mean", "target_spread")
+
+
+@dataclasses.dataclass(frozen=True)
+class Pooling:
+    """How `embed` makes one vector of a text's states."""
+
+    mode: str = "mean"
+    # To a length of 1.
+    normalize: bool = False
+    # Why the source's own way cannot be followed, if it cannot.
+    refusal: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Head:
+    """What a model predicts, and how its inputs were prepared in training."""
+
+    # The name of its `HeadKind`. Empty where that is not recorded, and shows in the weights alone.
+    kind: str = ""
+    # The names of its outputs.
+    labels: tuple[str, ...] = ()
+    # A classifier predicts a "class" or a "number".
+    target: str = "class"
+    # A number is learnt standardised: it is the output times the spread, plus the mean.
+    target_mean: float = 0.0
+    target_spread: float = 1.0
+    # The columns of the training table that held the texts.
+    text_columns: tuple[str, ...] = ()
+    pooling: Pooling = Pooling()
+    # The rest are in tokens, and mean what the keys of those names under `data` do.
+    max_length: int | None = None
+    context: int | None = None
+    stride: int = 128
+    max_question_length: int = 64
+    max_answer_length: int = 30
+
+    def __post_init__(self) -> None:
+        # JSON gives lists and dicts.
+        object.__setattr__(self, "labels", tuple(self.labels))
+        object.__setattr__(self, "text_columns", tuple(self.text_columns))
+        if isinstance(self.pooling, dict):
+            object.__setattr__(self, "pooling", Pooling(**self.pooling))
+
+    def with_notes(self, labels: tuple[str, ...], notes: Mapping[str, Any]) -> "Head":
+        """Takes in `labels` and `notes`, the untyped form of `Task`, `Source` and format 1."""
+        noted = {key: notes[key] for key in _NOTED if key in notes}
+        if labels and tuple(labels) != self.labels:  # That form has one output for a number.
+            noted |= {"labels": labels, "target": "number" if len(labels) == 1 else "class"}
+        return dataclasses.replace(self, **noted)
+
+    def reconciled(
+        self, before: "Head | None", labels: tuple[str, ...], notes: Mapping[str, Any]
+    ) -> tuple["Head", dict[str, Any]]:
+        """The head and the notes of a record that has both forms, and may be a changed copy.
+
+        `labels` and `notes` count where they are not merely those of `before`, its earlier head.
+        """
+        stale = before.notes() if before else {}
+        notes = {k: v for k, v in notes.items() if k not in stale or stale[k] != v}
+        if before and labels == before.labels:
+            labels = self.labels
+        head = dataclasses.replace(self, labels=()) if before and not labels else self
+        head = head.with_notes(labels, notes)
+        return head, notes | head.notes()
+
+    def notes(self) -> dict[str, Any]:
+        """The same fields in that form."""
+        notes: dict[str, Any] = {"max_length": self.max_length, "context": self.context}
+        if self.text_columns:  # It was trained on a table.
+            notes |= {"target_mean": self.target_mean, "target_spread": self.target_spread}
+            notes["text_columns"] = list(self.text_columns)
+        return {key: value for key, value in notes.items() if value is not None}
+
+
+@dataclasses.dataclass(frozen=True)
+class Thresholds:
+    """What evaluation tuned for one checkpoint's weights."""
+
+    # No answer is given where the null score beats the best span's by more than this.
+    null_threshold: float | None = None
+
+    @classmethod
+    def among(cls, scores: Mapping[str, Any]) -> "Thresholds":
+        return cls(**{key: scores[key] for key in vars(cls()) if key in scores})
+
+
+@dataclasses.dataclass(frozen=True)
+class ObjectiveState:
+    """The shapes of the networks that pre-training keeps beside the encoder."""
+
+    teacher: EncoderConfig | None = None
+    generator_share: float | None = None
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "ObjectiveState":
+        teacher = stored.get("teacher")
+        return cls(EncoderConfig(**teacher) if teacher else None, stored.get("generator_share"))
+
+    def to_json(self) -> dict[str, Any]:
+        values = vars(self) | {"teacher": self.teacher and self.teacher.architecture()}
+        return {key: value for key, value in values.items() if value is not None}

@@ -1,0 +1,49 @@
+"""What each parameter is for. Whatever treats parameters differently asks here."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from bert_jax.model.config import EncoderConfig
+from bert_jax.model.encoder import FINAL_NORMS, Params
+
+# The part of the parameters that holds distillation's teacher. It is stored, and never trained.
+TEACHER = "frozen_teacher"
+
+
+@dataclasses.dataclass(frozen=True)
+class Role:
+    # A dense layer's kernel or an embedding table, as opposed to a bias or LayerNorm's scale.
+    is_matrix: bool
+    # A dense layer's kernel in the encoder, which is multiplied in the encoder's dtype.
+    is_encoder_kernel: bool
+    # Whether it belongs to one of the encoder's layers.
+    in_layer: bool
+    # 0 for a head, 1 for the top layer, and one more than the bottom layer for the embeddings.
+    depth: int
+
+
+def roles(params: Params, config: EncoderConfig) -> Any:
+    """A tree like `params`, of `Role`s."""
+    stacks = [list(dict.fromkeys(names)) for names in config.stacks.values()]
+    depths = {name: len(names) - i for names in stacks for i, name in enumerate(names)}
+
+    def role(path: Any, _: Any) -> Role:
+        part, leaf = path[0].key, path[-1].key
+        module = path[1].key if part == "encoder" else None
+        is_head = module is None or module in FINAL_NORMS
+        return Role(
+            is_matrix=leaf not in ("bias", "scale"),
+            is_encoder_kernel=part == "encoder" and leaf == "kernel",
+            in_layer=module in depths,
+            depth=0 if is_head else depths.get(module or "", len(stacks[0]) + 1),
+        )
+
+    return jax.tree.map_with_path(role, params)
+
+
+def trainable(params: Params, config: EncoderConfig) -> Params:
+    """The parts that have gradients and optimizer state."""
+    frozen = (TEACHER, "encoder") if config.frozen else (TEACHER,)
+    return {name: part for name, part in params.items() if name not in frozen}

@@ -1,0 +1,98 @@
+"""Compiles a config's train step, in each of its shapes, and says whether it fits."""
+
+import dataclasses
+import re
+import time
+from concurrent import futures
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+from ml_collections import ConfigDict
+
+from bert_jax.errors import UserError
+from bert_jax.planning import hlo, topology
+from bert_jax.planning.outline import outline, source_on_tpu
+from bert_jax.planning.plan import full_row_flops
+from bert_jax.runner import settings
+from bert_jax.runtime import devices, hardware
+from bert_jax.training import step
+from bert_jax.training.task import Arrays, Task
+
+_UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+
+
+def compile_config(config: ConfigDict, name: str, length: int = 0) -> dict[str, Any]:
+    """The report, as JSON values. With `length`, only rows of that length are compiled."""
+    tpu, chips = topology.devices_of(name)
+    mesh = devices.make_mesh(config.mesh.fsdp, chips)
+    source = source_on_tpu(config)
+    task, batches = outline(config, source, mesh.size)
+    by_length = {batch["token_ids"].shape[1]: batch for batch in batches}
+    if length and length not in by_length:
+        raise UserError(f"--length is {length}. Give one of {list(by_length)}, or none.")
+    chosen = [by_length[length]] if length else batches
+    with futures.ThreadPoolExecutor() as pool:
+        phases = list(pool.map(lambda batch: _compile(config, task, batch, mesh, tpu), chosen))
+    fits = all(phase["fits"] for phase in phases)
+    if not fits and settings.may_need_scan(config, "tpu"):  # As a run would.
+        return compile_config(settings.with_scan(config), name, length)
+    how: dict[str, Any] = {"scan": source.config.scan, "kernel": source.config.kernel}
+    how["vocab_size"] = source.config.vocab_size
+    return {"topology": name, "devices": mesh.size, "fits": fits, **how, "phases": phases}
+
+
+def _compile(
+    config: ConfigDict, task: Task, batch: Arrays, mesh: Mesh, tpu: hardware.Tpu
+) -> dict[str, Any]:
+    optimizer = settings.optimizer(config, task)
+    state = step.abstract_state(task, optimizer)
+    shapes = {key: jax.ShapeDtypeStruct(value.shape, value.dtype) for key, value in batch.items()}
+    rows, length = batch["token_ids"].shape
+    capacity = mesh.devices.flat[0].device_memory_bytes_limit
+    report: dict[str, Any] = {"rows": rows, "length": length, "capacity_bytes": capacity}
+
+    began = time.perf_counter()
+    train_step: Any = step.make_train_step(
+        task, optimizer, mesh, state, config.seed, config.train.accumulation
+    )
+    try:
+        compiled = train_step.lower(state, shapes).compile()
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        used = re.search(r"(?:Used|temporaries \() ?([\d.]+)([KMGT])", str(error))
+        report["memory_bytes"] = round(float(used[1]) * _UNITS[used[2]]) if used else None
+        report["fits"] = False
+    else:
+        memory, text = compiled.memory_analysis(), compiled.as_text()
+        # The new state takes the place of the old.
+        held = memory.argument_size_in_bytes + memory.generated_code_size_in_bytes
+        held += memory.output_size_in_bytes - memory.alias_size_in_bytes
+        report["memory_bytes"] = max(memory.peak_memory_in_bytes, held + memory.temp_size_in_bytes)
+        report["fits"] = report["memory_bytes"] <= capacity
+        cycles, collectives = hlo.costs(text)
+        # A kernel has no estimate, so the sum leaves its work out, and gives no share of the peak.
+        kernels = hlo.kernel_calls(text)
+        ideal = full_row_flops(task, batch) / mesh.size / tpu.flops_in_cycle
+        report |= {
+            "collectives": [dataclasses.asdict(each) for each in collectives],
+            "estimated_cycles": cycles,
+            "estimated_percent_of_peak": 100 * ideal / cycles if cycles and not kernels else None,
+            "kernel_calls": kernels,
+        }
+    report["compile_seconds"] = time.perf_counter() - began
+    return report if report["fits"] else report | {"advice": _advice(config, rows // mesh.size)}
+
+
+def _advice(config: ConfigDict, rows_on_chip: int) -> list[str]:
+    parts = config.train.accumulation
+    more_parts = next((n for n in range(2 * parts, rows_on_chip + 1) if rows_on_chip % n == 0), 0)
+    remedies = {
+        "--config.train.remat=true keeps one layer's activations at a time": not config.train.remat,
+        f"--config.train.accumulation={more_parts} takes fewer rows at a time": more_parts,
+        "--config.mesh.fsdp=-1 splits the weights and the optimizer's state": config.mesh.fsdp == 1,
+        "--config.train.dtype=bfloat16 halves the activations": config.train.dtype == "float32",
+        "a larger slice, or chips with more memory (v4, v5p, v6e)": True,
+    }
+    return [remedy for remedy, applies in remedies.items() if applies]

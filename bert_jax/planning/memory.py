@@ -1,0 +1,80 @@
+"""A chip's memory in a train step, by arithmetic. docs/results.md compares it with the compiler."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.extend
+import numpy as np
+from jax.sharding import AbstractMesh
+
+from bert_jax.model import kernels
+from bert_jax.model.roles import roles, trainable
+from bert_jax.runtime import devices
+from bert_jax.training.step import State
+from bert_jax.training.task import Arrays, Task
+
+# The bytes that the backward pass keeps of each attention score, fitted to the compiler's figures.
+_BYTES_OF_SCORE = 3.4
+# Splash attention stores a float32 sum for each query and head, padded to a whole tile.
+_BYTES_OF_SPLASH_SUM = 4 * 128
+
+
+def tree_bytes(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def chip_memory(
+    task: Task, state: State, batch: Arrays, rows_in_chunk: int, fsdp: int, accumulation: int
+) -> dict[str, int]:
+    """The bytes by what they hold. `state` is abstract, and `batch` gives the rows' shapes."""
+    c, length = task.encoder, batch["token_ids"].shape[1]
+    size = np.dtype(jax.numpy.dtype(c.dtype)).itemsize
+    mesh: Any = AbstractMesh((1, fsdp), devices.AXES)
+    shardings = jax.tree.leaves(devices.state_shardings(mesh, state))
+    stored = sum(
+        math.prod(sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
+        for leaf, sharding in zip(jax.tree.leaves(state), shardings, strict=True)
+    )
+
+    # A chip holds all the weights while it computes, and a loop holds the layers' once more.
+    def in_use(params: Any) -> int:
+        def each(leaf: Any, role: Any) -> int:
+            return leaf.size * (size if role.is_encoder_kernel else 4)
+
+        return sum(jax.tree.leaves(jax.tree.map(each, params, roles(params, c))))
+
+    trained = trainable(state.params, c)
+    weights = in_use(state.params) * (1 + c.scan)
+    # Unrolled, a layer's gradient is reduced as soon as it is there.
+    gradients = in_use(trained) * (1 if c.scan else 0.25) + tree_bytes(trained) * (accumulation > 1)
+
+    fused = kernels.apply_to(c, length, training=True)
+    scores = c.heads * (_BYTES_OF_SPLASH_SUM if fused else _BYTES_OF_SCORE * length)
+    matmuls = size * (7 * c.width + c.mlp_width)
+    whole_layer = size * (7 * c.width + 2 * c.mlp_width) + scores
+    kept = size * c.width if c.remat else matmuls if c.scan else whole_layer
+    # The layer that is being differentiated has its values, and their gradients in float32.
+    layers = (0 if c.frozen else c.layers * len(c.stacks)) * kept + 3 * whole_layer * (
+        c.scan or c.remat
+    )
+    logits = 8 * _vocabulary_logits(task, state, batch)
+    parts = {"state": stored, "weights": weights, "gradients": gradients}
+    parts["activations"] = rows_in_chunk * (length * layers + logits)
+    return {name: round(value) for name, value in parts.items()}
+
+
+def _vocabulary_logits(task: Task, state: State, batch: Arrays) -> int:
+    """How many logits over the vocabulary one row has, whatever the objective."""
+    row = {key: value[:1] for key, value in batch.items()}
+    traced = jax.make_jaxpr(lambda params: task.apply(params, row, None))(state.params)
+
+    def results(jaxpr: Any) -> Iterator[tuple[int, ...]]:
+        yield from (
+            e.outvars[0].aval.shape for e in jaxpr.eqns if e.primitive.name == "dot_general"
+        )
+        for inner in jax.extend.core.subjaxprs(jaxpr):
+            yield from results(inner)
+
+    return sum(math.prod(s) for s in results(traced.jaxpr) if s[0] == task.encoder.vocab_size)

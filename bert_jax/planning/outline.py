@@ -1,0 +1,33 @@
+"""A config's task as it would be on a TPU slice, without the slice, the weights or the data."""
+
+from ml_collections import ConfigDict
+
+from bert_jax import tasks
+from bert_jax.errors import UserError
+from bert_jax.model.config import EncoderConfig
+from bert_jax.runner import settings
+from bert_jax.runner.start import initial_source, with_run_settings
+from bert_jax.runtime import process
+from bert_jax.storage.source import Source
+from bert_jax.tasks import finetuning
+from bert_jax.text.wordpiece import SPECIAL_TOKENS, WordPiece
+from bert_jax.training.task import Outline
+
+
+def source_on_tpu(config: ConfigDict) -> Source:
+    """Fills in what the config leaves open. Random weights with no vocabulary get BERT's size."""
+    if config.mode != "train":
+        raise UserError(f"mode is {config.mode}, and only training is estimated. Remove it.")
+    settings.check_optimizer(config, custom=False)
+    if not (config.init or config.vocab or config.data.dir or config.data.get("embedded")):
+        config.vocab = config.data.get("usual_vocab", "")
+    blanks = map(str, range(EncoderConfig.vocab_size - len(SPECIAL_TOKENS)))
+    source = initial_source(config, WordPiece([*SPECIAL_TOKENS, *blanks], True))
+    source = with_run_settings(source, config, "tpu")
+    finetuning.check_length(config, source)
+    return source
+
+
+def outline(config: ConfigDict, source: Source, device_count: int) -> Outline:
+    with process.quiet_logger(finetuning.__name__):  # It would count the stand-in examples.
+        return tasks.module_of(config.task).outline(config, source, device_count)

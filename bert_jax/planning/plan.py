@@ -1,0 +1,200 @@
+"""Estimates what a run will take on a TPU slice, before the slice is rented. Needs no libtpu."""
+
+import itertools
+import math
+import re
+import tempfile
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from bert_jax import paths, tasks
+from bert_jax.corpus.recipe import Recipe
+from bert_jax.data import manifest
+from bert_jax.errors import UserError
+from bert_jax.planning import memory, topology
+from bert_jax.planning.outline import outline, source_on_tpu
+from bert_jax.runner import settings
+from bert_jax.runtime.hardware import TPUS
+from bert_jax.storage.source import Source
+from bert_jax.tasks import finetuning, pretrain_records
+from bert_jax.training.step import abstract_state
+from bert_jax.training.task import Arrays, Task
+
+# In percent. They lie below the compiler's estimates, which leave out the collectives.
+_USUAL_MFU = {"v3": 30.0, "v4": 30.0, "v5e": 35.0, "v5p": 30.0, "v6e": 20.0}
+# With fewer tokens for each chip in a step, sending the gradients takes longer than computing them.
+_FEW_TOKENS = 1024
+# The paper's corpus has 3.3 billion words. A record has 190 bytes of framing and feature names.
+_CORPUS_TOKENS, _BYTES_OF_TOKEN, _BYTES_OF_ROW = 4.3e9, 5.3, 190
+_SAMPLED_BATCHES = 20
+
+
+def plan(
+    config: ConfigDict, name: str, price: float | None = None, mfu: float | None = None
+) -> dict[str, Any]:
+    """The report, as JSON values. `price` is that of a chip for an hour."""
+    generation, sides = topology.parse(name)
+    tpu, chips = TPUS[generation], math.prod(sides)
+    count, mfu = chips * tpu.devices_on_chip, mfu or _USUAL_MFU[generation]
+    warnings: list[str] = []
+    fsdp = count if config.mesh.fsdp == -1 else config.mesh.fsdp
+    if not fsdp or count % fsdp:
+        warnings.append(
+            f"mesh.fsdp is {fsdp}, which does not divide the {count} devices, so the run would be "
+            "refused. Use 1 for none, -1 for all, or a divisor."
+        )
+        fsdp = math.gcd(fsdp or 1, count)
+
+    # On one device and in one chunk any batch divides, so that a misfit is reported below.
+    whole, chunks = ConfigDict(config.to_dict()), config.train.accumulation
+    whole.train.accumulation = 1
+    source = source_on_tpu(whole)
+    task, batches = outline(whole, source, 1)
+    state = abstract_state(task, settings.optimizer(whole, task))
+    capacity = round(tpu.memory_gib * 2**30)
+    phases = []
+    for batch, (steps, tokens, flops) in zip(
+        batches, _work(whole, source, task, batches), strict=True
+    ):
+        rows, length = batch["token_ids"].shape
+        parts = memory.chip_memory(task, state, batch, -(-rows // (count * chunks)), fsdp, chunks)
+        phase = {"steps": steps, "rows": rows, "length": length, "tokens": round(steps * tokens)}
+        phase |= {"flops": steps * flops, "memory_bytes": sum(parts.values()), "memory": parts}
+        phase["hours"] = phase["flops"] / (count * tpu.teraflops * 1e12 * mfu / 100) / 3600
+        phases.append(phase | {"fits": phase["memory_bytes"] <= capacity})
+        warnings += _misfits(config, phases[-1], tokens, count)
+    if not (fits := all(phase["fits"] for phase in phases)) and settings.may_need_scan(
+        config, "tpu"
+    ):
+        return plan(settings.with_scan(config), name, price, mfu)  # As a run would.
+
+    totals = {
+        key: sum(phase[key] for phase in phases) for key in ("steps", "tokens", "flops", "hours")
+    }
+    kept, (records, about_records) = (
+        _kept_checkpoints(config, totals["steps"]),
+        _records(whole, source, batches),
+    )
+    layers = "scanned" if source.config.scan else "unrolled"
+    return {
+        "estimate": True,
+        "topology": name,
+        "chips": chips,
+        "parameters": memory.tree_bytes(state.params) // 4,
+        **totals,
+        "chip_hours": chips * totals["hours"],
+        "price": None if price is None else price * chips * totals["hours"],
+        "mfu": mfu,
+        "memory_bytes": max(phase["memory_bytes"] for phase in phases),
+        "capacity_bytes": capacity,
+        "fits": fits,
+        "phases": phases,
+        "checkpoints": kept,
+        "checkpoint_bytes": kept * memory.tree_bytes(state),
+        "records_bytes": records,
+        "warnings": list(dict.fromkeys(warnings)),
+        "assumptions": [
+            f"The chips reach {mfu:g}% of their published peak of "
+            f"{tpu.teraflops * tpu.devices_on_chip:g} TFLOP/s each. No TPU was timed for this: put "
+            "the MFU that a short run logs in --mfu.",
+            "The hours leave out set-up, compilation, evaluation and steps lost to pre-emption.",
+            f"Memory is for {layers} layers in {source.config.dtype}, a vocabulary of "
+            f"{source.config.vocab_size:,} and full rows. It can be off by a quarter; bert-jax "
+            "compile asks the compiler.",
+            *about_records,
+        ],
+    }
+
+
+def full_row_flops(task: Task, batch: Arrays) -> float:
+    """Of the batch if every row were one full example."""
+    rows, length = batch["token_ids"].shape
+    row = {key: np.ones_like(value[:1]) for key, value in batch.items()}
+    row["positions"], row["example_weights"][:, 1:] = np.arange(length)[None], 0
+    return rows * float(task.count_flops(row))
+
+
+def _work(
+    config: ConfigDict, source: Source, task: Task, batches: list[Arrays]
+) -> list[tuple[int, float, float]]:
+    """For each phase: its steps, and the tokens and the FLOPs of one."""
+    if not task.phase_ends and finetuning.names_files(config):  # Its examples give both.
+        with tempfile.TemporaryDirectory() as scratch:
+            real = tasks.module_of(config.task).build(config, source, paths.absolute(scratch))
+        some = list(itertools.islice(real.batches(0), _SAMPLED_BATCHES))
+        tokens = np.mean([np.sum(batch["segment_ids"] > 0) for batch in some])
+        return [(real.steps, float(tokens), float(np.mean(list(map(real.count_flops, some)))))]
+    by_epochs = not config.train.steps or (
+        config.train.epochs and not config.data.get("raw_text", True)
+    )
+    if by_epochs and not (task.phase_ends and _records_folder(config)):
+        raise UserError(
+            "The run's length is in train.epochs, and there is no data to count. Name the data "
+            "with data.dir or data.train, or set train.steps."
+        )
+    steps = [n for n in np.diff([0, *(task.phase_ends or [task.steps])]).tolist() if n]
+    return [
+        (n, batch["token_ids"].size, full_row_flops(task, batch))
+        for n, batch in zip(steps, batches, strict=True)
+    ]
+
+
+def _misfits(config: ConfigDict, phase: dict[str, Any], tokens: float, count: int) -> list[str]:
+    rows, unit, found = phase["rows"], count * config.train.accumulation, []
+    if rows % unit:
+        fate = "the run would be refused" if "phases" in config.train else "some would idle"
+        found.append(
+            f"A batch of {rows:,} does not divide by {count} devices x train.accumulation "
+            f"{config.train.accumulation}, so {fate}. Make train.batch_size a multiple of {unit}."
+        )
+    if count > 1 and tokens / count < _FEW_TOKENS:
+        found.append(
+            f"At length {phase['length']}, a device has only {tokens / count:,.0f} tokens in a "
+            "step, so it will mostly wait for the gradients of the others, and the hours will be "
+            "more. Raise train.batch_size, or take a smaller slice."
+        )
+    if not phase["fits"]:
+        found.append(
+            f"At length {phase['length']}, the step is unlikely to fit in memory. Set "
+            "train.remat=true or mesh.fsdp=-1, raise train.accumulation, or take a larger slice."
+        )
+    return found
+
+
+def _kept_checkpoints(config: ConfigDict, steps: int) -> int:
+    """At the end. While a run goes on, it holds one or two more."""
+    every, permanent = config.checkpoint.every, config.checkpoint.keep_every
+    lasting = range(permanent, steps + 1, permanent) if permanent else range(0)
+    periodic = range(every, steps + 1, every) if every else range(0)
+    keep = config.checkpoint.keep
+    recent = sorted({steps, *periodic[-keep:], *lasting[-keep:]})[-keep:]
+    return len(lasting) + sum(step not in lasting for step in recent)
+
+
+def _records_folder(config: ConfigDict) -> Any:
+    folder = paths.absolute(config.data.dir or pretrain_records.default_folder())
+    named = config.data.dir or not config.data.raw_text
+    return folder if named and (folder / manifest.MANIFEST_FILE).exists() else None
+
+
+def _records(config: ConfigDict, source: Source, batches: list[Arrays]) -> tuple[int, list[str]]:
+    """Their bytes, and what was assumed for that."""
+    if "phases" not in config.train:
+        return 0, []
+    if folder := _records_folder(config):
+        found = manifest.read_manifest(folder, source.tokenizer)
+        shards = [shard for split in found.train + found.dev for shard in split.shards]
+        return sum(shard.bytes for shard in shards), []
+    if config.data.raw_text or config.data.embedded:
+        return 0, ["The run makes its own records, whose size is left out."]
+    flag = re.search(r"--dupe-factor[ =](\d+)", config.data.usual_flags)
+    passes = int(flag[1]) if flag else Recipe().dupe_factor
+    of_token = sum(
+        _BYTES_OF_TOKEN + _BYTES_OF_ROW / batch["token_ids"].shape[1] for batch in batches
+    )
+    return round(passes * _CORPUS_TOKENS * of_token), [
+        f"There are no records yet, so theirs is the size of {passes} pass(es) over the paper's "
+        f"corpus of {_CORPUS_TOKENS / 1e9:g} billion tokens, at each length."
+    ]

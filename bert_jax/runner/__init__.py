@@ -1,0 +1,1 @@
+"""From a config to results: where a run starts, whether it may resume, and what it writes."""

@@ -1,0 +1,63 @@
+"""A run with all of its parts found, and its description in the workdir."""
+
+import dataclasses
+
+from etils import epath
+from jax.sharding import Mesh
+from ml_collections import ConfigDict
+
+from bert_jax import paths
+from bert_jax.config import flatten
+from bert_jax.heads.head import Pooling
+from bert_jax.storage import workdir
+from bert_jax.storage.source import Source
+from bert_jax.training.task import Results, Task
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    config: ConfigDict
+    folder: epath.Path
+    mesh: Mesh
+    source: Source
+    task: Task
+    # The run that the folder holds, if this one continues it.
+    earlier: workdir.Description | None
+
+    @property
+    def results_file(self) -> epath.Path:
+        return self.folder / workdir.RESULTS_FILE
+
+    def write_results(self, results: Results) -> None:
+        """Scores that this would replace or drop are kept."""
+        before = paths.read_json(self.results_file) if self.results_file.exists() else {}
+        if any(results.get(split) != scores for split, scores in before.items()):
+            paths.keep_copy(self.results_file)
+        paths.write_json(self.results_file, results)
+
+    def describe(
+        self, origins: dict[str, str] | None = None, permanent: tuple[int, ...] = ()
+    ) -> None:
+        """The description of another run that was here is kept."""
+        task, config, head = self.task, self.config.to_dict(), self.task.head
+        # An embedding model stays one, if its pooling can be followed.
+        if self.source.pooling != Pooling() == head.pooling and not self.source.pooling.refusal:
+            length = head.max_length or self.source.head.max_length
+            head = dataclasses.replace(head, pooling=self.source.pooling, max_length=length)
+        if self.earlier:
+            config["resume_from"] = self.earlier.config.get("resume_from", "")
+        elif self.results_file.exists() or (self.folder / workdir.METRICS_FILE).exists():
+            other = workdir.read_description(self.folder)
+            if other and flatten(other.config) != flatten(config):
+                paths.keep_copy(self.folder / workdir.CONFIG_FILE)
+        description = workdir.Description(
+            config,
+            self.source.config,
+            head,
+            task.objective,
+            {key: value for key, value in task.notes.items() if key not in task.head.notes()},
+            task.fingerprint,
+            origins or {},
+            permanent,
+        )
+        workdir.write_description(self.folder, description, self.source.tokenizer)

@@ -1,0 +1,138 @@
+"""Runs a config: finds its model and data, and then trains or evaluates."""
+
+import gc
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+from etils import epath
+from jax.sharding import Mesh
+from ml_collections import ConfigDict
+
+from bert_jax import paths, tasks
+from bert_jax.config import checked, flatten, get_config, override
+from bert_jax.errors import Diverged, UserError
+from bert_jax.readers.memory import write_examples
+from bert_jax.runner import resume, settings
+from bert_jax.runner.job import Job
+from bert_jax.runner.start import initial_source, starting_params, with_run_settings
+from bert_jax.runner.train import after_divergence, find_past, starting_state, train
+from bert_jax.runtime import devices, hosts, process
+from bert_jax.storage.locations import settled
+from bert_jax.storage.lookup import open_source
+from bert_jax.storage.source import Source
+from bert_jax.tasks import finetuning
+from bert_jax.training import loop
+from bert_jax.training.evaluation import make_evaluator
+from bert_jax.training.optimizer import MakeOptimizer
+from bert_jax.training.task import Results, Task
+
+Builder = Callable[[ConfigDict, Source, epath.Path], Task]
+
+_log = logging.getLogger(__name__)
+
+
+def default_workdir(config: ConfigDict) -> epath.Path:
+    """`runs/NAME`. Evaluating some other model gets a folder of its own."""
+    apart = config.mode != "train" and config.init
+    return paths.root() / "runs" / (f"{config.name}_{config.mode}" if apart else config.name)
+
+
+def run(
+    config: ConfigDict | str,
+    workdir_path: paths.PathLike | None = None,
+    examples: Mapping[str, Any] | None = None,
+    build: Builder | None = None,
+    optimizer: MakeOptimizer | None = None,
+    arguments: Sequence[str] | None = None,
+) -> Results:
+    """See `bert_jax.run`. `arguments` are those of `main`, for a message that repeats them."""
+    config = checked(get_config(config) if isinstance(config, str) else config)
+    folder = paths.absolute(workdir_path) if workdir_path else default_workdir(config)
+    settings.check_optimizer(config, custom=optimizer is not None)
+    resume.check_new_workdir(folder, config)
+    process.tune(join_hosts=True)
+    mesh = devices.make_mesh(config.mesh.fsdp)
+    with hosts.first_then_others("data"):
+        _resolve(config, folder, examples or {})
+
+    def attempt(config: ConfigDict) -> Results:
+        try:
+            return _in_workdir(config, folder, mesh, build, optimizer)
+        except Diverged as error:
+            raise after_divergence(error, config, folder, arguments) from None
+
+    with hosts.claim(folder):
+        try:
+            return attempt(config)
+        except loop.OutOfMemory as error:
+            # Every host fails to compile alike. Memory may run out on one alone, which must end.
+            together = jax.process_count() == 1 or "compile" in str(error).lower()
+            if not (together and settings.may_need_scan(config)):
+                raise
+        gc.collect()  # The first attempt's state.
+        _log.warning("The unrolled layers do not fit in memory. Going on with train.scan=true.")
+        return attempt(settings.with_scan(config))
+
+
+def _resolve(config: ConfigDict, folder: epath.Path, examples: Mapping[str, Any]) -> None:
+    """Fills in the default data, and makes local paths absolute, in the run's own copy."""
+    data = config.data
+    for split, given in examples.items():
+        if split not in data:
+            raise UserError(f"{config.task} takes no {split} examples. Leave them out.")
+        if not data.get("raw_text", True):
+            raise UserError(
+                "Texts in memory go with the adapt config. Use that, with vocab or init."
+            )
+        data[split] = str(write_examples(config.task, split, given, folder / "examples"))
+    resume.inherit_data(folder, config)
+    for key in *resume.ORIGINS, "resume_from":
+        if name := flatten(config).get(key):
+            override(config, key, settled(name))
+    for key in ("dir", "train", "dev", "test"):
+        if data.get(key) and "," not in data[key] and not data[key].startswith("tfds:"):
+            data[key] = str(paths.absolute(data[key]))
+    if resolve := getattr(tasks.module_of(config.task), "resolve", None):
+        resolve(config)
+
+
+def _in_workdir(
+    config: ConfigDict,
+    folder: epath.Path,
+    mesh: Mesh,
+    build: Builder | None,
+    optimizer: MakeOptimizer | None,
+) -> Results:
+    earlier = resume.earlier_run(folder, config)
+    past = find_past(folder, config, earlier)
+    if past and settings.may_need_scan(config) and past.description.config["train"].get("scan"):
+        config = settings.with_scan(config)  # It need not find out again that they do not fit.
+    if past or earlier:
+        source = open_source(f"{past.folder}@{past.checkpoint.step}" if past else folder)
+    else:
+        source = initial_source(config)
+    source = with_run_settings(source, config)
+    finetuning.check_length(config, source)
+    task = (build or tasks.module_of(config.task).build)(config, source, folder)
+    job = Job(config, folder, mesh, source, task, earlier)
+    if config.mode != "train":
+        return _evaluate(job)
+    start = starting_state(job, past, optimizer)
+    del past  # The checkpoint's arrays are on the devices now.
+    return train(job, start)
+
+
+def _evaluate(job: Job) -> Results:
+    if job.earlier and job.config.mode == "eval":
+        resume.check_same_dev_data(job.folder, job.earlier, job.task)
+    params, file = starting_params(job.config, job.source, job.task, job.mesh), job.results_file
+    before = paths.read_json(file) if job.earlier and file.exists() else {}
+    hosts.wait("the others have read the workdir")
+    if not job.earlier and hosts.is_first():
+        job.describe()
+    results = before | make_evaluator(job.task, job.mesh)(params)
+    if hosts.is_first():
+        job.write_results(results)
+    return results

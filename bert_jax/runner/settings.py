@@ -1,0 +1,87 @@
+"""From the config to the small records that the code below the tasks takes."""
+
+import dataclasses
+from typing import Any, TypeVar
+
+import jax
+from ml_collections import ConfigDict
+
+from bert_jax.errors import UserError
+from bert_jax.model.config import Compute
+from bert_jax.runtime import devices
+from bert_jax.training import named_optimizers
+from bert_jax.training.keeper import LoopSettings
+from bert_jax.training.named_optimizers import OptimizerSettings
+from bert_jax.training.optimizer import MakeOptimizer, Optimizer
+from bert_jax.training.schedule import Schedule
+from bert_jax.training.task import Task
+
+_LONG_RUN = 5000  # Steps.
+
+Record = TypeVar("Record", OptimizerSettings, Schedule)
+
+
+def check_optimizer(config: ConfigDict, custom: bool) -> None:
+    own = config.optimizer
+    named_optimizers.check(_record(OptimizerSettings, own), custom)
+    if own.schedule != "wsd" and own.decay_share != Schedule.decay_share:
+        raise UserError("optimizer.decay_share goes with optimizer.schedule=wsd. Set that too.")
+    if (
+        own.schedule == "wsd"
+        and max([own.warmup, *own.get("phase_warmups", ())]) + own.decay_share > 1
+    ):
+        raise UserError("optimizer.warmup and optimizer.decay_share add up to over 1. Lower one.")
+
+
+def optimizer(config: ConfigDict, task: Task, custom: MakeOptimizer | None = None) -> Optimizer:
+    schedule = _record(Schedule, config.optimizer, steps=task.steps, phase_ends=task.phase_ends)
+    return Optimizer(_record(OptimizerSettings, config.optimizer), schedule, task.encoder, custom)
+
+
+def loop(config: ConfigDict, permanent_steps: tuple[int, ...]) -> LoopSettings:
+    return LoopSettings(
+        seed=config.seed,
+        accumulation=config.train.accumulation,
+        spike_patience=config.train.spike_patience,
+        log_every=config.log.every,
+        profile_at=config.log.profile_at,
+        eval_every=config.eval.every,
+        checkpoint_every=config.checkpoint.every,
+        keep=config.checkpoint.keep,
+        keep_every=config.checkpoint.keep_every,
+        keep_best=config.checkpoint.keep_best,
+        permanent_steps=permanent_steps,
+    )
+
+
+def compute(config: ConfigDict, platform: str = "") -> Compute:
+    """Without its kernel, which depends on the model. `platform` is for devices that are absent."""
+    train, on_cpu = config.train, (platform or jax.default_backend()) == "cpu"
+    return Compute(
+        dtype=devices.compute_dtype(train.dtype, platform),
+        remat=train.remat,
+        scan=not (on_cpu or may_need_scan(config, platform)) if train.scan is None else train.scan,
+        frozen=train.get("freeze_encoder", False),
+        platform=platform,
+    )
+
+
+def may_need_scan(config: ConfigDict, platform: str = "") -> bool:
+    """Whether the layers are unrolled on an accelerator only because `train.scan` is unset.
+
+    Unrolled, a step is a good deal faster, takes more memory, and compiles for minutes. That pays
+    in a long run that is not short of memory.
+    """
+    train, on_cpu = config.train, (platform or jax.default_backend()) == "cpu"
+    return train.scan is None and train.steps >= _LONG_RUN and not (train.remat or on_cpu)
+
+
+def with_scan(config: ConfigDict) -> ConfigDict:
+    scanned = ConfigDict(config.to_dict())
+    scanned.train.scan = True
+    return scanned.lock()
+
+
+def _record(kind: type[Record], section: ConfigDict, **more: Any) -> Record:
+    names = [field.name for field in dataclasses.fields(kind)]
+    return kind(**{name: section[name] for name in names if name in section}, **more)

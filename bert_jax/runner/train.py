@@ -1,0 +1,225 @@
+"""A training run from its start, a checkpoint or another run's step, to its results."""
+
+import dataclasses
+import itertools
+import logging
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+from ml_collections import ConfigDict
+
+from bert_jax import paths
+from bert_jax.errors import Diverged, UserError
+from bert_jax.model.roles import trainable
+from bert_jax.runner import resume, settings
+from bert_jax.runner.job import Job
+from bert_jax.runner.start import starting_params
+from bert_jax.runtime import devices, hosts
+from bert_jax.storage import checkpoints, workdir
+from bert_jax.storage.checkpoints import Checkpoint, Metadata
+from bert_jax.training import loop
+from bert_jax.training.evaluation import make_evaluator
+from bert_jax.training.guard import Guard
+from bert_jax.training.optimizer import MakeOptimizer, Optimizer, state_from
+from bert_jax.training.progress import log_results
+from bert_jax.training.step import State, abstract_params, initial_params, initial_state
+from bert_jax.training.task import Results
+
+_START_FILE = "results_at_start.json"
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Past:
+    """The checkpoint that a run goes on from, in its own workdir or in that of `resume_from`."""
+
+    folder: epath.Path
+    description: workdir.Description
+    checkpoint: Checkpoint
+
+
+@dataclasses.dataclass(frozen=True)
+class Start:
+    state: State
+    optimizer: Optimizer
+    metadata: Metadata
+    origins: dict[str, str]
+
+
+def find_past(
+    folder: epath.Path, config: ConfigDict, earlier: workdir.Description | None
+) -> Past | None:
+    if earlier and config.mode == "train":
+        return Past(folder, earlier, checkpoints.load_newest(folder / workdir.CHECKPOINTS))
+    if config.resume_from and not earlier:
+        origin, step, parent = resume.branch_point(config)
+        return Past(origin, parent, checkpoints.load(origin / workdir.CHECKPOINTS, step))
+    return None
+
+
+def starting_state(job: Job, past: Past | None, custom: MakeOptimizer | None) -> Start:
+    config, task, mesh = job.config, job.task, job.mesh
+    optimizer, shapes = settings.optimizer(config, task, custom), abstract_params(task)
+    optimizer.check(trained := trainable(shapes, task.encoder))
+    signature = optimizer.signature(trained)
+    if past is None:
+        params = starting_params(config, job.source, task, mesh, shapes)
+        metadata = Metadata(optimizer_signature=signature)
+        return Start(
+            initial_state(params, optimizer, mesh),
+            optimizer,
+            metadata,
+            resume.origins(config, strict=True),
+        )
+
+    saved, step = past.checkpoint.metadata, past.checkpoint.step
+    resume.check_same_data(past.folder, past.description, config, task)
+    if jax.tree.map(np.shape, past.checkpoint.params) != jax.tree.map(np.shape, shapes):
+        raise UserError(f"{past.folder} holds the weights of another model. Name another workdir.")
+    if step > task.steps:
+        raise UserError(
+            f"{past.folder} is at step {step}, past the {task.steps} that train.steps or "
+            "train.epochs asks for. Raise that, or name another --workdir."
+        )
+    own = state_from(past.checkpoint.moments, jax.eval_shape(optimizer.init, trained))
+    same = past.description.config["optimizer"]["name"] == config.optimizer.name
+    same &= len(signature) == len(saved.optimizer_signature)
+    same = same and own is not None and np.allclose(signature, saved.optimizer_signature, 1e-3)
+    if job.earlier and not same:
+        was = "given to bert_jax.run" if saved.optimizer_signature else config.optimizer.name
+        resume.refuse(past.folder, [f"the optimizer was {was}, and is now another"])
+
+    guard = saved.guard if job.earlier and saved.guard else _first_guard(past)
+    metadata = dataclasses.replace(
+        saved,
+        best=saved.best if job.earlier else None,
+        optimizer_start=saved.optimizer_start if same else step,
+        optimizer_signature=signature,
+        guard=guard,
+    )
+    optimizer = dataclasses.replace(optimizer, start=metadata.optimizer_start)
+    params = initial_params(task, past.checkpoint.params, [], config.seed, mesh)
+    if same:
+        rest = np.int32(step), own
+        counted, own = devices.put(rest, devices.state_shardings(mesh, rest))
+        state = State(counted, params, own)
+    else:
+        _log.warning("The optimizer is not that of %s, so its state starts fresh.", past.folder)
+        state = initial_state(params, optimizer, mesh)
+    origin = "" if job.earlier else f" from {past.folder}"
+    _log.info("Resuming at step %d of %d%s.", step, task.steps, origin)
+    # What a branch's `init` holds by now is of no account.
+    return Start(state, optimizer, metadata, job.earlier.origins if job.earlier else {})
+
+
+def _first_guard(past: Past) -> dict[str, Any]:
+    """For a branch, which has none of its parent's checkpoints, or for a workdir of format 1."""
+    guard, step = Guard(**past.checkpoint.metadata.guard or {}), past.checkpoint.step
+    if not guard.is_calm:
+        _log.warning(
+            f"The loss was high at step {step}. The last checkpoint of {past.folder} that was seen "
+            f"to be healthy is that of step {guard.healthy_step}."
+        )
+    own = {"healthy_step": step if guard.is_calm else None, "earlier_healthy_step": None}
+    return vars(guard) | own | {"spike_step": None, "raised_step": None}
+
+
+def train(job: Job, start: Start) -> Results:
+    config, folder, task, state = job.config, job.folder, job.task, start.state
+    saved, step = folder / workdir.CHECKPOINTS, int(state.step)
+    hosts.wait("the others have read the workdir")
+    permanent: list[int] = []
+    if hosts.is_first():
+        checkpoints.set_aside_after(saved, step, "damaged_checkpoints")
+        if job.earlier:
+            permanent = resume.permanent_steps(folder, job.earlier, config)
+        job.describe(start.origins, tuple(permanent))
+        # A finished run goes on for longer, or one that left no checkpoint is replaced.
+        names = [workdir.RESULTS_FILE] * (step < task.steps)
+        names += [workdir.METRICS_FILE, "*predictions.*"] * (not job.earlier)
+        for file in [file for name in names for file in folder.glob(name) if file.stat().length]:
+            paths.keep_copy(file)
+        if step < task.steps:
+            job.results_file.unlink(missing_ok=True)  # It marks a finished run.
+    loop_settings = settings.loop(config, tuple(hosts.from_first(permanent)))
+    count = sum(leaf.size for leaf in jax.tree.leaves(state.params))
+    _log.info(
+        f"Training {count:,} parameters for {task.steps:,} steps on {job.mesh.size} x "
+        f"{jax.devices()[0].device_kind} in {job.source.config.dtype}. Workdir: {folder}"
+    )
+
+    evaluate = make_evaluator(task, job.mesh)
+    if not job.earlier:
+        before = evaluate(state.params) if config.eval.at_start else {}
+        log_results(step, before)
+        if hosts.is_first():
+            (folder / _START_FILE).unlink(missing_ok=True)
+            if before:
+                named = {f"{split}_at_start": scores for split, scores in before.items()}
+                paths.write_json(folder / _START_FILE, named)
+    is_branch = bool(config.resume_from) and not job.earlier
+    results = loop.train(
+        task,
+        start.optimizer,
+        state,
+        start.metadata,
+        loop_settings,
+        job.mesh,
+        folder,
+        evaluate,
+        is_branch,
+    )
+    hosts.wait("the last checkpoint is whole")
+
+    # The results and the prediction files are those of the checkpoint that `init` would take.
+    if (chosen := checkpoints.default_step(saved)) != task.steps:
+        _log.info("The best checkpoint is that of step %d.", chosen)
+        best = initial_params(task, checkpoints.load_params(saved, chosen), [], 0, job.mesh)
+        results = evaluate(best) | {f"{split}_last": scores for split, scores in results.items()}
+    if (folder / _START_FILE).exists():
+        results |= paths.read_json(folder / _START_FILE)
+    if hosts.is_first():
+        job.write_results(results)
+    return results
+
+
+def after_divergence(
+    error: Diverged, config: ConfigDict, folder: epath.Path, arguments: Sequence[str] | None
+) -> UserError:
+    """Leaves the workdir at its last healthy checkpoint, and gives the error that says so."""
+    if not error.step:  # In an evaluation of the source's own weights.
+        return UserError(f"{error.cause[0].upper()}{error.cause[1:]}.")
+    healthy = error.healthy_step
+    if hosts.is_first():
+        last = max(healthy or 0, error.best_step or 0)
+        checkpoints.set_aside_after(folder / workdir.CHECKPOINTS, last, "diverged_checkpoints")
+    changes = {"config.optimizer.learning_rate": f"{config.optimizer.learning_rate / 3:.2g}"}
+    names = (f"{folder}_retry{n if n > 1 else ''}" for n in itertools.count(1))
+    changes["workdir"] = next(name for name in names if not paths.absolute(name).exists())
+    advice = "No checkpoint was seen to be healthy. To start again with a lower rate"
+    if healthy is not None:
+        changes["config.resume_from"] = f"{folder}@{healthy}"
+        advice = (
+            f"The last healthy checkpoint, of step {healthy}, is kept. To go on from it with a "
+            "lower rate (another seed would give other batches)"
+        )
+    if error.best_step:
+        advice = f"The best checkpoint, of step {error.best_step}, stays in {folder}. {advice}"
+    flags = [f"--{key}={value}" for key, value in changes.items()]
+    if arguments is None:
+        command = f"run again with\n  {shlex.join(flags)}"
+    else:
+        kept = [
+            word
+            for word in arguments
+            if word[2:].partition("=")[0] not in changes or "=" not in word
+        ]
+        command = f"run\n  python -m bert_jax.main {shlex.join([*kept, *flags])}"
+    message = f"Training diverged at step {error.step}: {error.cause}.\n{advice}, {command}"
+    hosts.wait("the diverged checkpoints are set aside")
+    return Diverged(message, error.step, healthy, error.best_step)

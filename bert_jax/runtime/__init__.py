@@ -1,0 +1,1 @@
+"""Devices, hosts, signals, and every setting that applies to the whole process."""

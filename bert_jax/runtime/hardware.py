@@ -1,0 +1,82 @@
+"""What devices can do: TPUs by their published figures, and others by measurement."""
+
+import dataclasses
+import functools
+import time
+
+import jax
+import jax.numpy as jnp
+
+# On a CPU, the seconds after which its speed is measured again.
+_STALE_SECONDS = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class Tpu:
+    """The figures of one JAX device, from Google's TPU documentation."""
+
+    # The spellings of `device_kind`.
+    kinds: tuple[str, ...]
+    # In bfloat16.
+    teraflops: float
+    # Of its matrix units: their number times their size times two.
+    flops_in_cycle: int
+    # Its high-bandwidth memory, less what the compiler reserves where that is known.
+    memory_gib: float
+    # The number in a slice's name counts cores or chips.
+    named_for_each_chip: int
+    # The axes of a slice.
+    axes: int
+    devices_on_chip: int = 1
+
+
+TPUS = {
+    "v3": Tpu(("TPU v3",), 61.5, 2 * 128**2 * 2, 15.5, 2, 2, devices_on_chip=2),
+    "v4": Tpu(("TPU v4",), 275, 8 * 128**2 * 2, 30.7, 2, 3),
+    "v5e": Tpu(("TPU v5 lite", "TPU v5e"), 197, 4 * 128**2 * 2, 15.7, 1, 2),
+    "v5p": Tpu(("TPU v5", "TPU v5p"), 459, 8 * 128**2 * 2, 95, 2, 3),
+    "v6e": Tpu(("TPU v6 lite", "TPU v6e"), 918, 4 * 256**2 * 2, 31.2, 1, 2),
+}
+
+
+class Peak:
+    """The peak FLOP/s of all devices: as published for a TPU, or else the highest yet measured.
+
+    A CPU is shared with the input pipeline and with other programs, so that one measurement can
+    come out below the speed of training itself. It is therefore measured again and again.
+    """
+
+    def __init__(self, dtype: str) -> None:
+        self._dtype, self._best, self._measured_at = dtype, 0.0, 0.0
+
+    def flops(self) -> float:
+        device = jax.local_devices()[0]
+        for tpu in TPUS.values():
+            if device.device_kind in tpu.kinds:
+                return tpu.teraflops * 1e12 * jax.device_count()
+        on_cpu = device.platform == "cpu"
+        if not self._best or (on_cpu and time.monotonic() > self._measured_at + _STALE_SECONDS):
+            self._best = max(self._best, measure_matmul(self._dtype))
+            self._measured_at = time.monotonic()
+        # The simulated devices of one process share its cores.
+        return self._best * (jax.process_count() if on_cpu else jax.device_count())
+
+
+peak = functools.cache(Peak)
+
+
+@jax.jit
+def _square(x: jax.Array) -> jax.Array:
+    return jnp.dot(x, x, precision="highest")
+
+
+def measure_matmul(dtype: str) -> float:
+    """The FLOP/s of a large matrix multiplication on one device, at best of four."""
+    device = jax.local_devices()[0]
+    side = 1024 if device.platform == "cpu" else 8192
+    matrix, seconds = jnp.ones((side, side), dtype, device=device), []
+    for _ in range(4):
+        began = time.perf_counter()
+        _square(matrix).block_until_ready()
+        seconds.append(time.perf_counter() - began)
+    return 2 * side**3 / min(seconds)

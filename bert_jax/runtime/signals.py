@@ -1,0 +1,61 @@
+"""The signals that the loop acts on: SIGTERM and Ctrl-C to stop, SIGUSR1 for a profile."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from bert_jax.runtime import devices
+
+_highest = jax.jit(jnp.max)
+
+
+class Requests:
+    def __init__(self, mesh: Mesh) -> None:
+        # The number of the signal that asked this host to stop.
+        self.stop = 0
+        self.profile = False
+        self._mesh, self._vote = mesh, None
+
+    def agreed_stop(self) -> int:
+        """The number of a signal that any host got, on all hosts at once. Call it at every step.
+
+        JAX's own sync point fires once in a process's life, and misses a signal that comes before
+        a resumed run's first step.
+        """
+        if jax.process_count() == 1:
+            return self.stop
+        own = np.full(self._mesh.size, self.stop, np.int32)
+        # The vote is read a step late, so that no device waits for it.
+        earlier, self._vote = self._vote, _highest(devices.put(own, devices.by_rows(self._mesh)))
+        return 0 if earlier is None else int(earlier)
+
+
+@contextlib.contextmanager
+def noted(mesh: Mesh) -> Iterator[Requests]:
+    """A second Ctrl-C acts at once."""
+    requests = Requests(mesh)
+
+    def stop(number: int, _: Any) -> None:
+        if number == signal.SIGINT and requests.stop:
+            raise KeyboardInterrupt
+        requests.stop = number
+
+    def profile(*_: Any) -> None:
+        requests.profile = True
+
+    handlers = {signal.SIGINT: stop, signal.SIGTERM: stop, signal.SIGUSR1: profile}
+    before: dict[int, Any] = {}
+    if threading.current_thread() is threading.main_thread():
+        before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
+    try:
+        yield requests
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

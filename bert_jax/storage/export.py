@@ -1,0 +1,83 @@
+"""Writes a source as a Hugging Face folder."""
+
+import logging
+from typing import Any
+
+import safetensors.numpy
+
+from bert_jax import paths
+from bert_jax.errors import UserError
+from bert_jax.families import family_of
+from bert_jax.heads.head import ANSWER_LENGTHS, Head, Pooling
+from bert_jax.model.encoder import Params
+from bert_jax.storage import huggingface, sentence_transformers
+from bert_jax.storage.huggingface_config import their_config
+from bert_jax.storage.locations import WEIGHTS_FILE
+from bert_jax.storage.source import Source, checked_params
+from bert_jax.storage.tensor_names import Names, classifier_of
+
+_KEPT_NOTES = ("max_length", "context", "null_threshold", "text_columns")
+
+_log = logging.getLogger(__name__)
+
+
+def export(source: Source, output: paths.PathLike, encoder_only: bool = False) -> str:
+    """Gives the name of the class in transformers that it is for."""
+    folder, config = paths.absolute(output), source.config
+    theirs, found = their_config(config), checked_params(source)
+    family = family_of(config)
+    fitting = (
+        (end, parts)
+        for end, parts in family.classes
+        if set(parts) <= set(found) and (end == "Model" or not encoder_only)
+    )
+    kind, parts = next(fitting, ("Model", ()))
+    if not encoder_only and (left := sorted(set(found) - {"encoder", "pooler", *parts})):
+        _log.warning("%s has no place for: %s.", family.class_name + kind, ", ".join(left))
+    if config.read_layers and kind != "Model":
+        raise UserError(
+            f"The head of {source.name} reads the layers {config.read_layers} (model.read_layers), "
+            "and those of transformers read only the last. Export with --encoder-only."
+        )
+    params = {part: found[part] for part in ("encoder", *parts)}
+    if "classifier" in params and source.head.target == "number":
+        params["classifier"] = _in_own_units(params["classifier"], source.head)
+    tensors = Names(family, classifier_of(parts)).theirs(params, prefixed=kind != "Model")
+
+    with paths.exclusive(folder), paths.writing(folder):
+        if any(not path.name.startswith(".") for path in folder.iterdir()):
+            raise UserError(f"{folder} is not empty. Name a new folder as --output.")
+        (folder / WEIGHTS_FILE).write_bytes(safetensors.numpy.save(tensors, {"format": "pt"}))
+        settings: dict[str, Any] = {"model_max_length": config.max_positions}
+        if config.type_count < 2:
+            settings["model_input_names"] = ["input_ids", "attention_mask"]
+        source.tokenizer.save(folder, **settings, **family.tokenizer_settings)
+        if source.pooling != Pooling() and not source.pooling.refusal:
+            length = min(source.head.max_length or config.max_positions, config.max_positions)
+            sentence_transformers.write_pooling(folder, source.pooling, config.width, length)
+        paths.write_json(folder / "config.json", _described(source, theirs, kind))
+    if kind == "Model" and (kind, parts) not in family.classes:
+        _log.warning("It has no pooler. In transformers, load it with add_pooling_layer=False.")
+    return family.class_name + kind
+
+
+def _in_own_units(layer: Params, head: Head) -> Params:
+    """A number is learnt standardised, and transformers would not undo that."""
+    mean, spread = head.target_mean, head.target_spread
+    return {"kernel": layer["kernel"] * spread, "bias": layer["bias"] * spread + mean}
+
+
+def _described(source: Source, theirs: dict[str, Any], kind: str) -> dict[str, Any]:
+    name = family_of(source.config).class_name + kind
+    theirs = {"architectures": [name], "pad_token_id": source.tokenizer.pad_id, **theirs}
+    if kind.endswith("Classification") and source.labels:
+        theirs["id2label"] = dict(enumerate(source.labels))
+        theirs["label2id"] = {label: i for i, label in enumerate(source.labels)}
+        theirs |= {"problem_type": "regression"} if source.head.target == "number" else {}
+    notes = {
+        key: source.notes[key] for key in _KEPT_NOTES if key in source.notes and kind != "Model"
+    }
+    ours = {"format_version": huggingface.FORMAT_VERSION, "notes": notes}
+    if kind == "ForQuestionAnswering":
+        ours["windows"] = {key: getattr(source.head, key) for key in ANSWER_LENGTHS}
+    return theirs | {"bert_jax": ours}

@@ -1,0 +1,58 @@
+"""Finds what the name of a source means: a workdir, another library's folder or a Hub id."""
+
+import functools
+
+from etils import epath
+
+from bert_jax import paths
+from bert_jax.errors import UserError
+from bert_jax.heads.head import Thresholds
+from bert_jax.storage import checkpoints, huggingface, tensorflow1, workdir
+from bert_jax.storage.huggingface_config import encoder_config
+from bert_jax.storage.locations import locate, split_step
+from bert_jax.storage.source import Source
+from bert_jax.text.files import read_tokenizer
+
+
+def open_source(name: paths.PathLike, lowercase: bool | None = None) -> Source:
+    """Reads the shape and the vocabulary; weights are read when asked for."""
+    name = str(name)
+    place, step = split_step(name)
+    folder = locate(place, weights=True)
+    description = workdir.read_description(folder) if folder.is_dir() else None
+    if description is None:
+        if step is None and folder.is_dir() and (folder / "config.json").exists():
+            # Another architecture is refused by its name, whatever tokenizer it has.
+            encoder_config(paths.read_json(folder / "config.json"), folder / "config.json")
+            return huggingface.read_source(name, folder, read_tokenizer(folder, lowercase))
+        if step is None and (prefix := tensorflow1.find_checkpoint(folder)):
+            return tensorflow1.read_source(name, prefix, lowercase)
+        raise UserError(
+            f"{name} is not a model, or a run there has not saved one. Name a workdir "
+            "(WORKDIR@STEP picks a checkpoint), a Hugging Face folder with config.json, a folder "
+            "with bert_model.ckpt, or a Hub id."
+        )
+
+    checkpoint_steps(folder, step)
+    saved = folder / workdir.CHECKPOINTS
+    step = checkpoints.default_step(saved) if step is None else step
+    scores = checkpoints.metadata(saved, step).dev
+    return Source(
+        name,
+        description.encoder,
+        read_tokenizer(folder, lowercase),
+        functools.partial(checkpoints.load_params, saved, step),
+        notes=description.notes | scores,
+        head=description.head,
+        thresholds=Thresholds.among(scores),
+        objective=description.objective,
+    )
+
+
+def checkpoint_steps(folder: epath.Path, wanted: int | None) -> list[int]:
+    """Those of a workdir. It refuses one that has none, or lacks the one that is wanted."""
+    if not (steps := checkpoints.saved_steps(folder / workdir.CHECKPOINTS)):
+        raise UserError(f"The workdir {folder} has no checkpoint yet. Train there first.")
+    if wanted is not None and wanted not in steps:
+        raise UserError(f"{folder} has no checkpoint of step {wanted}. Pick one of {steps}.")
+    return steps

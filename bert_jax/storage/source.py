@@ -1,0 +1,118 @@
+"""A model to start from, and the strict check of its weights against what a task expects."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+from flax import traverse_util
+
+from bert_jax.errors import UserError
+from bert_jax.heads.head import Head, ObjectiveState, Pooling, Thresholds
+from bert_jax.model.config import EncoderConfig
+from bert_jax.model.encoder import Params
+from bert_jax.model.heads import MaskedLM
+from bert_jax.text.tokenizer import Tokenizer
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """A model to start from: its shape, its tokenizer, its head, and a reader of its weights."""
+
+    name: str
+    config: EncoderConfig
+    tokenizer: Tokenizer
+    # Reads all the weights it has, as NumPy arrays. Random weights have none.
+    read_params: Callable[[], Params] = dict
+    # The same as `head.labels`: "0", "1" and so on if its outputs have no names.
+    labels: tuple[str, ...] = ()
+    # Its task's `Task.notes` and its dev scores, with the three records below in the same form.
+    notes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    # Spells a parameter's path as the source does, for messages.
+    spell: Callable[[str], str] = str
+    # The same as `head.pooling`.
+    pooling: Pooling = Pooling()
+    head: Head = Head()
+    thresholds: Thresholds = Thresholds()
+    objective: ObjectiveState = ObjectiveState()
+    # By this, a copy from `dataclasses.replace` knows which form of the head was changed.
+    _head_before: Head | None = dataclasses.field(default=None, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        head, notes = self.head.reconciled(self._head_before, self.labels, self.notes)
+        if self.pooling != (self._head_before or Head()).pooling:
+            head = dataclasses.replace(head, pooling=self.pooling)
+        notes |= {key: value for key, value in vars(self.thresholds).items() if value is not None}
+        vars(self).update(head=head, _head_before=head, labels=head.labels, pooling=head.pooling)
+        vars(self).update(notes=notes | self.objective.to_json())
+        if len(self.tokenizer) > self.config.vocab_size:
+            raise UserError(
+                f"{self.name}: the vocabulary has {len(self.tokenizer):,} tokens, and the "
+                f"embedding table only {self.config.vocab_size:,} rows. Use the vocab.txt that "
+                "the model was trained with."
+            )
+
+
+def layer_numbers(config: EncoderConfig, chosen: Sequence[float], name: str) -> tuple[int, ...]:
+    """Counted from 0, the embeddings. `name` is the key or the argument that gave them."""
+    last = config.layers
+    if not chosen or any(layer not in range(-last - 1, last + 1) for layer in chosen):
+        raise UserError(
+            f"{name} is {chosen}. Give layers from 0 (the embeddings) to {last}, or count "
+            "back from -1."
+        )
+    return tuple(int(layer) % (last + 1) for layer in chosen)
+
+
+def checked_params(source: Source) -> Params:
+    """All its weights, with those of the encoder and of any MLM head checked against its config."""
+    found = source.read_params()
+    model = MaskedLM(dataclasses.replace(source.config, read_layers=(), kernel=""))
+    return found | take_params(source, found, expected_params(model))[0]
+
+
+def expected_params(model: nn.Module) -> Params:
+    """The shapes of an encoder with a head."""
+    keys: tuple[str, ...] = (
+        "token_ids",
+        "type_ids",
+        "positions",
+        "segment_ids",
+        "mlm_places",
+        "cls_places",
+    )
+    keys += ("example_weights", "example_ids")
+    batch = dict.fromkeys(keys, np.zeros((1, 1), np.int32))
+    return jax.eval_shape(model.init, jax.random.key(0), batch)["params"]
+
+
+def take_params(source: Source, found: Params, expected: Params) -> tuple[Params, list[str]]:
+    """The parts of `expected` that `found` has, and the names of the heads that it lacks.
+
+    A head is there whole or not at all. Any other missing or misshapen weight is an error.
+    """
+    absent = [name for name in expected if name not in found and name != "encoder"]
+    have = traverse_util.flatten_dict(found, sep="/")
+    wanted = traverse_util.flatten_dict(
+        {name: part for name, part in expected.items() if name not in absent}, sep="/"
+    )
+    for path, leaf in wanted.items():
+        if path not in have:
+            raise UserError(
+                f"{source.name} lacks the weight {source.spell(path)}. Copy or download the "
+                "model again, and check that its config belongs to its weights."
+            )
+        if have[path].shape != leaf.shape:
+            raise UserError(
+                f"{source.name}: the weight {source.spell(path)} has shape {have[path].shape}, "
+                f"and the model needs {leaf.shape}. Check that its config belongs to its weights."
+            )
+    if extra := [path for path in have if path.startswith("encoder/") and path not in wanted]:
+        raise UserError(
+            f"{source.name} has the weight {source.spell(extra[0])}, for which its config has no "
+            "place. Check that its config belongs to its weights."
+        )
+    taken = {path: np.asarray(have[path], np.float32) for path in wanted}
+    return traverse_util.unflatten_dict(taken, sep="/"), absent

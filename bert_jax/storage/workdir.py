@@ -1,0 +1,92 @@
+"""A run's folder, and the `config.json` by which it describes itself."""
+
+import dataclasses
+from typing import Any
+
+from etils import epath
+
+from bert_jax import paths
+from bert_jax.errors import UserError
+from bert_jax.heads.head import ANSWER_LENGTHS, Head, ObjectiveState
+from bert_jax.model.config import Compute, EncoderConfig
+from bert_jax.text import files
+from bert_jax.text.tokenizer import Tokenizer
+from bert_jax.text.wordpiece import VOCAB_FILE, WordPiece
+
+FORMAT_VERSION = 2
+CONFIG_FILE = "config.json"
+RESULTS_FILE = "results.json"
+METRICS_FILE = "metrics.jsonl"
+CHECKPOINTS = "checkpoints"
+
+
+@dataclasses.dataclass(frozen=True)
+class Description:
+    """The contents of a workdir's `config.json`."""
+
+    # The run's config, as nested JSON values.
+    config: dict[str, Any]
+    encoder: EncoderConfig
+    head: Head
+    objective: ObjectiveState
+    # Those of a task from outside the package.
+    notes: dict[str, Any]
+    data_fingerprint: str
+    # For each key that named a model or a vocabulary, a digest of what it held.
+    origins: dict[str, str] = dataclasses.field(default_factory=dict)
+    # Checkpoints that the settings of an earlier start kept for good.
+    permanent_steps: tuple[int, ...] = ()
+
+
+def read_description(folder: epath.Path) -> Description | None:
+    """None if the folder is not a workdir."""
+    file = folder / CONFIG_FILE
+    if not file.exists() or "data_fingerprint" not in (stored := paths.read_json(file)):
+        return None
+    paths.check_format(file, stored.get("format_version"), FORMAT_VERSION)
+    try:
+        stored = _from_version_1(stored) if stored["format_version"] == 1 else stored
+        return Description(
+            stored["config"],
+            EncoderConfig(**stored["encoder"]).with_compute(Compute()),
+            Head(**stored["head"]),
+            ObjectiveState.from_json(stored["objective"]),
+            stored["notes"],
+            stored["data_fingerprint"],
+            stored["origins"],
+            tuple(stored["permanent_steps"]),
+        )
+    except (KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{file} is damaged ({error!r}). Restore it from a copy.") from None
+
+
+def _from_version_1(stored: dict[str, Any]) -> dict[str, Any]:
+    """It kept the head and the objective's state in `notes`, and SQuAD's lengths in the config."""
+    notes, encoder, data = stored["notes"], stored["encoder"], stored["config"]["data"]
+    head = Head(**{key: data[key] for key in ANSWER_LENGTHS if key in data})
+    head = head.with_notes(tuple(stored["labels"]), notes)
+    if not encoder.get("type_count", 2):  # The earliest DistilBERTs have no `family`.
+        encoder = encoder | {"family": "distilbert"}
+    state = notes if "objective" in stored["config"] else {}
+    migrated = {"encoder": encoder, "head": vars(head), "objective": state}
+    return stored | migrated | {"origins": {}, "permanent_steps": ()}
+
+
+def write_description(folder: epath.Path, description: Description, tokenizer: Tokenizer) -> None:
+    stored = {"format_version": FORMAT_VERSION, **dataclasses.asdict(description)}
+    stored["encoder"] = description.encoder.architecture()
+    stored |= {"objective": description.objective.to_json(), "labels": description.head.labels}
+    paths.write_json(folder / CONFIG_FILE, stored)
+    if not isinstance(tokenizer, WordPiece):  # That of a start that saved nothing would be read.
+        (folder / VOCAB_FILE).unlink(missing_ok=True)
+    tokenizer.save(folder)
+
+
+def check_unused(folder: epath.Path) -> None:
+    """Refuses a folder that is no workdir, and has files of the names that a run writes."""
+    ours = (CONFIG_FILE, *files.FILES, RESULTS_FILE, METRICS_FILE, CHECKPOINTS)
+    if taken := [name for name in ours if (folder / name).exists()]:
+        raise UserError(
+            f"{folder} is not a workdir, and a run would overwrite its {taken[0]}. "
+            "Name a new folder with --workdir."
+        )

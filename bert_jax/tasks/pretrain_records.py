@@ -1,0 +1,162 @@
+"""From pre-training's keys to its records, its phases and its masks."""
+
+import dataclasses
+import itertools
+import logging
+import math
+
+from etils import epath
+from ml_collections import ConfigDict
+
+from bert_jax import paths
+from bert_jax.config import flatten
+from bert_jax.corpus.recipe import Recipe
+from bert_jax.data import manifest
+from bert_jax.data.manifest import Records
+from bert_jax.data.masking import Masking
+from bert_jax.data.pretraining import Phase, Reader, every_row
+from bert_jax.data.tfrecords import Split
+from bert_jax.errors import UserError
+from bert_jax.storage.source import Source
+
+# The flag of `prepare` for each value of `data.pairs` that needs one.
+_PAIR_FLAGS = {"none": " --no-nsp", "sop": " --sentence-order"}
+
+_log = logging.getLogger(__name__)
+
+
+def default_folder() -> epath.Path:
+    return paths.root() / "records" / "pretrain"
+
+
+def named_vocabulary(config: ConfigDict) -> str:
+    return config.init or config.vocab or config.objective.teacher
+
+
+def with_wanted_pairs(config: ConfigDict, recipe: Recipe) -> Recipe:
+    """For records that a run makes itself."""
+    pairs = config.data.pairs
+    return dataclasses.replace(recipe, nsp=pairs != "none", sentence_order=pairs == "sop")
+
+
+def pair_labels(config: ConfigDict, found: Records) -> str:
+    """What there is to learn about pairs: "nsp", "sop" or nothing."""
+    if (pairs := found.pairs) is None:
+        pairs = "nsp" * bool(next(every_row((found.train + found.dev)[0], 1))["type_ids"].any())
+    if (wanted := config.data.pairs) == "none" or config.data.nsp is False:
+        if pairs:
+            _log.info("The records have sentence pairs, whose loss this config leaves out.")
+        return ""
+    if wanted not in ("any", pairs):
+        how = "with --sentence-order" if wanted == "sop" else "without --no-nsp or --sentence-order"
+        raise UserError(
+            f"data.pairs is {wanted}, and the records have no such pairs. Make others by bert-jax "
+            f"prepare {how}, or train on these with data.pairs=any."
+        )
+    return pairs
+
+
+def require(config: ConfigDict) -> None:
+    """Says how to make records if there are none, before a model is fetched for them."""
+    data, folder = config.data, paths.absolute(config.data.dir)
+    if data.dir and not (folder / manifest.MANIFEST_FILE).exists():
+        unfinished = (folder / manifest.UNFINISHED_FILE).exists()
+        if unfinished or not _loose_files(folder):
+            vocab = named_vocabulary(config) or data.usual_vocab or "google-bert/bert-base-uncased"
+            flags = f"--vocab {vocab}{_PAIR_FLAGS.get(data.pairs, '')} {data.usual_flags}"
+            raise UserError(
+                f"There are no {'whole ' * unfinished}records in {folder}. Make them with\n"
+                f"  bert-jax prepare TEXT... {flags} --output {folder}\n"
+                "or name other records with --config.data.dir."
+            )
+
+
+def _loose_files(folder: epath.Path) -> list[epath.Path]:
+    if not folder.is_dir():
+        return [folder] if folder.exists() else []
+    return sorted(file for file in folder.iterdir() if ".tfrecord" in file.name)
+
+
+def find(config: ConfigDict, source: Source, workdir: epath.Path) -> Records:
+    def survey(files: list[epath.Path], name: str) -> tuple[Split, ...]:
+        return (manifest.survey(files, source.tokenizer, workdir / f"{name}_record_counts.json"),)
+
+    require(config)
+    data, folder, found = config.data, paths.absolute(config.data.dir), Records()
+    if data.dir and (folder / manifest.MANIFEST_FILE).exists():
+        found = manifest.read_manifest(folder, source.tokenizer)
+    elif data.dir and not data.train:
+        found = Records(survey(_loose_files(folder), "train"))
+    if data.train:
+        files = paths.find_files(data.train)
+        found = Records(survey(files, "train"), found.dev, pairs=manifest.pairs_beside(files[0]))
+    if data.dev:
+        files = paths.find_files(data.dev)
+        pairs = found.pairs if found.train else manifest.pairs_beside(files[0])
+        found = dataclasses.replace(found, dev=survey(files, "dev"), pairs=pairs)
+    return found
+
+
+def checked(config: ConfigDict, source: Source, found: Records) -> Records:
+    if config.mode == "train" and not found.train:
+        raise UserError("There are no training records. Set data.dir or data.train.")
+    if config.mode == "eval" and not found.dev:
+        _log.info("There is no held-out split, so the training records are evaluated.")
+        found = dataclasses.replace(found, dev=found.train)
+    if config.mode == "train" and config.data.mask_smoothing and found.token_counts is None:
+        raise UserError("data.mask_smoothing needs the token counts of a data.dir. Set it to 0.")
+    longest = max(split.shape.length for split in found.train + found.dev)
+    if longest > source.config.max_positions:
+        raise UserError(
+            f"The records have rows of {longest}, and the model only {source.config.max_positions} "
+            "positions. Prepare shorter rows, or without init raise model.max_positions."
+        )
+    return found
+
+
+def phases(config: ConfigDict, found: Records, device_count: int) -> list[Phase]:
+    """One for each length. A phase whose share rounds to no step is empty."""
+    train, lengths = config.train, [split.shape.length for split in found.train]
+    shares = train.phases if len(lengths) > 1 else (1.0,)
+    if len(shares) != len(lengths) or min(shares) < 0 or not math.isclose(sum(shares), 1):
+        raise UserError(
+            f"train.phases is {train.phases}. Give a share of the steps for each of the records' "
+            f"lengths {lengths}, adding up to 1."
+        )
+    for key in "train.phase_batches", "optimizer.phase_rates", "optimizer.phase_warmups":
+        values = flatten(config)[key]
+        if values and (len(values) < len(lengths) or min(values) < 0):
+            raise UserError(f"{key} is {values}. Give a number, 0 or more, for each of {lengths}.")
+    sizes = [round(train.batch_size * x) for x in train.phase_batches or [1] * len(lengths)]
+    unit = device_count * train.accumulation
+    for size in sizes[: len(lengths)]:
+        if size % unit or not size:
+            what = "" if size == train.batch_size else f" and a phase's batch {size}"
+            raise UserError(
+                f"train.batch_size is {train.batch_size}{what}, which does not divide by "
+                f"{device_count} device(s) x train.accumulation {train.accumulation}. Make it a "
+                f"multiple of {unit}."
+            )
+    # Whichever of the two the config file leaves at 0 is the user's override.
+    by_epochs = math.ceil(train.epochs * found.train[0].rows / sizes[0])
+    steps = (train.steps or by_epochs) if config.data.raw_text else (by_epochs or train.steps)
+    ends = [round(steps * share) for share in itertools.accumulate(shares)]
+    return [Phase(*each) for each in zip(found.train, sizes, [0, *ends], ends, strict=False)]
+
+
+def wanted_masking(config: ConfigDict, stored: Masking) -> Masking:
+    data = config.data
+    return Masking(
+        stored.rate if data.mask_rate is None else data.mask_rate,
+        data.mask_shares or stored.shares,
+        stored.whole_word if data.whole_word is None else data.whole_word,
+        data.mask_spans or stored.spans,
+        stored.by_span if data.mask_by_span is None else data.mask_by_span,
+    )
+
+
+def reader(config: ConfigDict, source: Source, found: Records) -> Reader:
+    data, scheme = config.data, wanted_masking(config, found.masking)
+    return Reader(
+        found, source.tokenizer, scheme, data.redraw_masks, data.mask_smoothing, config.seed
+    )

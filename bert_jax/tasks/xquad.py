@@ -1,0 +1,28 @@
+"""Zero-shot transfer: trains on SQuAD, and scores each language of XQuAD."""
+
+from etils import epath
+from ml_collections import ConfigDict
+
+from bert_jax.readers.nli import language_of
+from bert_jax.readers.squad import read_questions
+from bert_jax.storage.source import Source
+from bert_jax.tasks import languages, squad
+from bert_jax.training.task import Task
+
+outline = squad.outline
+
+
+def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
+    squad.check(config, source)
+    found = languages.by_split(
+        config,
+        lambda f: {language_of(f): read_questions([f])},
+        r"[-_.][a-z]{2}\.json",
+        "xquad.de.json",
+    )
+    splits = {}
+    for name, questions in found.items():
+        # Every language has the same question ids, and so its own folder of predictions.
+        own = folder / "predictions" / name
+        splits[name] = squad.make_split(config, source, own, name, questions)
+    return squad.make_task(config, source, splits)

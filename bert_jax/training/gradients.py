@@ -1,0 +1,95 @@
+"""One device's share of the gradient, which does not depend on the devices or on accumulation.
+
+Everything here runs inside `shard_map`, on the device's own rows.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from bert_jax.model.encoder import Batch, Params
+from bert_jax.model.roles import trainable
+from bert_jax.runtime.devices import AXES
+from bert_jax.training.task import Metrics, Task
+
+Values = dict[str, jax.Array]
+
+
+def local_gradients(
+    task: Task, params: Params, batch: Batch, seeds: jax.Array, chunks: int
+) -> tuple[Params, Values]:
+    """The gradient is still to be summed over the devices. The values are the whole batch's.
+
+    They are each loss's mean, their weighted sum `loss`, and the number of `targets` behind it.
+    """
+    own = trainable(params, task.encoder)
+
+    def counts_of(metrics: Metrics) -> Values:
+        return {name: count for name, (_, count) in metrics.items() if name in task.losses}
+
+    def weighted_means(metrics: Metrics, counts: Values) -> tuple[jax.Array, Values]:
+        means = {name: metrics[name][0] / jnp.maximum(count, 1) for name, count in counts.items()}
+        return sum((task.losses[name] * mean for name, mean in means.items()), jnp.zeros(())), means
+
+    known = None
+    if chunks > 1:  # Counts do not depend on the model, whose pass here is never compiled.
+        known = jax.lax.psum(counts_of(task.apply(params, batch, None)[0]), AXES)
+
+    def loss(own: Params, chunk: Batch, seeds: jax.Array, slopes: Any) -> tuple[jax.Array, Any]:
+        # Every chunk on every device divides by the whole batch's counts, so they add up to means.
+        metrics, features = task.apply(params | own, chunk, seeds)
+        counts = jax.lax.psum(counts_of(metrics), AXES) if known is None else known
+        total, means = weighted_means(metrics, counts)
+        return total + sum(jnp.vdot(slopes[k], features[k]) for k in slopes), (means, counts)
+
+    def split(tree: Any) -> Any:
+        return jax.tree.map(lambda x: x.reshape(chunks, -1, *x.shape[1:]), tree)
+
+    slopes, whole_grads, whole_means, whole_counts = {}, None, {}, {}
+    if batch_loss := task.batch_loss:
+        # Gradient caching (Gao et al. 2021). A first pass gives the features alone, and the loss's
+        # slope at each. The second pass, with the same dropout, takes those slopes to the weights.
+        features = jax.lax.map(lambda each: task.apply(params, *each)[1], split((batch, seeds)))
+        features = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), features)
+        features, whole_batch = gather_rows((features, dict(batch)))
+        smooth = {k: x for k, x in features.items() if jnp.issubdtype(x.dtype, jnp.floating)}
+
+        def whole_loss(own: Params, smooth: Values) -> tuple[jax.Array, Any]:
+            metrics, _ = batch_loss(params | own, features | smooth, whole_batch)
+            total, means = weighted_means(metrics, counts_of(metrics))
+            return total, (means, counts_of(metrics))
+
+        (whole_grads, slopes), (whole_means, whole_counts) = jax.grad(
+            whole_loss, (0, 1), has_aux=True
+        )(own, smooth)
+        slopes = jax.tree.map(_own_rows, slopes)
+
+    gradient = jax.grad(loss, has_aux=True)
+    if known is None:
+        grads, (means, counts) = gradient(own, batch, seeds, slopes)
+    else:
+
+        def add(sums: Any, chunk: Any) -> tuple[Any, None]:
+            grads, (means, _) = gradient(own, *chunk)
+            return optax.tree.add(sums, (grads, means)), None
+
+        zeros = optax.tree.zeros_like(own, jnp.float32), dict.fromkeys(known, jnp.zeros(()))
+        (grads, means), counts = jax.lax.scan(add, zeros, split((batch, seeds, slopes)))[0], known
+    if whole_grads is not None:  # Such as a temperature's. Every device has all of it.
+        grads = optax.tree.add_scale(grads, 1 / jax.lax.axis_size(AXES), whole_grads)
+
+    means, counts = jax.lax.psum(means, AXES) | whole_means, counts | whole_counts
+    total = sum(weight * means[name] for name, weight in task.losses.items())
+    targets = jnp.max(jnp.array(list(counts.values()), jnp.float32))
+    return grads, means | {"loss": total, "targets": targets}
+
+
+def gather_rows(tree: Any) -> Any:
+    """The rows of all devices, in the order of the batch."""
+    return jax.lax.all_gather(tree, AXES, tiled=True)
+
+
+def _own_rows(x: jax.Array) -> jax.Array:
+    return x.reshape(jax.lax.axis_size(AXES), -1, *x.shape[1:])[jax.lax.axis_index(AXES)]

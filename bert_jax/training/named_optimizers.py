@@ -1,0 +1,131 @@
+"""From `optimizer.name` to an optax transformation."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from bert_jax.errors import UserError
+
+# These follow BERT's code, and differ from optax's of the same names.
+OURS = ("adamw", "lamb")
+
+_UNSUITABLE = {
+    "rprop": "it follows no schedule",
+    "schedule_free_adamw": "it needs other weights for evaluation than for training",
+    "schedule_free_sgd": "it needs other weights for evaluation than for training",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class OptimizerSettings:
+    """The keys under `optimizer` that are not the schedule's."""
+
+    name: str = "adamw"
+    bias_correction: bool = True
+    beta1: float = 0.9
+    beta2: float = 0.999
+    epsilon: float = 1e-6
+    weight_decay: float = 0.01
+    clip_norm: float = 1.0
+    layer_decay: float = 1.0
+
+
+def make(
+    settings: OptimizerSettings, rate: jax.Array | float, roles: Any
+) -> tuple[optax.GradientTransformation, bool]:
+    """The transformation for one update at this rate, and whether it includes weight decay."""
+    matrices = jax.tree.map(lambda role: role.is_matrix, roles)
+    if settings.name in OURS:
+        return _as_in_bert(settings, rate, matrices), True
+    constructor = _constructor(settings.name)
+    accepted, arguments = inspect.signature(constructor).parameters, _arguments(settings)
+    if settings.name == "muon":  # optax would also orthogonalise the embeddings and the heads.
+        hidden = optax.contrib.MuonDimensionNumbers()
+        arguments["muon_weight_dimension_numbers"] = lambda params: jax.tree.map(
+            lambda role: hidden if role.in_layer and role.is_matrix else None, roles
+        )
+        # With this, its updates have the size of Adam's, so that one rate suits both.
+        return constructor(rate, consistent_rms=0.2, **arguments), False
+    # Some, such as LARS, need the decay inside. Without a mask, they would decay biases too.
+    mask = next((name for name in ("mask", "weight_decay_mask") if name in accepted), None)
+    if "weight_decay" in accepted:
+        arguments |= {"weight_decay": settings.weight_decay, mask: matrices} if mask else {}
+        arguments.setdefault("weight_decay", 0.0)
+    return constructor(learning_rate=rate, **arguments), bool(mask and "weight_decay" in accepted)
+
+
+def check(settings: OptimizerSettings, custom: bool) -> None:
+    """Refuses a name that is no optimizer, and a setting that the optimizer would not follow."""
+    if custom:
+        followed, name = set[str](), "an optimizer that is given to bert_jax.run"
+    elif settings.name in OURS:
+        return
+    else:
+        followed, name = set(_translation(settings.name)), f"optimizer.name={settings.name}"
+        # Without Adam's denominator there is no correction of it to leave out.
+        followed |= {"name"} if "epsilon" in followed else {"name", "bias_correction"}
+    for key in "name", "bias_correction", "beta1", "beta2", "epsilon":
+        value, default = getattr(settings, key), getattr(OptimizerSettings, key)
+        if value != default and key not in followed:
+            raise UserError(
+                f"optimizer.{key} is {value}, which {name} cannot follow. Set it to {default}."
+            )
+
+
+def _constructor(name: str) -> Callable[..., Any]:
+    known = {
+        found: function
+        for module in (optax.contrib, optax)
+        for found, function in vars(module).items()
+        if inspect.isfunction(function)
+        and "learning_rate" in inspect.signature(function).parameters
+        and not found.startswith(("_", "scale_by"))
+    }
+    if name in _UNSUITABLE:
+        raise UserError(f"optimizer.name is {name}, which cannot be used: {_UNSUITABLE[name]}.")
+    if name not in known:
+        names = ", ".join(sorted(known.keys() - _UNSUITABLE.keys()))
+        raise UserError(f"optimizer.name is {name!r}. It must be one of: {names}.")
+    return known[name]
+
+
+def _translation(name: str) -> dict[str, str]:
+    """The optimizer's argument for each of our keys that it has one for."""
+    accepted = inspect.signature(_constructor(name)).parameters
+    spellings = {"beta1": ("b1", "adam_b1", "betas"), "beta2": ("b2", "adam_b2", "betas")}
+    found = {key: own for key, names in spellings.items() for own in names if own in accepted}
+    # Elsewhere, as in Adafactor, `eps` means something else.
+    return found | ({"epsilon": "eps"} if "beta2" in found and "eps" in accepted else {})
+
+
+def _arguments(settings: OptimizerSettings) -> dict[Any, Any]:
+    arguments = {own: getattr(settings, key) for key, own in _translation(settings.name).items()}
+    return arguments | ({"betas": (settings.beta1, settings.beta2)} if "betas" in arguments else {})
+
+
+def _as_in_bert(
+    settings: OptimizerSettings, rate: jax.Array | float, matrices: Any
+) -> optax.GradientTransformation:
+    """Its state is Adam's alone. Biases and LayerNorm get neither decay nor LAMB's scaling."""
+    adam = optax.scale_by_adam(settings.beta1, settings.beta2, settings.epsilon)
+    stateless = optax.chain(
+        optax.add_decayed_weights(settings.weight_decay, matrices),
+        optax.masked(optax.scale_by_trust_ratio(), matrices)
+        if settings.name == "lamb"
+        else optax.identity(),
+        optax.scale(-rate),
+    )
+
+    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        # After endless steps the correction is 1, which is how it is left out.
+        count = state.count if settings.bias_correction else jnp.int32(2**31 - 1)
+        updates, after = adam.update(grads, state._replace(count=count))
+        updates, _ = stateless.update(updates, stateless.init(params), params)
+        return updates, after._replace(count=state.count + 1)
+
+    return optax.GradientTransformation(adam.init, update)

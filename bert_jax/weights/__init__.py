@@ -1,1 +1,0 @@
-"""Weights from elsewhere: workdirs, Hugging Face folders and Hub ids."""
