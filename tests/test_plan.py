@@ -1,0 +1,139 @@
+"""The FLOP count against XLA's, and `bert-jax plan` against the TPU compiler's figures."""
+
+import json
+import pathlib
+import re
+
+import jax
+import numpy as np
+import pytest
+from support import REFERENCE, WORDS, configure, logged
+
+from bert_jax.cli import main
+from bert_jax.config import checked
+from bert_jax.families import preset
+from bert_jax.model.dropout import row_seeds
+from bert_jax.model.flops import model_flops
+from bert_jax.planning.outline import outline
+from bert_jax.planning.plan import full_row_flops
+from bert_jax.runner.start import initial_source
+from bert_jax.runtime import hardware
+from bert_jax.text.wordpiece import SPECIAL_TOKENS, WordPiece
+from bert_jax.training.step import abstract_params
+
+BERTS_SIZE = WordPiece([*SPECIAL_TOKENS, *map(str, range(30522 - len(SPECIAL_TOKENS)))], True)
+
+
+@pytest.mark.parametrize(
+    ("size", "length", "predictions", "published"),
+    [
+        ("base", 128, 20, 69.9),
+        ("base", 512, 80, 301),
+        ("large", 128, 20, 241),
+        ("large", 512, 80, 1021),
+    ],
+)
+def test_with_the_whole_last_layer_it_is_the_usual_count(size, length, predictions, published):
+    row = {"segment_ids": np.ones(length), "positions": np.arange(length)}
+    assert model_flops(preset(size), row, predictions) / 1e9 == pytest.approx(published, rel=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("spec", "size", "phase"),
+    [
+        ("base_tpu", "tiny", 0),
+        ("base_tpu", "base", 0),
+        ("base_tpu", "base", 1),
+        ("glue:mrpc", "mini", 0),
+    ],
+)
+def test_the_count_is_within_a_tenth_of_xlas(spec, size, phase):
+    config = checked(configure(spec, {"model.size": size, "train.batch_size": 8}))
+    task, batches = outline(config, initial_source(config, BERTS_SIZE), 1)
+
+    def loss(params, batch):
+        metrics, _ = task.apply(params, batch, row_seeds(0, 0, 8))
+        return sum(metrics[name][0] for name in task.losses)
+
+    lowered = jax.jit(jax.grad(loss)).lower(abstract_params(task), batches[phase])
+    ratio = full_row_flops(task, batches[phase]) / lowered.cost_analysis()["flops"]
+    assert 0.9 < ratio <= 1, ratio  # XLA also counts what is no matrix multiplication.
+
+
+def test_a_cpus_peak_is_the_best_of_repeated_measurements(monkeypatch):
+    rates = iter([5.0, 9.0, 7.0])
+    monkeypatch.setattr(hardware, "measure_matmul", lambda _: next(rates))
+    monkeypatch.setattr(hardware, "_STALE_SECONDS", -1)
+    peak = hardware.Peak("float32")
+    assert [peak.flops() for _ in range(3)] == [5, 9, 9]
+
+
+@pytest.fixture
+def plan(capsys):
+    def plan(spec, slice_name, *flags):
+        assert main(["plan", f"--config={spec}", f"--topology={slice_name}", "--json", *flags]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return plan
+
+
+def test_the_papers_run_adds_up(plan, capsys):
+    found = plan("large_tpu", "v5e-16", "--price=1.2", "--mfu=50")
+    assert found["tokens"] == 256 * (900_000 * 128 + 100_000 * 512)
+    assert found["parameters"] == 336_226_108  # As transformers' BertForPreTraining has.
+    # The published count for a row, less most of the last of 24 layers.
+    assert found["flops"] == pytest.approx(256 * (900_000 * 241e9 + 100_000 * 1021e9) * 0.97, 0.01)
+    assert found["hours"] == pytest.approx(found["flops"] / (16 * 197e12 / 2) / 3600)
+    assert found["price"] == pytest.approx(found["hours"] * 16 * 1.2)
+    assert found["checkpoints"] == 10 + 2
+    assert found["checkpoint_bytes"] == pytest.approx(12 * 3 * 4 * found["parameters"])
+    assert found["fits"] and found["warnings"] == []
+    assert main(["plan", "--config=base_tpu", "--topology=v4-8", "--config.model.layers=1"]) == 0
+    out = capsys.readouterr().out
+    assert out.startswith("Estimates for base_tpu") and "No TPU was timed" in out
+
+
+@pytest.mark.parametrize(
+    ("slice_name", "flags", "warning"),
+    [
+        ("v5e-256", [], "only 128 tokens in a step"),
+        ("v5e-16", ["--config.train.batch_size=200"], "multiple of 16"),
+        ("v5e-16", ["--config.mesh.fsdp=3"], "mesh.fsdp is 3"),
+        ("v5e-4", ["--config.train.batch_size=8192"], "unlikely to fit"),
+    ],
+)
+def test_what_does_not_suit_the_slice_gets_a_warning(plan, slice_name, flags, warning):
+    found = plan("large_tpu", slice_name, "--config.model.layers=1", *flags)
+    assert any(warning in each for each in found["warnings"])
+
+
+def test_it_counts_the_records_and_the_examples_that_are_there(
+    plan, pretraining, trained, records, tmp_path
+):
+    found = plan("tiny_cpu", "v5e-4", *(f"--config.{k}={v}" for k, v in pretraining.items()))
+    assert found["records_bytes"] == sum(f.stat().st_size for f in records.glob("*.tfrecord"))
+    assert found["checkpoints"] == len(list((trained / "checkpoints").iterdir()))
+    assert 0.7 < sum(line["tokens"] for line in logged(trained)) / found["tokens"] <= 1
+
+    (tmp_path / "t.csv").write_text("".join(["text,label\n", *(f"cat,{w}\n" for w in WORDS * 8)]))
+    keys = [f"--config.init={REFERENCE / 'pretraining'}", "--config.data.max_length=16"]
+    assert main(["plan", "--config=classify", "--topology=v5e-4", *keys]) == 1
+    keys += [f"--config.data.{split}={tmp_path / 't.csv'}" for split in ("train", "dev")]
+    found = plan("classify", "v5e-4", *keys)
+    assert (found["steps"], found["tokens"]) == (8, 8 * 32 * 5)  # Three epochs of 80, by 32.
+
+
+@pytest.mark.slow
+def test_the_manuals_table_is_what_plan_gives_and_is_near_the_compilers(plan):
+    page = (pathlib.Path(__file__).parent.parent / "docs" / "results.md").read_text()
+    section = page.partition("## Planning estimates")[2].partition("\n## ")[0]
+    rows = re.findall(
+        r"^\| `(\S+)`(.*?) \| (v\S+) \| (\d+) \| ([\d.]+) \| ([\d.]+) \|", section, re.M
+    )
+    assert len(rows) == 16
+    for spec, keys, slice_name, length, compiler, ours in rows[1:8]:  # The later ones need the Hub.
+        flags = [f"--config.{key}" for key in re.findall(r"`(\S+)`", keys)]
+        phases = plan(spec, slice_name, *flags)["phases"]
+        (found,) = (p["memory_bytes"] / 2**30 for p in phases if p["length"] == int(length))
+        assert found == pytest.approx(float(ours), abs=0.06)
+        assert found == pytest.approx(float(compiler), rel=0.25)
