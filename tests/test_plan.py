@@ -99,7 +99,7 @@ def test_the_papers_run_adds_up(plan, capsys):
         ("v5e-256", [], "only 128 tokens in a step"),
         ("v5e-16", ["--config.train.batch_size=200"], "multiple of 16"),
         ("v5e-16", ["--config.mesh.fsdp=3"], "mesh.fsdp is 3"),
-        ("v5e-4", ["--config.train.batch_size=8192"], "unlikely to fit"),
+        ("v5e-4", ["--config.train.batch_size=8192"], "fit in memory. Try: --config.train.remat"),
     ],
 )
 def test_what_does_not_suit_the_slice_gets_a_warning(plan, slice_name, flags, warning):

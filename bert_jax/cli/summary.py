@@ -53,8 +53,8 @@ def _tour(workdir: str, results: Results) -> None:
     bert = Bert(open_source(workdir))
     if bert.config.positions != "learned":
         print(
-            f"To learn this soon, the model has short rows and {bert.config.positions} positions. "
-            "The other configs have the paper's."
+            f"To learn within minutes, this model has short rows and model.positions="
+            f"{bert.config.positions}. The other configs have the paper's settings."
         )
     print()
     for sentence in _SENTENCES:
@@ -66,7 +66,7 @@ def _tour(workdir: str, results: Results) -> None:
     print(f"""
 Next, to ask it yourself:
   {python} -c {shlex.quote(ask)} {shlex.quote(workdir)}
-To fine-tune a released model on GLUE's files:
+To fine-tune a released model on your copy of GLUE (docs/quickstart.md needs no data):
   {python} -m bert_jax.main --config=glue:sst2 --config.data.dir=glue_data/SST-2 \\
       --config.init=google/bert_uncased_L-2_H-128_A-2 --config.optimizer.learning_rate=3e-4
 To pre-train BERT-Base on your own text:

@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 from bert_jax.errors import UserError
 from bert_jax.planning import hlo, topology
 from bert_jax.planning.outline import outline, source_on_tpu
-from bert_jax.planning.plan import full_row_flops
+from bert_jax.planning.plan import full_row_flops, remedies
 from bert_jax.runner import settings
 from bert_jax.runtime import devices, hardware
 from bert_jax.training import step
@@ -82,17 +82,4 @@ def _compile(
             "kernel_calls": kernels,
         }
     report["compile_seconds"] = time.perf_counter() - began
-    return report if report["fits"] else report | {"advice": _advice(config, rows // mesh.size)}
-
-
-def _advice(config: ConfigDict, rows_on_chip: int) -> list[str]:
-    parts = config.train.accumulation
-    more_parts = next((n for n in range(2 * parts, rows_on_chip + 1) if rows_on_chip % n == 0), 0)
-    remedies = {
-        "--config.train.remat=true keeps one layer's activations at a time": not config.train.remat,
-        f"--config.train.accumulation={more_parts} takes fewer rows at a time": more_parts,
-        "--config.mesh.fsdp=-1 splits the weights and the optimizer's state": config.mesh.fsdp == 1,
-        "--config.train.dtype=bfloat16 halves the activations": config.train.dtype == "float32",
-        "a larger slice, or chips with more memory (v4, v5p, v6e)": True,
-    }
-    return [remedy for remedy, applies in remedies.items() if applies]
+    return report if report["fits"] else report | {"advice": remedies(config, rows // mesh.size)}

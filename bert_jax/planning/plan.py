@@ -116,6 +116,20 @@ def full_row_flops(task: Task, batch: Arrays) -> float:
     return rows * float(task.count_flops(row))
 
 
+def remedies(config: ConfigDict, rows_on_chip: int) -> list[str]:
+    """For a step that does not fit, the changes that the config has not made yet."""
+    parts = config.train.accumulation
+    more_parts = next((n for n in range(2 * parts, rows_on_chip + 1) if rows_on_chip % n == 0), 0)
+    found = {
+        "--config.train.remat=true keeps one layer's activations at a time": not config.train.remat,
+        f"--config.train.accumulation={more_parts} takes fewer rows at a time": more_parts,
+        "--config.mesh.fsdp=-1 splits the weights and the optimizer's state": config.mesh.fsdp == 1,
+        "--config.train.dtype=bfloat16 halves the activations": config.train.dtype == "float32",
+        "a larger slice, or chips with more memory (v4, v5p, v6e)": True,
+    }
+    return [remedy for remedy, applies in found.items() if applies]
+
+
 def _work(
     config: ConfigDict, source: Source, task: Task, batches: list[Arrays]
 ) -> list[tuple[int, float, float]]:
@@ -157,8 +171,8 @@ def _misfits(config: ConfigDict, phase: dict[str, Any], tokens: float, count: in
         )
     if not phase["fits"]:
         found.append(
-            f"At length {phase['length']}, the step is unlikely to fit in memory. Set "
-            "train.remat=true or mesh.fsdp=-1, raise train.accumulation, or take a larger slice."
+            f"At length {phase['length']}, the step is unlikely to fit in memory. Try: "
+            f"{'; '.join(remedies(config, rows // count))}."
         )
     return found
 

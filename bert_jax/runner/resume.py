@@ -45,6 +45,11 @@ def earlier_run(folder: epath.Path, config: ConfigDict) -> Description | None:
         binding = ("init", "model.read_layers", "data." if config.mode == "eval" else "data.name")
         given = {key for key, value in flatten(config).items() if value and value != str(folder)}
         changes = {k: v for k, v in changes.items() if k.startswith(binding) and k in given}
+    if changes and config.mode != "train":
+        raise UserError(
+            f"{folder} holds a different run:\n{_listed(changes.values())}To use its model with "
+            f"other data or settings, name a new --workdir, and add --config.init={folder}"
+        )
     if changes:
         refuse(folder, changes.values())
     if config.mode == "train":

@@ -73,7 +73,8 @@ def check(settings: OptimizerSettings, custom: bool) -> None:
         value, default = getattr(settings, key), getattr(OptimizerSettings, key)
         if value != default and key not in followed:
             raise UserError(
-                f"optimizer.{key} is {value}, which {name} cannot follow. Set it to {default}."
+                f"optimizer.{key} is {value}, and {name} has no such setting. Leave that key at "
+                f"its default, {default}."
             )
 
 
