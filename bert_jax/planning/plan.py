@@ -22,7 +22,7 @@ from bert_jax.tasks import finetuning, pretrain_records
 from bert_jax.training.step import abstract_state
 from bert_jax.training.task import Arrays, Task
 
-# In percent. They lie below the compiler's estimates, which leave out the collectives.
+# In percent. They are assumed, not measured.
 _USUAL_MFU = {"v3": 30.0, "v4": 30.0, "v5e": 35.0, "v5p": 30.0, "v6e": 20.0}
 # With fewer tokens for each chip in a step, sending the gradients takes longer than computing them.
 _FEW_TOKENS = 1024
