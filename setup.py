@@ -24,6 +24,8 @@ setup(
     # Each lower bound is the oldest release that the tests have run on.
     install_requires=[
         "backports.zstd>=1.0,<2; python_version < '3.14'",
+        "chardet>=7.8,<8",
+        "defusedxml>=0.7.1,<1",  # With it, openpyxl refuses XML entities.
         "etils[epath]>=1.15,<2",
         "filelock>=4.7,<5",
         "flax>=0.12.8,<0.13",
@@ -35,6 +37,7 @@ setup(
         "ml-collections>=1.1,<2",
         "mwparserfromhell>=0.7.2,<0.8",
         "numpy>=2.4,<3",
+        "openpyxl>=3.1.5,<4",
         "optax>=0.2.9,<0.3",
         "orbax-checkpoint>=0.12.13,<0.13",
         "pyarrow>=20",

@@ -82,11 +82,15 @@ def writing(path: PathLike) -> Iterator[None]:
         ) from None
 
 
-def write_text(path: epath.Path, text: str) -> None:
+def write_bytes(path: epath.Path, content: bytes) -> None:
     """Replaces a file in one move, so that a kill leaves the old contents or the new."""
     partial = path.parent / f".{path.name}.partial"
-    partial.write_bytes(text.encode(errors="backslashreplace"))
+    partial.write_bytes(content)
     partial.replace(path)
+
+
+def write_text(path: epath.Path, text: str) -> None:
+    write_bytes(path, text.encode(errors="backslashreplace"))
 
 
 def keep_copy(file: epath.Path) -> None:

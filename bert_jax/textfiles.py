@@ -1,4 +1,4 @@
-"""Reads text files as people save them: compressed, with a BOM, CRLF, UTF-16 or Latin-1."""
+"""Reads text files as people save them: compressed, with a BOM or CRLF, in any encoding."""
 
 import bz2
 import codecs
@@ -14,6 +14,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import chardet
 from etils import epath
 
 from bert_jax.errors import UserError
@@ -28,23 +29,17 @@ MAX_LINE_CHARACTERS = 2**26
 READ_ERRORS = (OSError, EOFError, UnicodeError, lzma.LZMAError, zlib.error, zstd.ZstdError)
 
 _log = logging.getLogger(__name__)
-_PIECE_CHARACTERS = 2**18
+_PIECE_CHARACTERS, _BLOCK_BYTES, _SAMPLE_BYTES = 2**18, 2**16, 256
 _COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
     rb"BZh\d(1AY|\x17rE)": bz2.open,
     b"\xfd7zXZ": lzma.open,
     b"\\(\xb5/\xfd": zstd.open,
 }
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_UNDECODED = re.compile("[\udc80-\udcff]")
-# Western text has an accent here and there. A run of high bytes is some other code page.
-_UNDECODED_RUN = re.compile("[\udc80-\udcff]{5}")
+# A few bytes do not tell one code page from another, so only the commonest is taken unasked.
+_UNASKED = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_NOT_ASCII = re.compile(rb"[^\x01-\x7f]")
+_OPTION = "name its encoding with data.encoding or --encoding, as in cp1251 or shift_jis"
 
 
 class Peeked(io.RawIOBase):
@@ -84,47 +79,88 @@ def reading(name: object, errors: tuple[type[Exception], ...] = ()) -> Iterator[
 
 def _unreadable(name: object, error: Exception, where: str = "") -> UserError:
     return UserError(
-        f"{name} cannot be read{where}: {error}. Check that the file is there, not truncated or "
-        "damaged, and in UTF-8."
+        f"{name} cannot be read{where}: {error}. Check that the file is there, and not "
+        "truncated or damaged."
     )
 
 
-def read_lines(path: epath.Path, longest: int = MAX_LINE_CHARACTERS) -> Iterator[str]:
+def check_encoding(encoding: str) -> None:
+    try:
+        "".encode(encoding or "utf-8")
+    except (LookupError, ValueError):
+        raise UserError(
+            f"The encoding is {encoding!r}, which Python does not know. Give data.encoding or "
+            "--encoding a name such as utf-8, cp1251 or shift_jis."
+        ) from None
+
+
+def encoding_of(path: epath.Path) -> str:
+    """For a file that is read more than once, so that any warning is given once."""
+    with reading(path), path.open("rb") as file:
+        blocks = _blocks(decompressed(file))
+        return next(filter(None, (_detected(path, block) for block in blocks)), "utf-8")
+
+
+def _blocks(stream: Peeked) -> Iterator[bytes]:
+    buffered = io.BufferedReader(stream)
+    while block := buffered.read(_BLOCK_BYTES):
+        yield block if block.isascii() else block + buffered.read(_SAMPLE_BYTES)
+
+
+def _detected(name: object, block: bytes) -> str:
+    """From the first bytes that are not ASCII. Empty if the block has none."""
+    if not (found := _NOT_ASCII.search(block)):
+        return ""
+    sample = block[found.start() // 4 * 4 : found.start() + _SAMPLE_BYTES]
+    encoding = chardet.detect(sample, include_encodings=_UNASKED)["encoding"] or "utf-8"
+    if not encoding.lower().startswith("utf"):
+        _log.warning(
+            "%s is not Unicode, and is read as %s. If that is wrong, %s.", name, encoding, _OPTION
+        )
+    return encoding.lower()
+
+
+def read_lines(
+    path: epath.Path, encoding: str = "", longest: int = MAX_LINE_CHARACTERS
+) -> Iterator[str]:
     """Streams the lines, without their ends. Only CR and LF end a line: U+2028 does not."""
     with reading(path), path.open("rb") as stream:
-        yield from whole_lines(path, read_pieces(path, decompressed(stream)), longest)
+        yield from whole_lines(path, read_pieces(path, decompressed(stream), encoding), longest)
 
 
-def read_pieces(name: object, stream: Peeked) -> Iterator[str]:
+def read_pieces(name: object, stream: Peeked, encoding: str = "") -> Iterator[str]:
     """Streams the lines with a newline at their ends, a long one in several pieces."""
-    encoding = next((n for mark, n in _MARKS.items() if stream.head.startswith(mark)), "utf-8-sig")
-    text = io.TextIOWrapper(io.BufferedReader(stream, 2**16), encoding, errors="surrogateescape")
-    number = 1
-    seen_utf8 = seen_western = False
+    check_encoding(encoding)
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    decoder, rest, number = None, "", 1
     try:
-        while piece := text.readline(_PIECE_CHARACTERS):
-            if "\0" in piece:
-                raise UserError(
-                    f"{name}, line {number}: has a NUL byte, so the file is binary, or UTF-16 "
-                    "without a byte order mark. Give plain text in UTF-8."
-                )
-            if not piece.isascii():
-                western = bool(_UNDECODED.search(piece))
-                if western and not (seen_utf8 or seen_western):
-                    _log.warning("%s is not UTF-8: reading it as Windows-1252/Latin-1.", name)
-                seen_western |= western
-                seen_utf8 |= not western
-                if western and _UNDECODED_RUN.search(piece) or (seen_utf8 and seen_western):
-                    raise UserError(
-                        f"{name}, line {number}: the file is neither UTF-8 nor Latin-1 "
-                        "throughout. Convert it to UTF-8, with iconv for example."
-                    )
-                if western:
-                    piece = piece.encode("utf-8", "surrogateescape").decode("cp1252")
-            yield piece
-            number += piece[-1] == "\n"
+        for block in itertools.chain(_blocks(stream), [b""]):
+            if not decoder and (encoding := encoding or _detected(name, block)):
+                decoder = codecs.getincrementaldecoder(encoding)()
+            text = decoder.decode(block, not block) if decoder else block.decode()
+            text = text.removeprefix("\ufeff") if number == 1 and not rest else text
+            *lines, rest = (text := rest + newlines.decode(text, not block)).split("\n")
+            if "\0" in text:
+                raise _binary(name, number + text.partition("\0")[0].count("\n"))
+            yield from (f"{line}\n" for line in lines)
+            number += len(lines)
+            if len(rest) > _PIECE_CHARACTERS or (rest and not block):
+                yield rest
+                rest = ""
+    except UnicodeDecodeError as error:
+        number += error.object[: error.start].count(b"\n")
+        if encoding == "utf-8" and b"\0" in error.object:
+            raise _binary(name, number) from None
+        raise UserError(
+            f"{name}, line {number}: cannot be read as {encoding} ({error.reason}). Correct the "
+            f"line, or {_OPTION}."
+        ) from None
     except READ_ERRORS as error:
         raise _unreadable(name, error, f", near line {number}") from None
+
+
+def _binary(name: object, number: int) -> UserError:
+    return UserError(f"{name}, line {number}: has a NUL byte, so it is binary. Give plain text.")
 
 
 def whole_lines(
@@ -155,5 +191,5 @@ def is_json_lines(name: object, first_lines: Iterable[str]) -> bool:
 
 
 def is_named_as_table(name: str) -> bool:
-    """CSV or TSV, compressed or not."""
-    return bool(re.search(r"\.[ct]sv(\.\w+)?$", name, re.I))
+    """CSV or TSV, compressed or not, or a spreadsheet."""
+    return bool(re.search(r"\.([ct]sv(\.\w+)?|xls[xm]?|ods)$", name, re.I))

@@ -1,4 +1,4 @@
-"""Your own CSV, TSV or JSON Lines table: `--config.data.train=FILE --config.init=MODEL`."""
+"""Your own table or spreadsheet: `--config.data.train=FILE --config.init=MODEL`."""
 
 from ml_collections import ConfigDict
 

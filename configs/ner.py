@@ -1,4 +1,4 @@
-"""A tag for each word of CoNLL files. For entities, start from a cased model."""
+"""A tag for each word, from CoNLL files or spans. For entities, start from a cased model."""
 
 from ml_collections import ConfigDict
 

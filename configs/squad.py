@@ -5,10 +5,11 @@ from ml_collections import ConfigDict
 from bert_jax import default_config
 
 
-def get_config(version: str = "v1.1") -> ConfigDict:
+def get_config(version: str = "") -> ConfigDict:
     config = default_config("squad")
-    config.name = f"squad_{version}"
-    config.data.name = version
+    if version:  # Otherwise it is v1.1, or in evaluation that of the model's training.
+        config.data.name = version
+    config.name = f"squad_{config.data.name}"
     config.train.batch_size, config.train.epochs = (48, 2) if version == "v2.0" else (32, 3)
     config.optimizer.learning_rate = 5e-5
     return config

@@ -1,17 +1,22 @@
 """Helpers that several test files use."""
 
+import csv
 import json
 import pathlib
 
 import jax
 import numpy as np
+import openpyxl
+import pyarrow.parquet
 
 import bert_jax
-from bert_jax import paths
-from bert_jax.config import override
+from bert_jax import paths, tasks
+from bert_jax.config import checked, override
 from bert_jax.data import tfrecords
 from bert_jax.data.packing import Example, lay_out
+from bert_jax.runner.inherit import settle_data
 from bert_jax.storage import checkpoints
+from bert_jax.storage.lookup import open_source
 
 REFERENCE = pathlib.Path(__file__).parent / "reference"
 WORDS = ["cat", "dog", "sat", "ran", "the", "on", "a", "mat", "log", "by"]
@@ -34,7 +39,7 @@ def saved(workdir):
 
 
 def logged(workdir):
-    return [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
+    return json_lines(workdir / "metrics.jsonl")
 
 
 def losses(workdir):
@@ -89,3 +94,52 @@ def reference_batch(rows):
 def all_rows(split):
     batches = list(tfrecords.read_in_order([s.path for s in split.shards], split.shape, 4096))
     return {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
+
+
+def write_table(file, rows, **options):
+    """In the format of the file's extension. The first row is the header."""
+    if file.suffix == ".xlsx":
+        book = openpyxl.Workbook()
+        for row in rows:
+            book.active.append(row)
+        book.save(file)
+    elif file.suffix == ".parquet":
+        columns = dict(zip(rows[0], map(list, zip(*rows[1:], strict=True)), strict=True))
+        pyarrow.parquet.write_table(pyarrow.table(columns, **options), file)
+    elif file.suffix == ".jsonl":
+        file.write_text(
+            "".join(json.dumps(dict(zip(rows[0], x, strict=True))) + "\n" for x in rows[1:])
+        )
+    else:
+        with open(file, "w", newline="", **{"encoding": "utf-8"} | options) as stream:
+            csv.writer(stream, delimiter="\t" if file.suffix == ".tsv" else ",").writerows(rows)
+    return file
+
+
+def json_lines(file):
+    return [json.loads(line) for line in file.read_text().splitlines()]
+
+
+def build_task(spec, settings, folder, source=REFERENCE / "pretraining"):
+    """Reads the data as a run does, and trains nothing."""
+    config = checked(configure(spec, {"data.max_length": 32} | settings))
+    settle_data(config, opened := open_source(source))
+    return tasks.module_of(config.task).build(config, opened, paths.absolute(folder))
+
+
+# A model that learns a few dozen short texts by heart.
+SMALL = {
+    "vocab": REFERENCE / "pretraining",
+    "model.layers": 1,
+    "model.width": 64,
+    "model.heads": 4,
+    "model.dropout": 0,
+    "data.max_length": 32,
+    "train.steps": 150,
+    "train.batch_size": 32,
+    "optimizer.learning_rate": 2e-3,
+    "eval.every": 1000,
+}
+# Each has a piece of its own, as real sentences do. Texts made of the same 20 letters trap a model
+# this small in a local minimum for about half of all seeds, in transformers too.
+DISTINCT = [*"abcdefghijklmnopqrstuvw", *(f"x{letter}" for letter in "abcdefghi")]

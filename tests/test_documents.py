@@ -225,7 +225,7 @@ def test_real_corpora_come_out_clean(real_data, path, documents, sentence):
         (b"", "text has no text"),
         (b"\x89PNG\0\0", "line 1: has a NUL"),
         (gzip.compress(BY_LINE.encode())[:-20], "text cannot be read"),
-        ("Привет, мир".encode("cp1251"), "line 1: the file is neither UTF-8 nor Latin-1"),
+        (BY_LINE.encode() + "Мир".encode("cp1251"), "line 21: cannot be read as utf-8.*--encoding"),
         (b'{"text": "a"}\n{"text": \n', "line 2: is not a JSON object"),
         (b'<doc id="1">\nTitle\nText', "truncated"),
         (BY_LINE.replace("\n", "\n\n").encode(), "one sentence.*meaningless"),

@@ -8,12 +8,13 @@ from hypothesis import strategies as st
 from support import configure
 
 from bert_jax import UserError, paths
-from bert_jax.readers import labels
+from bert_jax.readers import labels, numbers
 from bert_jax.readers.choices import read_choices
-from bert_jax.readers.columns import read_labelled_table
+from bert_jax.readers.columns import Wanted, read_labelled_table
 from bert_jax.readers.conll import read_conll
+from bert_jax.readers.rows import Row
 from bert_jax.readers.squad import read_questions
-from bert_jax.readers.tables import Row
+from bert_jax.readers.tables import File
 from bert_jax.tasks import glue
 
 ROWS = [['He said "no", twice', "bad"], ["Très bien; merci", "good"], ['"Fine', "good"]]
@@ -25,7 +26,7 @@ def save(tmp_path_factory):
 
     def save(content, name="data"):
         (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return paths.absolute(folder / name)
+        return File(paths.absolute(folder / name))
 
     return save
 
@@ -40,8 +41,8 @@ def fields(rows):
     return [row.fields for row in rows]
 
 
-def read_table(*arguments):
-    return read_labelled_table(*arguments)[0]
+def read_table(file, *wanted):
+    return read_labelled_table(file, Wanted(*wanted))[0]
 
 
 def labelled(*values):
@@ -129,12 +130,12 @@ def test_labels_are_classes_or_numbers():
     rows = labelled("Ｇood.", "good", "good", "10", "2.0", "2", "2")
     assert labels.find_classes(rows) == ("2", "10", "good")
     assert labels.class_ids(rows, {"2": 0, "10": 1, "GOOD": 2}).tolist() == [2, 2, 2, 1, 0, 0, 0]
-    assert not labels.looks_numeric(labelled("1.0", "5", "3"))
-    assert labels.looks_numeric(labelled("1,5", "2", "n/a"))
-    assert labels.numbers(labelled("1,5", "-2", "3,125")).tolist() == [1.5, -2, 3.125]
+    assert not numbers.looks_numeric(labelled("1.0", "5", "3"))
+    assert numbers.looks_numeric(labelled("1,5", "2", "n/a"))
+    assert numbers.numbers(labelled("1,5", "-2", "3,125")).tolist() == [1.5, -2, 3.125]
     for values, message in (("7", "1,200"), "line 3: the comma"), (("1.5", "nan"), "line 3: 'nan'"):
         with pytest.raises(UserError, match=message):
-            labels.numbers(labelled(*values))
+            numbers.numbers(labelled(*values))
     with pytest.raises(UserError, match="line 3: the label 'b' is unknown"):
         labels.class_ids(labelled("a", "b"), {"a": 0})
 
@@ -187,7 +188,7 @@ def test_glue_has_the_official_row_counts_and_its_texts_whole(real_data, task, f
 
 def test_the_other_real_files_have_their_row_counts(real_data):
     def files(name):
-        return paths.find_files(real_data / name)
+        return list(map(File, paths.find_files(real_data / name)))
 
     for name, count in ("dev-v1.1", 10570), ("dev-v2.0-rebuilt", 11873), ("train-v1.1-part", 11877):
         assert len(read_questions(files(f"squad/{name}.json"))) == count
@@ -198,7 +199,7 @@ def test_the_other_real_files_have_their_row_counts(real_data):
         ("*/*train*", (3394, 3394)),
         ("*/*dev*", (1009, 1009)),
     ):
-        documents = read_conll(files(f"ner/{name}"), 0)
+        documents = read_conll(*files(f"ner/{name}"), 0)
         assert (len(documents), sum(map(len, documents))) == counts
     for task, name, count in ("mnli", "MNLI_train_48rows", 48), ("qqp", "QQP_train_32rows", 32):
         config = configure(f"glue:{task}", {"data.train": real_data / f"formats/glue/{name}.tsv"})
@@ -218,13 +219,13 @@ def test_four_way_choices_in_three_layouts(save):
     ):
         assert fields(read_choices(save(other), True)) == [["S", "a", "b", "c", "d", "2"]]
     five = '{"startphrase": "S", "answer": 2, "choices": ["a", "b", "c", "d", "e"]}'
-    with pytest.raises(UserError, match="line 2: .*choices4"):
+    with pytest.raises(UserError, match="line 2: has 5 choices"):
         read_choices(save(five.replace(', "e"', "") + "\n" + five), True)
 
 
 def test_conll_documents_sentences_and_columns(save):
     def read(content, column=0):
-        return [[fields(sentence) for sentence in d] for d in read_conll([save(content)], column)]
+        return [[fields(sentence) for sentence in d] for d in read_conll(save(content), column)]
 
     marked = "-DOCSTART- -X- O\n\nAl NNP I-PER\n# SYM O\n\nran VBD O\n-DOCSTART- -X- O\n\nUp RB O"
     assert read(marked) == [[[["Al", "I-PER"], ["#", "O"]], [["ran", "O"]]], [[["Up", "O"]]]]
@@ -272,7 +273,7 @@ def test_a_quoted_line_end_in_a_single_column(save):
 
 def test_many_consecutive_whole_numbers_are_ambiguous():
     with pytest.raises(UserError, match="Set data.target"):
-        labels.looks_numeric(labelled(*map(str, range(77))))
+        numbers.looks_numeric(labelled(*map(str, range(77))))
 
 
 def test_a_choice_keeps_its_passage_and_its_question(save):
@@ -285,5 +286,5 @@ def test_a_choice_keeps_its_passage_and_its_question(save):
     [("#\turl\n1\tAl\tB-PER\tO\n2\tran\tO\tO\n", 3), ("B-PER Al\nO ran\n", 0)],
 )
 def test_conll_words_that_are_not_in_the_first_column(save, content, column):
-    [[sentence]] = read_conll([save(content)], column)
+    [[sentence]] = read_conll(save(content), column)
     assert fields(sentence) == [["Al", "B-PER"], ["ran", "O"]]

@@ -23,7 +23,14 @@ FREE = {
     *("data.null_threshold", "data.usual_vocab", "data.usual_flags"),
 }
 # These are compared by what they hold, which other tests check.
-BY_CONTENTS = {"data.dir", "data.train", "data.dev"}
+BY_CONTENTS = {
+    "data.dir",
+    "data.train",
+    "data.dev",
+    "data.encoding",
+    "data.sheet",
+    "data.label_names",
+}
 
 
 @pytest.fixture

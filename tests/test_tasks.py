@@ -6,7 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
-from support import REFERENCE, assert_trees_close, configure, logged
+from support import DISTINCT, REFERENCE, SMALL, assert_trees_close, configure, logged
 
 import bert_jax
 from bert_jax import UserError, paths
@@ -15,23 +15,8 @@ from bert_jax.storage import checkpoints
 from bert_jax.storage.lookup import open_source
 from bert_jax.tasks import glue, ner
 
-SMALL = {
-    "vocab": REFERENCE / "pretraining",
-    "model.layers": 1,
-    "model.width": 64,
-    "model.heads": 4,
-    "model.dropout": 0,
-    "data.max_length": 32,
-    "train.steps": 150,
-    "train.batch_size": 32,
-    "optimizer.learning_rate": 2e-3,
-    "eval.every": 1000,
-}
 _RANDOM = random.Random(0)
 TEXTS = [" ".join(_RANDOM.sample("abcdefghijklmnopqrst", 4)) for _ in range(32)]
-# Each has a piece of its own, as real sentences do. Texts made of the same 20 letters trap a model
-# this small in a local minimum for about half of all seeds, in transformers too.
-DISTINCT = [*"abcdefghijklmnopqrstuvw", *(f"x{letter}" for letter in "abcdefghi")]
 
 
 def table(file, header, rows):

@@ -9,8 +9,9 @@ from support import WORDS
 from bert_jax import UserError, paths
 from bert_jax.cli import main
 from bert_jax.storage.locations import open_tokenizer
+from bert_jax.text.files import read_tokenizer
 from bert_jax.text.learn import learn_wordpiece
-from bert_jax.text.wordpiece import SPECIAL_TOKENS, WordPiece, read_wordpiece
+from bert_jax.text.wordpiece import SPECIAL_TOKENS, WordPiece
 
 ALPHABET = "abAB éÉế\u0301ΣσςΑİ東,.$’\t\n\u00a0\u2028\u200b\u00ad\0\ufffd\ud800🙂"
 PIECES = [*"abABéÉếeσςαΣΑiİ東,.$’\u0301", "ab", "aba"]
@@ -78,21 +79,21 @@ def test_awkward_texts_get_the_originals_ids(model, hub, real_data):
 def test_odd_lines_of_a_vocabulary_do_not_shift_ids(tmp_path):
     lines = [*SPECIAL_TOKENS, "\u2028", "a", "", "\x85", "a", "b"]
     (tmp_path / "vocab.txt").write_bytes(("\ufeff" + "\r\n".join(lines) + "\r\n").encode())
-    tokenizer = read_wordpiece(paths.absolute(tmp_path))
+    tokenizer = read_tokenizer(paths.absolute(tmp_path))
     assert tokenizer.tokenize("a b").ids == [2, 9, 10, 3]
     tokenizer.save(paths.absolute(tmp_path))
-    assert read_wordpiece(paths.absolute(tmp_path)).vocab == tuple(lines)
+    assert read_tokenizer(paths.absolute(tmp_path)).vocab == tuple(lines)
 
 
 def test_casing_comes_from_the_key_then_the_record_then_the_vocabulary(tmp_path):
     folder = paths.absolute(tmp_path)
     (tmp_path / "vocab.txt").write_text("\n".join([*SPECIAL_TOKENS, "[unused0]", "a"]))
-    assert read_wordpiece(folder).lowercase
+    assert read_tokenizer(folder).lowercase
     (tmp_path / "vocab.txt").write_text("\n".join([*SPECIAL_TOKENS, "A"]))
-    assert not read_wordpiece(folder).lowercase
+    assert not read_tokenizer(folder).lowercase
     (tmp_path / "tokenizer_config.json").write_text('{"do_lower_case": true}')
-    assert read_wordpiece(folder).lowercase
-    assert not read_wordpiece(folder, lowercase=False).lowercase
+    assert read_tokenizer(folder).lowercase
+    assert not read_tokenizer(folder, lowercase=False).lowercase
 
 
 def test_a_file_that_is_no_vocabulary_is_named(corpus):

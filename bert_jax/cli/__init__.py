@@ -15,6 +15,7 @@ _VERBS = (
     "compile",
     "sweep",
     "report",
+    "errors",
     "score",
     "export",
     "predict",

@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--text-field", default="text", metavar="NAME", help="of JSON Lines, Parquet and TFDS")
     add("--language", default="en", metavar="CODE", help="for splitting sentences; default: en")
     add("--document", choices=DOCUMENT_RULES, default="auto", help="what a document is")
+    add("--encoding", default="", metavar="CODEC", help="of text that is not Unicode")
     add(
         "--weights",
         type=numbers,
@@ -27,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def reading(args: argparse.Namespace) -> Reading:
-    return Reading(args.text_field, args.language, args.document)
+    return Reading(args.text_field, args.language, args.document, args.encoding)
 
 
 def mixture(args: argparse.Namespace) -> Mixture:

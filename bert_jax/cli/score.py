@@ -7,6 +7,7 @@ import logging
 from bert_jax import paths
 from bert_jax.errors import UserError
 from bert_jax.readers.squad import read_json, read_questions
+from bert_jax.readers.tables import File
 from bert_jax.scoring.squad import squad_scores
 
 
@@ -14,11 +15,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("task", choices=["squad"])
     parser.add_argument("data", metavar="DATA.json", help="version 1.1 or 2.0")
     parser.add_argument("predictions", metavar="PREDICTIONS.json", help="the answer for each id")
+    parser.add_argument("--encoding", default="", metavar="CODEC", help="of files not in Unicode")
 
 
 def run(args: argparse.Namespace) -> None:
-    questions = read_questions(paths.find_files(args.data))
-    answers = read_json(paths.absolute(args.predictions))
+    questions = read_questions([File(f, args.encoding) for f in paths.find_files(args.data)])
+    answers = read_json(File(paths.absolute(args.predictions), args.encoding))
     if not isinstance(answers, dict) or not all(isinstance(a, str) for a in answers.values()):
         raise UserError(f"{args.predictions} must map ids to answers, as predictions.json does.")
     missing = sum(question.id not in answers for question in questions)

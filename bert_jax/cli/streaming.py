@@ -6,18 +6,20 @@ import dataclasses
 import itertools
 import json
 import logging
-import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from bert_jax import paths, textfiles
 from bert_jax.errors import UserError
+from bert_jax.readers.columns import PAIRS
+from bert_jax.readers.tables import plain
 from bert_jax.runtime import process
+from bert_jax.writers import output
 
 _PORTION_LINES, _PORTION_CHARACTERS = 1024, 2**18
-_FIELDS = (("text", "pair"), ("question", "context"), ("sentence1", "sentence2"), ("text",))
+_FIELDS = (("text", "pair"), ("question", "context"), *PAIRS, ("text",))
 
 _log = logging.getLogger(__name__)
 
@@ -31,80 +33,86 @@ class Line:
     id: Any = None
 
 
+AnyLine = TypeVar("AnyLine", bound=Line)
 # From an engine and lines that are not empty, to the fields of each one's output.
 Compute = Callable[[Any, Sequence[Line]], Sequence[dict[str, Any]]]
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser, tables: str = "") -> None:
     add = parser.add_argument
     add("source", metavar="SOURCE", help="a workdir, a folder or a Hub id")
-    add("input", metavar="INPUT", help="a text, or A ||| B, or a JSON object on each line; or -")
+    lines = "a text, A ||| B or a JSON object on each line; - is standard input"
+    add("input", metavar="INPUT", help=tables + lines)
     add("--output", metavar="FILE", help="default: standard output")
     add("--max-length", type=int, help="tokens to read; default: as in the model's training")
+    add("--encoding", default="", metavar="CODEC", help="of an input that is not Unicode")
 
 
-def stream(args: argparse.Namespace, compute: Compute, lines_at_once: int = _PORTION_LINES) -> None:
-    """Writes one line for each that it reads."""
-    lines = _read(args.input)
-    first = list(itertools.islice(lines, 1))  # A missing file should not wait for the model.
+@contextlib.contextmanager
+def engine_for(source: str) -> Iterator[Any]:
+    """It warns once, at the end, of all the texts that were truncated."""
     from bert_jax.inference.engine import Engine, Truncated
     from bert_jax.storage.lookup import open_source
 
-    with (
-        _output(args.output) as write,
-        warnings.catch_warnings(action="ignore", category=Truncated),
-    ):
-        process.tune()
-        engine = Engine(open_source(args.source))
-        for portion in _portions(itertools.chain(first, lines), lines_at_once):
-            results = iter(compute(engine, [line for line in portion if line.texts]))
-            for line in portion:
-                own = {"line": line.number} | ({} if line.id is None else {"id": line.id})
-                own |= next(results) if line.texts else {"empty": True}
-                write(json.dumps(own, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
+    process.tune()
+    with warnings.catch_warnings(action="ignore", category=Truncated):
+        yield (engine := Engine(open_source(source)))
     if engine.truncated:
         _log.warning(
             "%d text(s) were longer than the model reads, and were truncated.", engine.truncated
         )
 
 
-def _read(name: str) -> Iterator[Line]:
+def stream(args: argparse.Namespace, compute: Compute, lines_at_once: int = _PORTION_LINES) -> None:
+    """Writes one line for each that it reads."""
+    lines = _read(args.input, args.encoding)
+    first = list(itertools.islice(lines, 10))  # A missing file should not wait for the model.
+    with output.opened(args.output) as out, engine_for(args.source) as engine:
+        fields = [tuple(map(plain, engine.source.head.text_columns)), *_FIELDS]
+        parsed = (_line(args.input, *line, fields) for line in itertools.chain(first, lines))
+        for portion in portions(parsed, lines_at_once):
+            results = iter(compute(engine, [line for line in portion if line.texts]))
+            for line in portion:
+                own = {"line": line.number} | ({} if line.id is None else {"id": line.id})
+                own |= next(results) if line.texts else {"empty": True}
+                out.write(json.dumps(own, ensure_ascii=False).encode(errors="backslashreplace"))
+                out.write(b"\n")
+
+
+def _read(name: str, encoding: str) -> Iterator[tuple[int, str, bool]]:
+    """Each line's number and text, and whether the file is JSON Lines."""
     if textfiles.is_named_as_table(name):
-        raise UserError(
-            f"{name} is a table. Give a text on each line, or for a table run main with "
-            "--config=classify --config.mode=predict --config.data.test=FILE."
-        )
+        raise UserError(f"{name} is a table. Give a text or a JSON object on each line.")
     if name == "-":
-        pieces = textfiles.read_pieces(name, textfiles.decompressed(sys.stdin.buffer))
+        pieces = textfiles.read_pieces(name, textfiles.decompressed(sys.stdin.buffer), encoding)
         lines = textfiles.whole_lines(name, pieces)
     else:
-        lines = textfiles.read_lines(paths.absolute(name))
+        lines = textfiles.read_lines(paths.absolute(name), encoding)
     first = list(itertools.islice(lines, 10))
     is_json = textfiles.is_json_lines(name, first)
-    for number, line in enumerate(itertools.chain(first, lines), 1):
-        if not line.strip():
-            yield Line(number, ())
-        elif is_json:
-            yield _from_json(name, number, line)
-        else:
-            yield Line(number, tuple(line.split(" ||| ", 1)))
+    return ((n, line, is_json) for n, line in enumerate(itertools.chain(first, lines), 1))
 
 
-def _from_json(name: str, number: int, line: str) -> Line:
+def _line(
+    name: str, number: int, line: str, is_json: bool, fields: Sequence[Sequence[str]]
+) -> Line:
+    if not (is_json and line.strip()):
+        return Line(number, tuple(line.split(" ||| ", 1)) if line.strip() else ())
     try:
-        record = {key.lower(): value for key, value in json.loads(line).items()}
-        texts = next(tuple(record[f] for f in fs) for fs in _FIELDS if all(f in record for f in fs))
-    except (ValueError, AttributeError, StopIteration, RecursionError):
+        record = {plain(key): value for key, value in json.loads(line).items()}
+        fitting = [names for names in fields if names and all(name in record for name in names)]
+        texts = tuple(record[name] for name in max(fitting, key=len))
+    except (ValueError, AttributeError, RecursionError):
         texts = ()
     if not texts or not all(isinstance(text, str) for text in texts):
         raise UserError(
             f'{name}, line {number}: is not a JSON object with the strings "text", or "text" and '
-            '"pair", or "question" and "context". Correct it.'
+            '"pair", or "question" and "context". Correct it, or name the field with --text.'
         )
     return Line(number, texts, record.get("id"))
 
 
-def _portions(lines: Iterator[Line], most: int) -> Iterator[list[Line]]:
+def portions(lines: Iterator[AnyLine], most: int = _PORTION_LINES) -> Iterator[list[AnyLine]]:
     portion, size = [], 0
     for line in lines:
         portion.append(line)
@@ -113,22 +121,3 @@ def _portions(lines: Iterator[Line], most: int) -> Iterator[list[Line]]:
             portion, size = [], 0
     if portion:
         yield portion
-
-
-@contextlib.contextmanager
-def _output(name: str | None) -> Iterator[Callable[[bytes], Any]]:
-    """A file gets its name only when it is whole."""
-    if name:
-        file = paths.absolute(name)
-        if file.exists():
-            raise UserError(f"{file} exists. Name another --output, or delete it.")
-        partial = file.parent / f"{file.name}.partial"
-        with paths.writing(file), partial.open("wb") as stream:
-            yield stream.write
-        partial.replace(file)
-        return
-    try:
-        yield sys.stdout.buffer.write
-        sys.stdout.buffer.flush()
-    except BrokenPipeError:  # Such as `head` has read enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -13,7 +13,7 @@ from bert_jax.storage.workdir import RESULTS_FILE
 from bert_jax.training.progress import format_scores
 from bert_jax.training.task import Results
 
-_CLASSES_SHOWN = 30
+_CLASSES_SHOWN = 10
 _SENTENCES = (
     "Return [MASK] if the file exists, and false otherwise.",
     "This method should [MASK] called only once.",
@@ -32,9 +32,14 @@ def show(config: ConfigDict, workdir: paths.PathLike, results: Results) -> None:
             metric, _, label = name.partition("/")
             if label and split == "dev":
                 by_class[label][metric] = value
-        for label, its_scores in list(by_class.items())[:_CLASSES_SHOWN]:
+        worst_first = sorted(by_class.items(), key=lambda item: item[1].get("f1", 0))
+        for label, its_scores in worst_first[:_CLASSES_SHOWN]:
             print(f"  {label}: {format_scores(its_scores)}")
+        if len(by_class) > _CLASSES_SHOWN:
+            print(f"  These are the worst {_CLASSES_SHOWN} of {len(by_class)}.")
     print(f"Results: {paths.absolute(workdir) / RESULTS_FILE}")
+    if config.task in ("classify", "ner") and "dev" in results and config.mode != "predict":
+        print(f"To see its mistakes: bert-jax errors {shlex.quote(str(workdir))}")
     data = config.data
     embedded = data.get("embedded") and not (data.dir or data.train or data.dev)
     if embedded and config.mode == "train" and config.objective.name == "mlm":

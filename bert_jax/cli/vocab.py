@@ -25,6 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--size", type=int, required=True, metavar="N", help="the number of tokens")
     add("--output", required=True, metavar="DIR", help="the folder for vocab.txt")
     add("--lowercase", action=argparse.BooleanOptionalAction, default=True, help="default: yes")
+    about = "default: with --lowercase, unless the words need their marks, as in Hindi or Thai"
+    add("--strip-accents", action=argparse.BooleanOptionalAction, help=about)
     add("--sample", type=float, default=1, metavar="SHARE", help="of the documents; default: all")
 
 
@@ -40,7 +42,9 @@ def run(args: argparse.Namespace) -> None:
         for file in (folder / name for name in FILES if (folder / name).exists()):
             raise UserError(f"{file} exists. Name another --output, or delete it.")
         sources = (_texts(group, reading, args.sample) for group in groups)
-        learn_mixture(sources, mixture.weight, args.size, args.lowercase).save(folder)
+        learn_mixture(sources, mixture.weight, args.size, args.lowercase, args.strip_accents).save(
+            folder
+        )
     output = shlex.quote(args.output)
     print(f"Wrote {args.size:,} tokens. Use them with bert-jax prepare --vocab {output}")
 

@@ -22,6 +22,36 @@ class Resume(enum.Enum):
     INCIDENTAL = "free, no effect"
 
 
+class Default:
+    """Marks a value that nobody chose, so that the setting of a trained run may take its place.
+
+    It equals the plain value, which the user may also give.
+    """
+
+    __slots__ = ()
+
+
+class _Int(Default, int):
+    __slots__ = ()
+
+
+class _Float(Default, float):
+    __slots__ = ()
+
+
+class _Str(Default, str):
+    __slots__ = ()
+
+
+def as_default(value: Any) -> Any:
+    kind = {int: _Int, float: _Float, str: _Str}.get(type(value))
+    return kind(value) if kind else value
+
+
+def is_given(value: Any) -> bool:
+    return value is not None and not isinstance(value, Default)
+
+
 @dataclasses.dataclass(frozen=True)
 class Key:
     name: str
@@ -32,8 +62,12 @@ class Key:
     choices: Collection[str] = ()
     # Inclusive, for a number.
     range: tuple[float, float] = (0, math.inf)
+    # In Python it may also be a list or a dict, which a run keeps as JSON text.
+    structured: bool = False
 
     def check(self, value: Any) -> None:
+        if isinstance(self.default, str) and not isinstance(value, str | None):
+            raise UserError(f"{self.name} is {value!r}. It must be text.")
         if self.choices and value not in self.choices:
             raise UserError(
                 f"{self.name} is {value!r}. It must be one of: {', '.join(self.choices)}."

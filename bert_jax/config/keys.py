@@ -45,6 +45,8 @@ COMMON = (
     Key("data.dir", "", "The folder of the records, or of the task's files.", MOVABLE),
     Key("data.train", "", "Training files, globs, or a comma-separated list of them.", MOVABLE),
     Key("data.dev", "", "The same for the held-out split.", MOVABLE),
+    Key("data.encoding", "", "Any codec of Python's, such as `cp1251`, for text files. If empty, "
+        "they are Unicode, or else Windows-1252, with a warning.", MOVABLE),
 
     Key("train.steps", 0, "The number of updates. Pre-training configs set steps and fine-tuning "
         "configs set epochs; setting the other one overrides it.", FREE, range=STEPS),

@@ -3,6 +3,7 @@
 import ast
 import difflib
 import inspect
+import json
 import pathlib
 import runpy
 from collections.abc import Callable, Iterable, Sequence
@@ -10,8 +11,10 @@ from typing import Any
 
 from ml_collections import ConfigDict, config_dict
 
+from bert_jax.config.key import as_default
 from bert_jax.config.tasks import TASKS, keys_of
 from bert_jax.errors import UserError
+from bert_jax.textfiles import check_encoding
 
 
 def default_config(task: str) -> ConfigDict:
@@ -19,9 +22,15 @@ def default_config(task: str) -> ConfigDict:
     config: dict[str, Any] = {}
     for key in keys_of(task).values():
         section, _, leaf = key.name.rpartition(".")
-        unset = isinstance(key.default, type)
         place = config.setdefault(section, {}) if section else config
-        place[leaf] = config_dict.placeholder(key.default) if unset else key.default
+        if isinstance(key.default, type):
+            place[leaf] = config_dict.placeholder(key.default)
+        elif section == "data" or key.structured:
+            # A field of the type str would make a plain string of its value.
+            kind = object if isinstance(key.default, str) else type(key.default)
+            place[leaf] = config_dict.FieldReference(as_default(key.default), kind)
+        else:
+            place[leaf] = key.default
     return ConfigDict(config).lock()
 
 
@@ -112,6 +121,7 @@ def _numbers(text: str) -> tuple[float, ...]:
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 _PARSERS: dict[type, tuple[Callable[[str], Any], str]] = {
     str: (str, "text"),
+    object: (str, "text"),
     bool: (lambda text: _BOOLEANS[text.lower()], "true or false"),
     int: (_whole_number, "a whole number"),
     float: (float, "a number"),
@@ -122,11 +132,15 @@ _PARSERS: dict[type, tuple[Callable[[str], Any], str]] = {
 def checked(config: ConfigDict) -> ConfigDict:
     """A whole copy of the config, with defaults for keys it lacks. Refuses what cannot run."""
     whole = default_config(config.task)
-    known = keys_of(config.task)
-    for key, value in flatten(config).items():
+    known, values = keys_of(config.task), config.to_dict()
+    for section, leaf in (key.name.split(".") for key in known.values() if key.structured):
+        if not isinstance(value := values.get(section, {}).get(leaf, ""), str):
+            values[section][leaf] = json.dumps(value, default=lambda array: array.tolist())
+    for key, value in flatten(values).items():
         _check_known(key, known)
         known[key].check(value)
-    whole.update(config.to_dict())
+    whole.update(values)
+    check_encoding(whole.data.encoding)
     if whole.mode == "train":
         usual = TASKS[whole.task].lengths
         whole.data.update({key: usual[key] for key in usual if whole.data[key] is None})

@@ -77,7 +77,9 @@ PRETRAINING = (
 )
 
 FINE_TUNING = (
-    Key("data.test", "", "The files for `mode=predict`.", FREE),
+    Key("data.test", "", "The files for `mode=predict`. If they have labels, any mode also scores "
+        "them as the split `test`, which never chooses a checkpoint.", FREE),
+    Key("data.sheet", "", "The sheet of an `.xlsx` file, if several have the columns.", MOVABLE),
     Key("data.max_length", int, "The tokens in an example. If unset, `eval` and `predict` use the "
         "length of training, and training uses 128 (384 for `squad` and `xquad`, 256 for `ner`).",
         range=(5, 65536)),
@@ -87,7 +89,16 @@ FINE_TUNING = (
         "embeddings, and -1 the last layer."),
     Key("train.freeze_encoder", False, "Trains the head alone."),
 )
-_GLUE = (Key("data.name", "", "The GLUE task."),)
+_CLASS_WEIGHTS = Key(
+    "train.class_weights", "", "Weights in the loss, for skewed labels: `balanced`, one for each "
+    "label in order (`1,5`), or by name (`spam=5`), with 1 for the others. In multi-label "
+    "classification they weigh each label's positive examples.", structured=True,
+)
+_LABEL_NAMES = Key(
+    "data.label_names", "", "For labels that are written as numbers, their names from that of 0 "
+    "on: a file with one on each line, or a comma-separated list.", MOVABLE,
+)
+_GLUE = (Key("data.name", "", "The GLUE task."), _CLASS_WEIGHTS)
 _SQUAD = (
     Key("data.name", "v1.1", "The version of SQuAD: `v1.1` or `v2.0`."),
     Key("data.stride", 128, "The tokens between the starts of a context's windows.", range=_TOKENS),
@@ -98,7 +109,14 @@ _SQUAD = (
         "which is otherwise tuned on dev.", FREE, range=(-1e9, 1e9)),
 )
 _NER = (
-    Key("data.column", 0, "The column of the tags, counted from 1. 0 is the last."),
+    Key("data.column", 0, "In a CoNLL file, the column of the tags, from 1. 0 is the last."),
+    Key("data.text", "", "In JSON or a table, the column of the text or of the list of tokens. If "
+        "empty, a column with a usual name is taken."),
+    Key("data.label", "", "The same for the spans or the list of tags."),
+    Key("data.dev_share", 0.0, "Without a dev file, the share of the documents to hold out.",
+        range=(0, 0.5)),
+    _LABEL_NAMES,
+    _CLASS_WEIGHTS,
     Key("data.context", int, "The tokens of the document that a window shows on either side. If "
         "unset, as in training, or else 64."),
 )
@@ -106,9 +124,15 @@ _CLASSIFY = (
     Key("data.text", "", "The column of the text: a name, or a number from 1 if there is no "
         "header. If empty, a column with a usual name is taken."),
     Key("data.pair", "", "The same for a second text."),
-    Key("data.label", "", "The same for the label."),
-    Key("data.target", "auto", "Whether the labels are classes or numbers.",
-        choices=("auto", "class", "number")),
+    Key("data.label", "", "The same for the label, or comma-separated 0/1 columns."),
+    Key("data.target", "auto", "What a text has: one class, a number, or any number of `labels`, "
+        "which a column of lists implies.", choices=("auto", "class", "number", "labels")),
+    Key("data.separator", "", "For `labels`, what stands between a text's labels. If empty, a line "
+        "end, a bar, a semicolon or a comma."),
+    Key("data.decimal", "auto", "For `number`, the decimal mark. The other one may part thousands.",
+        choices=("auto", "point", "comma")),
+    _LABEL_NAMES,
+    _CLASS_WEIGHTS,
     Key("data.dev_share", 0.1, "Without a dev file, the share of each class to hold out.",
         range=_DEV_SHARE),
 )
@@ -129,7 +153,7 @@ TASKS = {
     "swag": _fine_tuning(),
     "ner": _fine_tuning(*_NER, max_length=256, context=64),
     "classify": _fine_tuning(*_CLASSIFY),
-    "xnli": _fine_tuning(*_LANGUAGES, multilingual=True),
+    "xnli": _fine_tuning(*_LANGUAGES, _CLASS_WEIGHTS, multilingual=True),
     "xquad": _fine_tuning(*_SQUAD, *_LANGUAGES, multilingual=True, max_length=384),
 }
 

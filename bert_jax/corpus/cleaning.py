@@ -15,30 +15,27 @@ The kinds of `Raw`:
 
 import collections
 import html
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 
-import mwparserfromhell
 import sentencex
-from mwparserfromhell import nodes
 
 from bert_jax.corpus.layouts import Raw, blocks, is_hard_wrapped
+from bert_jax.corpus.wiki_markup import shown_text
+from bert_jax.text.tokenizer import UNSPACED
 
 MAX_SENTENCE_CHARACTERS = 50_000
 
 _HEADINGS = "dropped: headings, list items and lines of markup"
-_NOT_PROSE_TAGS = {"ref", "table", "gallery", "math", "timeline", "imagemap", "source", "score"}
-_NOT_PROSE_TAGS |= {"syntaxhighlight", "references", "pre", "chem", "ce"}
-# Other languages have their own word for "File", so the extension tells.
-_NOT_PROSE_LINK = re.compile(
-    r"^\s*(file|image|category):|\.(jpe?g|png|svg|gif|tiff?|ogg|ogv|webm|pdf)\s*$", re.I
-)
-# Templates whose last unnamed argument is a part of the sentence.
-_INLINE_TEMPLATES = {"lang", "nowrap", "transl", "small", "nobr", "sic", "smallcaps"}
 _MARKUP = re.compile(r'\{\{|\}\}|\[\[|\]\]|\{\||\|\}|\|\||^[|!*#:;=]|thumb\||\w="')
-_TAG = re.compile(r"</?[a-z]+(\s[^<>]{0,300})?/?>|\b(formula|codice)_\d+|__[A-Z]+__")
 # What is left of a bracket once the templates in it are gone.
-_HOLES = re.compile(r" ?\([ ,;:\"]{0,20}\)|(?<=\()[ ,;:]{1,20}|[ ,;]{1,20}(?=\))")
+_HOLES = re.compile(
+    r" ?\([ ,;:\"]{0,20}\)|(?<=\()[ ,;:]{1,20}|[ ,;]{1,20}(?=\))"
+    r"|（[ ，、；：,;:]{0,20}）|(?<=（)[ ，、；：]{1,20}|[ ，、；]{1,20}(?=）)"
+)
+# Chinese and Japanese, with their punctuation. A line's end inside them is no space.
+_IDEOGRAPHIC = re.compile("[\u3000-\u30ff\u3400-\u9fff\uff00-\uff9f]")
 
 
 def sentences(raw: Raw, language: str, counts: collections.Counter[str]) -> list[str]:
@@ -49,7 +46,7 @@ def sentences(raw: Raw, language: str, counts: collections.Counter[str]) -> list
     if raw.kind == "sentences":
         found = [chunk for line in raw.text.split("\n") if line for chunk in _chunks(line)]
     else:
-        found = list(split_sentences(_paragraphs(raw, counts), language))
+        found = list(split_sentences(_paragraphs(raw, language, counts), language))
     counts["documents" if found else "dropped: empty or title-only documents"] += 1
     return found
 
@@ -60,13 +57,26 @@ def split_sentences(paragraphs: Iterable[str], language: str = "en") -> Iterator
             yield from filter(None, map(str.strip, sentencex.segment(language, chunk)))
 
 
-def _paragraphs(raw: Raw, counts: collections.Counter[str]) -> Iterable[str]:
+def needs_space(before: str, after: str) -> bool:
+    return not (_IDEOGRAPHIC.match(before[-1:]) and _IDEOGRAPHIC.match(after))
+
+
+def joined(lines: Iterable[str]) -> str:
+    pairs = itertools.pairwise(["", *lines])
+    return "".join(
+        " " * bool(before and needs_space(before, line)) + line for before, line in pairs
+    )
+
+
+def _paragraphs(raw: Raw, language: str, counts: collections.Counter[str]) -> Iterable[str]:
     kind, text = raw.kind, raw.text
     if kind == "markup":
-        return _prose_lines(_without_markup(text), counts)
+        return _prose_lines(shown_text(text, language, counts), counts)
     if kind == "article":
         text = html.unescape(html.unescape(text))  # Some versions escape twice.
-        return _prose_lines("\n".join(map(_without_markup, text.split("\n"))), counts)
+        return _prose_lines(
+            "\n".join(shown_text(x, language, counts) for x in text.split("\n")), counts
+        )
     if kind == "wiki40b":
         kept = re.findall(r"_START_PARAGRAPH_\s*(.*?)\s*(?=_START_|$)", text, re.S)
         return "_NEWLINE_".join(kept).split("_NEWLINE_")
@@ -78,45 +88,8 @@ def _paragraphs(raw: Raw, counts: collections.Counter[str]) -> Iterable[str]:
         text = re.sub(r"\A\s*(Produced|Transcribed|E-text prepared) (by|from) (.+\n)+", "", text)
     lines = [line.strip() for line in text.split("\n")]
     if kind in ("wrapped", "book") or (kind == "text" and is_hard_wrapped(lines[:2000])):
-        return map(" ".join, blocks(lines))
+        return (joined(block) for block in blocks(lines))
     return lines
-
-
-def _without_markup(text: str) -> str:
-    if not re.search(r"[<\[{]|''", text):
-        return text
-    # An unbalanced '' would keep the parser from seeing the tag or the table around it.
-    code = mwparserfromhell.parse(re.sub("'{2,}", "", text), skip_style_tags=True)
-    return _TAG.sub(" ", _shown(code))
-
-
-def _shown(code: mwparserfromhell.wikicode.Wikicode) -> str:
-    """What a reader of the page sees of its prose. List items and headings keep their marks."""
-    shown = []
-    for node in code.nodes:
-        if isinstance(node, nodes.Template):
-            name = str(node.name).strip().lower()
-            is_measure = name in ("convert", "cvt")
-            if is_measure or name in _INLINE_TEMPLATES or name.startswith("lang-"):
-                given = [_shown(p.value).strip() for p in node.params if not p.showkey]
-                is_range = len(given) > 3 and given[2][:1].isdigit()
-                shown.append(" ".join(given[: 4 if is_range else 2] if is_measure else given[-1:]))
-        elif isinstance(node, nodes.Wikilink):
-            title = str(node.title)
-            # A file, a category or another language's page. [[Alien: Covenant]] has a space.
-            elsewhere = not node.text and re.match(r"[\w-]+:\S", title)
-            if not (elsewhere or _NOT_PROSE_LINK.search(title)):
-                shown.append(_shown(node.text or node.title))
-        elif isinstance(node, nodes.Tag):
-            if str(node.tag).lower() not in _NOT_PROSE_TAGS:
-                shown.append(node.wiki_markup or (_shown(node.contents) if node.contents else " "))
-        elif isinstance(node, nodes.ExternalLink):
-            shown.append(_shown(node.title) if node.title else "")
-        elif isinstance(node, nodes.HTMLEntity):
-            shown.append(html.unescape(str(node)))
-        elif isinstance(node, nodes.Text | nodes.Heading):
-            shown.append(str(node))
-    return "".join(shown)
 
 
 def _prose_lines(text: str, counts: collections.Counter[str]) -> list[str]:
@@ -126,9 +99,10 @@ def _prose_lines(text: str, counts: collections.Counter[str]) -> list[str]:
     has_paragraphs = any(len(line) > 200 for line in lines)
 
     def is_heading(line: str) -> bool:
-        return (
-            has_paragraphs and len(line) < 60 and line.count(" ") < 5 and line[-1] not in "。！？"
-        )
+        # A script without spaces has a whole sentence where another has a few words.
+        is_unspaced = _IDEOGRAPHIC.search(line) or UNSPACED.search(line)
+        is_short = len(line) < (20 if is_unspaced else 60) and line.count(" ") < 5
+        return has_paragraphs and is_short and line[-1] not in "。！？」』।؟۔።။។"
 
     kept = [_HOLES.sub("", x) for x in lines if not (is_heading(x) or _MARKUP.search(x))]
     counts[_HEADINGS] += len(lines) - len(kept)

@@ -23,7 +23,9 @@ _SAMPLE_CHARACTERS = 200_000
 _MOST_LICENCE_LINES = 500
 _BOOK_START = re.compile(r"\*\*\* ?START OF TH(E|IS) PROJECT GUTENBERG")
 _BOOK_END = re.compile(r"\*\*\* ?END OF TH(E|IS) PROJECT GUTENBERG|End of (the )?Project Gutenberg")
-_SENTENCE_END = re.compile(r"[.!?。！？।؟][\"'”’」)\]\s]*$")
+_SENTENCE_END = re.compile(r"[.!?。！？।؟۔።။។][\"'”’」』）)\]\s]*$")
+# By their numbers, which are the same in every wiki.
+_NAMESPACES = {"6": "File", "14": "Category"}
 _WIKITEXT_TITLE = re.compile(r"= [^=].* =")
 
 _log = logging.getLogger(__name__)
@@ -37,8 +39,11 @@ class Reading:
     language: str = "en"
     # What a document is: as the layout suggests, each line or record, or each file.
     document: str = "auto"
+    # Stored names of records are digests of the repr, so `signature` adds this only if it is set.
+    encoding: str = dataclasses.field(default="", repr=False)
 
     def __post_init__(self) -> None:
+        textfiles.check_encoding(self.encoding)
         if self.document not in DOCUMENT_RULES:
             raise UserError(f"document is {self.document!r}. It must be auto, line or file.")
 
@@ -52,7 +57,7 @@ class Raw:
 
 
 def from_text(name: str, stream: textfiles.Peeked, reading: Reading) -> Iterator[Raw]:
-    pieces = textfiles.read_pieces(name, stream)
+    pieces = textfiles.read_pieces(name, stream, reading.encoding)
     head, size = [], 0
     for piece in pieces:
         head.append(piece)
@@ -115,7 +120,7 @@ def _json_lines(name: str, pieces: Iterable[str]) -> Iterator[tuple[int, Any]]:
 
 def _mediawiki(name: str, pieces: Iterable[str]) -> Iterator[Raw]:
     parser: Any = ElementTree.XMLPullParser(["start", "end"])
-    root = None
+    root, namespaces = None, {}
     try:
         for piece in pieces:
             parser.feed(piece)
@@ -123,8 +128,11 @@ def _mediawiki(name: str, pieces: Iterable[str]) -> Iterator[Raw]:
                 root = element if root is None else root
                 if not root.tag.endswith("mediawiki"):
                     raise UserError(f"{name} is XML, but no MediaWiki dump. Give its text alone.")
-                if event == "end" and element.tag.rpartition("}")[2] == "page":
-                    yield _page(element)
+                tag = element.tag.rpartition("}")[2] if event == "end" else ""
+                if tag == "namespace" and element.get("key") in _NAMESPACES and element.text:
+                    namespaces[element.text] = _NAMESPACES[element.get("key")]
+                elif tag == "page":
+                    yield _page(element, namespaces)
                     root.clear()
         parser.close()
     except ElementTree.ParseError as error:
@@ -133,13 +141,17 @@ def _mediawiki(name: str, pieces: Iterable[str]) -> Iterator[Raw]:
         ) from None
 
 
-def _page(page: ElementTree.Element) -> Raw:
+def _page(page: ElementTree.Element, namespaces: dict[str, str]) -> Raw:
+    """`namespaces` has the English names for the wiki's own."""
     if page.find("{*}redirect") is not None:
         return Raw("dropped", "redirects")
     if page.findtext("{*}ns", "0") != "0":
         return Raw("dropped", "pages that are not articles")
     revisions = page.findall("{*}revision/{*}text")
-    return Raw("markup", (revisions[-1].text or "") if revisions else "")
+    text = (revisions[-1].text or "") if revisions else ""
+    for own, english in namespaces.items():
+        text = re.sub(rf"\[\[ *{re.escape(own)} *:", f"[[{english}:", text, flags=re.IGNORECASE)
+    return Raw("markup", text)
 
 
 def _wikiextractor(name: str, lines: Iterable[str]) -> Iterator[Raw]:

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import hashlib
+import itertools
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO
@@ -13,6 +14,7 @@ from bert_jax.corpus import cleaning, documents
 from bert_jax.corpus.inputs import Unit, read_unit
 from bert_jax.corpus.layouts import Raw
 from bert_jax.corpus.recipe import Recipe
+from bert_jax.text import scripts
 from bert_jax.text.tokenizer import Tokenizer
 
 _CHUNK_CHARACTERS = 2**21
@@ -108,7 +110,12 @@ def tokenize_chunk(chunk: Chunk, tokenizer: Tokenizer, recipe: Recipe) -> tuple[
     sizes: collections.Counter[str] = collections.Counter()
     cleaned = [cleaning.sentences(raw, recipe.reading.language, counts) for _, raw in chunk]
     # To a byte-level tokenizer, the space before a sentence is a part of its first word.
-    spaced = [" " * bool(i) + s for document in cleaned for i, s in enumerate(document)]
+    spaced = [
+        " " * bool(before and cleaning.needs_space(before, sentence)) + sentence
+        for document in cleaned
+        for before, sentence in itertools.pairwise(["", *document])
+    ]
+    counts.update(scripts.losses(spaced, tokenizer))
     tokenized = iter(tokenizer.corpus_ids(spaced))
     parts, tally = [], Tally(counts, sizes)
     for (source, _), document in zip(chunk, cleaned, strict=True):

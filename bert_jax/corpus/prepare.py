@@ -90,7 +90,7 @@ def corpus_units(
 
 def signature(units: Sequence[Unit], tokenizer: Tokenizer, recipe: Recipe) -> str:
     """Equal for calls that write the same records."""
-    return _digest(units, tokenizer.fingerprint, recipe)
+    return _digest(units, tokenizer.fingerprint, recipe, *filter(None, [recipe.reading.encoding]))
 
 
 @contextlib.contextmanager

@@ -19,6 +19,7 @@ from bert_jax.data.manifest import Records, write_manifest
 from bert_jax.data.packing import join, lay_out, pack
 from bert_jax.data.tfrecords import Shape, Shard, Split, write_shard
 from bert_jax.errors import UserError
+from bert_jax.text import scripts
 from bert_jax.text.tokenizer import Tokenizer
 
 _BLOCK_TOKENS = 2**17
@@ -126,6 +127,9 @@ class Writer:
             summary[f"% fill of {name} rows of {length}"] = (
                 100 * filled[name, length] / (split.rows * length)
             )
+        scripts.warn_of_losses(summary)
+        if self.recipe.masking.whole_word or self.recipe.masking.spans:
+            scripts.warn_of_unspaced_words(self.tokenizer, token_counts)
         details = {
             "recipe": dataclasses.asdict(self.recipe),
             "pairs": self.recipe.pairs,

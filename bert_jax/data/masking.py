@@ -73,9 +73,8 @@ def mask(
     """
     ids_BxL = batch["token_ids"]
     order_BxL, fate_BxL, token_BxL = _draws(seed, rows, ids_BxL.shape[1])
-    if (
-        token_weights is not None
-    ):  # A weighted sample without replacement (Efraimidis and Spirakis 2006).
+    if token_weights is not None:
+        # A weighted sample without replacement (Efraimidis and Spirakis 2006).
         order_BxL = -np.expm1(np.log1p(-order_BxL) / token_weights[ids_BxL])
     sizes_BxL = _draws([*seed, 1], rows, ids_BxL.shape[1])[0] if masking.spans else None
     chosen_BxL = _choose(batch, tokenizer, masking, order_BxL, sizes_BxL)

@@ -9,6 +9,7 @@ import numpy as np
 from bert_jax.text.tokenizer import Tokenizer
 
 Ids = Sequence[int] | np.ndarray
+Arrays = dict[str, np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -29,7 +30,19 @@ def join(tokenizer: Tokenizer, a: Ids, b: Ids | None = None) -> Example:
     ids[0], ids[1 : len(a) + 1] = tokenizer.cls_id, a
     if b is not None:
         ids[first:-1] = b
-    return Example(ids, first, int(tokenizer.separators == 1))
+    return Example(ids, first, tokenizer.second_type)
+
+
+def truncated(tokenizer: Tokenizer, a: Ids, b: Ids | None, length: int) -> tuple[Example, bool]:
+    """An example of `length` tokens at most, and whether it lost any."""
+    sides = [a] if b is None else [a, b]
+    sizes = len(a), 0 if b is None else len(b)
+    kept = fitted_lengths(*sizes, length - tokenizer.specials(len(sides)))
+    sides = [
+        ids[len(ids) - n :] if tokenizer.truncates_left else ids[:n]
+        for ids, n in zip(sides, kept, strict=False)
+    ]
+    return join(tokenizer, *sides), kept != sizes
 
 
 def fitted_lengths(a: int, b: int, most: int) -> tuple[int, int]:

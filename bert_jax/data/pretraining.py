@@ -8,11 +8,9 @@ import numpy as np
 from bert_jax.data import masking, stream
 from bert_jax.data.manifest import Records
 from bert_jax.data.masking import Masking
-from bert_jax.data.packing import pad_rows
+from bert_jax.data.packing import Arrays, pad_rows
 from bert_jax.data.tfrecords import Shape, Split, read_in_order
 from bert_jax.text.tokenizer import Tokenizer
-
-Arrays = dict[str, np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)

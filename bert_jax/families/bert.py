@@ -32,8 +32,9 @@ def layer_modules(place: str, **theirs: str) -> dict[str, str]:
     }
 
 
-def mlm_modules(bias: str, transform: str, norm: str) -> dict[str, str]:
-    return {"mlm": bias, "mlm/transform": transform, "mlm/norm": norm}
+def mlm_modules(bias: str, transform: str, norm: str, decoder: str = "") -> dict[str, str]:
+    parts = {"transform": transform, "norm": norm, "decoder": decoder or f"{bias}.decoder"}
+    return {"mlm": bias} | {f"mlm/{ours}": theirs for ours, theirs in parts.items()}
 
 
 def read_config(theirs: Json) -> Json:
@@ -92,8 +93,18 @@ BERT = Family(
     supported={
         "position_embedding_type": ("absolute",),
         "is_decoder": (False,),
-        "tie_word_embeddings": (True,),
+        "add_cross_attention": (False,),
     },
+    known_keys=(
+        *(*SHAPE_KEYS, "max_position_embeddings", "type_vocab_size", "layer_norm_eps"),
+        # A run's own keys set the dropout, and new heads are drawn as BERT's are.
+        *("hidden_dropout_prob", "attention_probs_dropout_prob", "classifier_dropout"),
+        *("classifier_dropout_prob", "summary_last_dropout", "initializer_range"),
+        # Google's releases have these, and no library reads them.
+        *("directionality", "pooler_fc_size", "pooler_num_attention_heads", "pooler_type"),
+        *("pooler_num_fc_layers", "pooler_size_per_head", "down_scale_factor", "gap_size"),
+        *("net_structure_type", "num_memory_blocks", "layers_to_keep", "embedding_size"),
+    ),
     activations={
         "gelu": "erf",
         "gelu_pytorch_tanh": "tanh",

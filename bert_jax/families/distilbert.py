@@ -34,6 +34,11 @@ DISTILBERT = dataclasses.replace(
     classes=(*bert.TASK_CLASSES, bert.MASKED_LM, bert.WITHOUT_POOLER),
     read_config=_read_config,
     write_config=_write_config,
+    known_keys=(
+        *(*_SHAPE_KEYS, "max_position_embeddings", "dropout", "attention_dropout", "qa_dropout"),
+        # The table of positions is among the weights, also where it is of sine waves.
+        *("seq_classif_dropout", "initializer_range", "sinusoidal_pos_embds", "tie_weights_"),
+    ),
     activation_key="activation",
     modules={
         **bert.MODULES,
@@ -48,7 +53,9 @@ DISTILBERT = dataclasses.replace(
             mlp_out="ffn.lin2",
             mlp_norm="output_layer_norm",
         ),
-        **bert.mlm_modules("vocab_projector", "vocab_transform", "vocab_layer_norm"),
+        **bert.mlm_modules(
+            "vocab_projector", "vocab_transform", "vocab_layer_norm", "vocab_projector"
+        ),
         "pooler": "pre_classifier",
     },
     prefix="distilbert",

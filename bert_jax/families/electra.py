@@ -25,12 +25,20 @@ ELECTRA = dataclasses.replace(
     ),
     read_config=_read_config,
     write_config=lambda config: bert.write_config(config) | {"embedding_size": config.table_width},
-    supported={**bert.BERT.supported, "summary_type": ("first",), "summary_activation": ("gelu",)},
+    supported={
+        **bert.BERT.supported,
+        "summary_type": ("first",),
+        "summary_activation": ("gelu",),
+        "summary_use_proj": (True,),
+    },
     activations={"gelu": "erf"},  # Its heads have this form, whatever its layers have.
     modules={
         **bert.MODULES,
         **bert.mlm_modules(
-            "generator_lm_head", "generator_predictions.dense", "generator_predictions.LayerNorm"
+            "generator_lm_head",
+            "generator_predictions.dense",
+            "generator_predictions.LayerNorm",
+            "generator_lm_head",
         ),
         "encoder/embedding_projection": "embeddings_project",
         "pooler": "sequence_summary.summary",

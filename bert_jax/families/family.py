@@ -1,7 +1,7 @@
 """The record that describes an architecture."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from bert_jax.model.config import EncoderConfig
@@ -34,6 +34,8 @@ class Family:
     write_config: Callable[[EncoderConfig], Json] = lambda config: {}
     # Settings of `config.json` that change the computation, with the values that we implement.
     supported: Mapping[str, tuple[Any, ...]] = dataclasses.field(default_factory=dict)
+    # Its other keys: those that `read_config` reads, and those that change no result.
+    known_keys: Collection[str] = ()
     # The activation's key in `config.json`, and our `gelu` for each value, their default first.
     activation_key: str = "hidden_act"
     activations: Mapping[str, str] = dataclasses.field(default_factory=dict)

@@ -1,25 +1,43 @@
-"""Decodes a classifier's logits: into a class, or into a number in its own units."""
+"""Decodes a classifier's logits: into a class, a set of labels, or a number in its own units."""
 
 import numpy as np
-from scipy.special import softmax
+from scipy.special import expit, softmax
 
-from bert_jax.heads.head import Head
-from bert_jax.heads.results import Prediction
+from bert_jax.heads.head import Head, Thresholds
+from bert_jax.heads.results import LabelSet, Prediction
 
 
 def scores(head: Head, logits: np.ndarray) -> np.ndarray:
-    """[examples, labels]: each class's probability, or the number."""
+    """[examples, labels]: each label's probability, or the number."""
     if head.target == "number":
         return logits.astype(float) * head.target_spread + head.target_mean
+    if head.target == "labels":
+        return expit(logits.astype(float))
     return softmax(logits, axis=1) if len(logits) else logits
 
 
-def decode(head: Head, logits: np.ndarray) -> list[Prediction]:
-    return [
-        Prediction(
+def chosen(head: Head, probabilities: np.ndarray, thresholds: Thresholds) -> np.ndarray:
+    """[examples, labels] of bool, for a multi-label head."""
+    tuned = dict(thresholds.by_label)
+    return probabilities >= np.array([tuned.get(label, 0.5) for label in head.labels])
+
+
+def decode(
+    head: Head, logits: np.ndarray, thresholds: Thresholds | None = None
+) -> list[Prediction]:
+    found = scores(head, logits)
+    each = [
+        (
             head.labels[row.argmax()],
             float(row.max()),
             dict(zip(head.labels, row.tolist(), strict=True)),
         )
-        for row in scores(head, logits)
+        for row in found
+    ]
+    if head.target != "labels":
+        return [Prediction(*fields) for fields in each]
+    flags = chosen(head, found, thresholds or Thresholds())
+    return [
+        LabelSet(*fields, [head.labels[i] for i in np.argsort(-row, kind="stable") if own[i]])
+        for fields, row, own in zip(each, found, flags, strict=True)
     ]

@@ -12,13 +12,31 @@ _NOTED = ("max_length", "context", "text_columns", "target_mean", "target_spread
 
 @dataclasses.dataclass(frozen=True)
 class Pooling:
-    """How `embed` makes one vector of a text's states."""
+    """How `embed` makes one vector of a text's states, in the terms of sentence-transformers."""
 
+    # Several, with + between them, give their vectors side by side.
     mode: str = "mean"
-    # To a length of 1.
+    # To a length of 1, as the last step.
     normalize: bool = False
     # Why the source's own way cannot be followed, if it cannot.
     refusal: str = ""
+    # Before that, for each Dense layer its activation, or else "Normalize". The weights are the
+    # part `projection` of the parameters.
+    steps: tuple[str, ...] = ()
+    # (name, the text that goes first). That of `default_prompt` is used unless another is asked.
+    prompts: tuple[tuple[str, str], ...] = ()
+    default_prompt: str = ""
+    # Whether the prompt's own states are pooled.
+    include_prompt: bool = True
+    lowercase: bool = False
+    # Only so many of the first numbers are given. 0: all.
+    dimensions: int = 0
+    similarity: str = "cosine"
+
+    def __post_init__(self) -> None:
+        # JSON gives lists.
+        object.__setattr__(self, "steps", tuple(self.steps))
+        object.__setattr__(self, "prompts", tuple((name, text) for name, text in self.prompts))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,13 +47,16 @@ class Head:
     kind: str = ""
     # The names of its outputs.
     labels: tuple[str, ...] = ()
-    # A classifier predicts a "class" or a "number".
+    # A classifier predicts a "class", a "number" for each output, or any number of "labels".
     target: str = "class"
     # A number is learnt standardised: it is the output times the spread, plus the mean.
     target_mean: float = 0.0
     target_spread: float = 1.0
-    # The columns of the training table that held the texts.
+    # The columns of the training table that held the texts, and the labels.
     text_columns: tuple[str, ...] = ()
+    label_columns: tuple[str, ...] = ()
+    # A tagger that learnt from spans tags each piece of a script that has no spaces.
+    tags_pieces: bool = False
     pooling: Pooling = Pooling()
     # The rest are in tokens, and mean what the keys of those names under `data` do.
     max_length: int | None = None
@@ -46,8 +67,8 @@ class Head:
 
     def __post_init__(self) -> None:
         # JSON gives lists and dicts.
-        object.__setattr__(self, "labels", tuple(self.labels))
-        object.__setattr__(self, "text_columns", tuple(self.text_columns))
+        for name in "labels", "text_columns", "label_columns":
+            object.__setattr__(self, name, tuple(getattr(self, name)))
         if isinstance(self.pooling, dict):
             object.__setattr__(self, "pooling", Pooling(**self.pooling))
 
@@ -88,10 +109,17 @@ class Thresholds:
 
     # No answer is given where the null score beats the best span's by more than this.
     null_threshold: float | None = None
+    # (label, the probability from which a text has it). Any other label has 0.5.
+    by_label: tuple[tuple[str, float], ...] = ()
 
     @classmethod
     def among(cls, scores: Mapping[str, Any]) -> "Thresholds":
-        return cls(**{key: scores[key] for key in vars(cls()) if key in scores})
+        own = [(k.partition("/")[2], v) for k, v in scores.items() if k.startswith("threshold/")]
+        return cls(scores.get("null_threshold"), tuple(own))
+
+    def as_scores(self) -> dict[str, float]:
+        null = {} if self.null_threshold is None else {"null_threshold": self.null_threshold}
+        return null | {f"threshold/{label}": value for label, value in self.by_label}
 
 
 @dataclasses.dataclass(frozen=True)

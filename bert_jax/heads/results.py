@@ -32,6 +32,14 @@ class Prediction(_Printed):
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
+class LabelSet(Prediction):
+    """From a multi-label model. `label` and `score` are those of the likeliest label."""
+
+    # Those that reach their thresholds, the likeliest first. There may be none.
+    labels: list[str]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
 class Answer(_Printed):
     """`text` is `context[start:end]`, and empty for no answer."""
 

@@ -46,13 +46,20 @@ class Bert:
         return [found[i] if several else found[i][0] for i in range(len(examples))]
 
     def embed(
-        self, texts: Iterable[Text], pooling: str | None = None, max_length: int | None = None
+        self,
+        texts: Iterable[Text],
+        pooling: str | None = None,
+        max_length: int | None = None,
+        prompt: str | None = None,
+        dimensions: int | None = None,
     ) -> np.ndarray:
         """[texts, width]: as a sentence-transformers model says, else the mean of the last layer.
 
-        `pooling` overrides that: "mean", "cls" or "max", without normalisation.
+        `pooling` overrides that: "mean", "cls" or "max", without normalisation. `prompt` is the
+        name of one of the model's prompts, or a text to put first; "" turns its default one off.
+        `dimensions` keeps only the first numbers of each vector.
         """
-        return states.embed(self._engine, texts, pooling, max_length)
+        return states.embed(self._engine, texts, pooling, max_length, prompt, dimensions)
 
     def fill_mask(self, text: str, top_k: int = 5) -> list[list[Candidate]]:
         """For each [MASK] in the text, the likeliest tokens. Only here is "[MASK]" special."""
@@ -63,7 +70,10 @@ class Bert:
         return float(softmax(heads.logits(self._engine, "nsp", [(first, second)])[0])[0])
 
     def classify(self, texts: Iterable[Text], max_length: int | None = None) -> list[Prediction]:
-        """By default it reads as many tokens as the model did in training."""
+        """By default it reads as many tokens as the model did in training.
+
+        A multi-label model's results also have `labels`: those that reach their thresholds.
+        """
         return heads.decoded(self._engine, "classifier", texts, max_length)
 
     def predict(self, texts: Iterable[Text]) -> list[Any]:

@@ -11,7 +11,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 
-from bert_jax.data.packing import Example, fitted_lengths, join, lay_out, pack, pad_rows
+from bert_jax.data.packing import Example, lay_out, pack, pad_rows, truncated
 from bert_jax.errors import UserError
 from bert_jax.heads.head import Head
 from bert_jax.heads.kinds import HEADS
@@ -54,6 +54,11 @@ class Engine:
 
     def head(self, kind: str) -> Head:
         """Refuses a kind that the model lacks. Outputs without names are numbered."""
+        if kind not in self.params and (unused := self.source.given.unused):
+            raise UserError(
+                f"{self.source.name} has no {HEADS[kind].title} that bert_jax can run: its head "
+                f"has the weight {unused[0]}. Fine-tune a new head on its encoder."
+            )
         if kind not in self.params:
             own = ", ".join(HEADS[k].title if k in HEADS else k for k in self.heads) or "no head"
             tune = "" if kind in ("mlm", "nsp") else ", or fine-tune this one"
@@ -79,23 +84,20 @@ class Engine:
         """A long text is truncated with a warning, a pair from the end of its longer side."""
         sides = [checked(t if isinstance(t, tuple | list) else [t]) for t in listed(texts)]
         pieces = iter(self.tokenizer.piece_ids([side for both in sides for side in both]))
-        examples, truncated = [], 0
+        examples, count = [], 0
         for number, both in enumerate(sides):
             if len(both) not in (1, 2):
                 raise UserError(
                     f"Text {number} has {len(both)} parts, which this model cannot take."
                 )
-            a, b = next(pieces), next(pieces) if len(both) == 2 else []
-            most = max_length - self.tokenizer.specials(len(both))
-            keep_a, keep_b = fitted_lengths(len(a), len(b), most)
-            examples.append(
-                join(self.tokenizer, a[:keep_a], b[:keep_b] if len(both) == 2 else None)
-            )
-            truncated += keep_a + keep_b < len(a) + len(b)
-        if truncated:
-            self.truncated += truncated
+            a, b = next(pieces), next(pieces) if len(both) == 2 else None
+            example, is_cut = truncated(self.tokenizer, a, b, max_length)
+            examples.append(example)
+            count += is_cut
+        if count:
+            self.truncated += count
             warnings.warn(
-                f"{truncated} text(s) were truncated to {max_length} tokens.",
+                f"{count} text(s) were truncated to {max_length} tokens.",
                 Truncated,
                 stacklevel=4,
             )

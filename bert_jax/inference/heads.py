@@ -10,6 +10,7 @@ from scipy.special import logsumexp, softmax
 
 from bert_jax.data.packing import join
 from bert_jax.errors import UserError
+from bert_jax.heads import classifier
 from bert_jax.heads import span as spans
 from bert_jax.heads.kinds import HEADS, model_of
 from bert_jax.heads.results import Answer, Candidate, Tagged
@@ -17,7 +18,7 @@ from bert_jax.heads.tagger import word_windows
 from bert_jax.inference.engine import Engine, Text, apply, checked, listed, power_of_two
 from bert_jax.inference.states import layers_of
 from bert_jax.model.heads import MaskedLMHead
-from bert_jax.scoring.entities import entities, is_entity_tag
+from bert_jax.scoring.entities import entities, tags_of_model
 
 _MASKS_IN_BATCH = 64
 # The paper's, for SQuAD.
@@ -87,9 +88,15 @@ def decoded(
     engine: Engine, kind: str, texts: Iterable[Text], max_length: int | None = None
 ) -> list[Any]:
     """A result for each text, by the kind's own `decode`."""
-    decode = HEADS[kind].decode
+    head, decode, found = (
+        engine.head(kind),
+        HEADS[kind].decode,
+        logits(engine, kind, texts, max_length),
+    )
     assert decode
-    return list(decode(engine.head(kind), logits(engine, kind, texts, max_length)))
+    if kind == "classifier":
+        return classifier.decode(head, found, engine.source.thresholds)
+    return list(decode(head, found))
 
 
 def main_kind(engine: Engine) -> str:
@@ -102,21 +109,27 @@ def main_kind(engine: Engine) -> str:
             )
         if HEADS[kind].decode or kind in ("span", "tagger", "mlm"):
             return kind
+    if engine.source.given.unused:
+        engine.head("classifier")  # It names the weight.
     raise UserError(
-        f"{engine.source.name} has no head that reads single lines. Use embed, or for multiple "
-        "choice run main with --config=swag --config.mode=predict."
+        f"{engine.source.name} has no head that reads single texts. Use embed, or for multiple "
+        "choice give a table and --choices."
     )
 
 
-def predict(engine: Engine, texts: Iterable[Text], top_k: int = 5) -> list[Any]:
+def predict(
+    engine: Engine, texts: Iterable[Text], top_k: int = 5, max_length: int | None = None
+) -> list[Any]:
     kind, given = main_kind(engine), listed(texts)
+    if HEADS[kind].decode:
+        return decoded(engine, kind, given, max_length)
+    if max_length:
+        raise UserError("--max-length is for classifiers. This model reads texts whole.")
     if kind == "span":
         if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in given):
             raise UserError("This model answers questions. Give (question, context) pairs.")
         return answer(engine, given)
-    if kind == "tagger":
-        return tag(engine, given)
-    return fill_masks(engine, given, top_k) if kind == "mlm" else decoded(engine, kind, given)
+    return tag(engine, given) if kind == "tagger" else fill_masks(engine, given, top_k)
 
 
 def answer(
@@ -161,7 +174,7 @@ def tag(engine: Engine, texts: Iterable[str]) -> list[list[Tagged]]:
     head, tokenizer, length = engine.head("tagger"), engine.tokenizer, engine.length()
     labels, context = head.labels, length // 8 if head.context is None else head.context
     texts = checked(texts)
-    split = [tokenizer.split(text) for text in texts]
+    split = [tokenizer.words_to_tag(text, head.tags_pieces) for text in texts]
     windows = [
         list(word_windows(tokenizer, [[word.ids for word in words]], length, context))
         for words in split
@@ -169,12 +182,12 @@ def tag(engine: Engine, texts: Iterable[str]) -> list[list[Tagged]]:
     model = model_of(engine.head_config, head)
     outputs = iter(engine.in_order(model, [example for own in windows for example, _ in own]))
 
-    results = []
+    results, scheme = [], tags_of_model(labels)
     for text, words, own in zip(texts, split, windows, strict=True):
         scores = [row for _, places in own for row in softmax(next(outputs)[places], axis=1)]
         tags = [labels[row.argmax()] for row in scores]
         single, found = [(name, i, i + 1) for i, name in enumerate(tags)], []
-        for label, first, stop in entities(tags) if all(map(is_entity_tag, labels)) else single:
+        for label, first, stop in entities([scheme[x] for x in tags]) if scheme else single:
             start, end = words[first].start, words[stop - 1].end
             score = float(np.max(scores[first:stop], axis=1).mean())
             found.append(Tagged(text[start:end], label, start, end, score))

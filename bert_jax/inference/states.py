@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +10,10 @@ import numpy as np
 
 from bert_jax.data.packing import Example
 from bert_jax.errors import UserError
-from bert_jax.inference.engine import Engine, Text, batches
+from bert_jax.heads.embedding import POOLINGS, pooled, projected
+from bert_jax.inference.engine import Engine, Text, batches, checked, listed
 from bert_jax.model.encoder import Batch, Encoder, Params
 from bert_jax.storage.source import layer_numbers
-
-# From [tokens, width] states to one vector.
-POOLINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "mean": lambda states: states.mean(0),
-    "cls": lambda states: states[0],
-    "max": lambda states: states.max(0),
-}
 
 
 def layers_of(
@@ -34,7 +28,12 @@ def layers_of(
 
 
 def embed(
-    engine: Engine, texts: Iterable[Text], pooling: str | None = None, max_length: int | None = None
+    engine: Engine,
+    texts: Iterable[Text],
+    pooling: str | None = None,
+    max_length: int | None = None,
+    prompt: str | None = None,
+    dimensions: int | None = None,
 ) -> np.ndarray:
     own = engine.source.pooling
     if own.refusal and not pooling:
@@ -43,14 +42,27 @@ def embed(
         raise UserError(f"pooling is {pooling!r}. It must be one of: {', '.join(POOLINGS)}.")
     if pooling == "cls" and engine.config.direction != "both":
         raise UserError('Read from the left, [CLS] sees none of the text. Pass pooling="mean".')
-    pool = POOLINGS[pooling or own.mode]
-    examples = engine.examples(texts, engine.length(max_length))
-    embeddings = np.zeros((len(examples), engine.config.output_width), np.float32)
+    if pooling:
+        own = dataclasses.replace(own, mode=pooling, steps=(), normalize=False, dimensions=0)
+    prompt = own.default_prompt if prompt is None else prompt
+    prompt = dict(own.prompts).get(prompt, prompt)
+
+    def prepared(text: Text) -> tuple[str, ...]:
+        first, *rest = checked(text if isinstance(text, tuple | list) and text else [text])
+        return tuple(x.lower() if own.lowercase else x for x in (prompt + first, *rest))
+
+    examples = engine.examples(map(prepared, listed(texts)), engine.length(max_length))
+    skipped = 0
+    if prompt and not own.include_prompt:
+        skipped = len(engine.tokenizer.tokenize(*prepared("")).ids) - 1
+    width = engine.config.output_width * len(own.mode.split("+"))
+    vectors = np.zeros((len(examples), width), np.float32)
     for index, states in layers_of(engine, examples, [-1]):
-        embeddings[index] = pool(states[0])
-    if own.normalize and not pooling:
-        embeddings /= np.maximum(np.linalg.norm(embeddings, axis=1, keepdims=True), 1e-12)
-    return embeddings
+        vectors[index] = pooled(own.mode, states[0], skipped)
+    vectors = projected(own, engine.params.get("projection", {}), vectors)
+    if dimensions is not None and not 1 <= dimensions <= vectors.shape[1]:
+        raise UserError(f"dimensions is {dimensions}. It must be from 1 to {vectors.shape[1]}.")
+    return vectors[:, : dimensions or own.dimensions or None]
 
 
 def attention(engine: Engine, example: Example) -> np.ndarray:

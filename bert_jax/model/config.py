@@ -110,6 +110,8 @@ class EncoderConfig:
     layer_kinds: tuple[LayerKind, ...] = (LayerKind(),)
     # A LayerNorm after the last layer, which pre-norm layers need.
     final_norm: bool = False
+    # The MLM head has an output table of its own, in place of the token embeddings.
+    own_decoder: bool = False
 
     def __post_init__(self) -> None:
         # JSON gives lists and dicts.

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from bert_jax.model.config import EncoderConfig
 from bert_jax.model.dropout import Seeds, dropout, fold
 from bert_jax.model.encoder import Batch, Encoder
-from bert_jax.model.layers import dense, gather, gelu, layer_norm, precision
+from bert_jax.model.layers import INIT, dense, gather, gelu, layer_norm, precision
 
 
 class MaskedLMHead(nn.Module):
@@ -21,6 +21,8 @@ class MaskedLMHead(nn.Module):
     def __call__(self, x_BxPxD: jax.Array, table_VxD: jax.Array) -> jax.Array:
         c, width = self.config, table_VxD.shape[1]
         x_BxPxD = layer_norm(c, "norm")(gelu(c, dense(c, width, "transform")(x_BxPxD)))
+        if c.own_decoder:
+            table_VxD = self.param("decoder", INIT, table_VxD.shape)
         # With the vocabulary first, the backward pass transposes nothing of the logits' size.
         logits_VxN = jnp.einsum(
             "vd,nd->vn",

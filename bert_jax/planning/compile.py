@@ -15,13 +15,14 @@ from bert_jax.planning import hlo, topology
 from bert_jax.planning.outline import outline, source_on_tpu
 from bert_jax.planning.plan import full_row_flops, remedies
 from bert_jax.runner import settings
-from bert_jax.runtime import devices, hardware
+from bert_jax.runtime import devices, hardware, process
 from bert_jax.training import step
 from bert_jax.training.task import Arrays, Task
 
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 
+@process.tpu_compiler_without_a_tpu()
 def compile_config(config: ConfigDict, name: str, length: int = 0) -> dict[str, Any]:
     """The report, as JSON values. With `length`, only rows of that length are compiled."""
     tpu, chips = topology.devices_of(name)

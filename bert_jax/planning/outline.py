@@ -6,6 +6,7 @@ from bert_jax import tasks
 from bert_jax.errors import UserError
 from bert_jax.model.config import EncoderConfig
 from bert_jax.runner import settings
+from bert_jax.runner.inherit import settle_data
 from bert_jax.runner.start import initial_source, with_run_settings
 from bert_jax.runtime import process
 from bert_jax.storage.source import Source
@@ -24,7 +25,7 @@ def source_on_tpu(config: ConfigDict) -> Source:
     blanks = map(str, range(EncoderConfig.vocab_size - len(SPECIAL_TOKENS)))
     source = initial_source(config, WordPiece([*SPECIAL_TOKENS, *blanks], True))
     source = with_run_settings(source, config, "tpu")
-    finetuning.check_length(config, source)
+    settle_data(config, source)
     return source
 
 

@@ -143,7 +143,7 @@ def _work(
     by_epochs = not config.train.steps or (
         config.train.epochs and not config.data.get("raw_text", True)
     )
-    if by_epochs and not (task.phase_ends and _records_folder(config)):
+    if by_epochs and not (task.phase_ends and pretrain_records.existing_folder(config)):
         raise UserError(
             "The run's length is in train.epochs, and there is no data to count. Name the data "
             "with data.dir or data.train, or set train.steps."
@@ -187,17 +187,11 @@ def _kept_checkpoints(config: ConfigDict, steps: int) -> int:
     return len(lasting) + sum(step not in lasting for step in recent)
 
 
-def _records_folder(config: ConfigDict) -> Any:
-    folder = paths.absolute(config.data.dir or pretrain_records.default_folder())
-    named = config.data.dir or not config.data.raw_text
-    return folder if named and (folder / manifest.MANIFEST_FILE).exists() else None
-
-
 def _records(config: ConfigDict, source: Source, batches: list[Arrays]) -> tuple[int, list[str]]:
     """Their bytes, and what was assumed for that."""
     if "phases" not in config.train:
         return 0, []
-    if folder := _records_folder(config):
+    if folder := pretrain_records.existing_folder(config):
         found = manifest.read_manifest(folder, source.tokenizer)
         shards = [shard for split in found.train + found.dev for shard in split.shards]
         return sum(shard.bytes for shard in shards), []

@@ -8,7 +8,6 @@ from typing import Any
 from jax.experimental import topologies
 
 from bert_jax.errors import UserError
-from bert_jax.runtime import process
 from bert_jax.runtime.hardware import TPUS, Tpu
 
 _MOST_CHIPS = 4096
@@ -33,6 +32,7 @@ def parse(name: str) -> tuple[str, tuple[int, ...]]:
 
 
 def devices_of(name: str) -> tuple[Tpu, list[Any]]:
+    """Call it, and compile, inside `process.tpu_compiler_without_a_tpu`."""
     generation, sides = parse(name)
     if not (importlib.util.find_spec("libtpu") or os.environ.get("TPU_LIBRARY_PATH")):
         raise UserError('The TPU compiler is not installed. In a clone, run pip install ".[tpu]".')
@@ -41,7 +41,6 @@ def devices_of(name: str) -> tuple[Tpu, list[Any]]:
         options["chip_config_name"] = "megacore"  # As on a real one: a chip is one device.
     shape = f"{generation}:{'x'.join(map(str, sides))}"
     try:
-        with process.tpu_compiler_without_a_tpu():
-            return TPUS[generation], topologies.get_topology_desc(shape, "tpu", **options).devices
+        return TPUS[generation], topologies.get_topology_desc(shape, "tpu", **options).devices
     except RuntimeError as error:
         raise UserError(f"The compiler has no {name} ({error}). Name another slice.") from None

@@ -1,23 +1,20 @@
 """Finds the text and label columns of a table that the user brought."""
 
+import dataclasses
+import json
 import logging
 from collections.abc import Sequence
 
-from etils import epath
+from bert_jax.readers.rows import Row, Unlabelled
+from bert_jax.readers.tables import File, Table, open_table, plain
 
-from bert_jax.readers.tables import Row, Table, open_table, plain
-
-_PAIRS = (
+PAIRS = (
     *(("sentence1", "sentence2"), ("text1", "text2"), ("texta", "textb"), ("text", "textpair")),
     *(("text", "pair"), ("premise", "hypothesis"), ("question1", "question2")),
-    *(
-        ("question", "sentence"),
-        ("question", "answer"),
-        ("query", "passage"),
-        ("#1string", "#2string"),
-    ),
+    *(("question", "sentence"), ("question", "answer"), ("query", "passage")),
+    ("#1string", "#2string"),
 )
-_TEXTS = (
+TEXTS = (
     *("text", "sentence", "review", "comment", "content", "body", "message", "tweet"),
     *("document", "utterance", "question"),
 )
@@ -27,69 +24,130 @@ _LABELS = (
 )
 _SURE_LABELS = ("label", "labels", "goldlabel")
 _INDEXES = ("", "id", "idx", "index", "unnamed:0")
+_YES, _NO = {"1", "1.0", "true", "yes", "y", "x"}, {"0", "0.0", "false", "no", "n", ""}
 
 _log = logging.getLogger(__name__)
 
 
-def read_labelled_table(
-    path: epath.Path, text: str, pair: str, label: str | None, usual: Sequence[str] = ()
-) -> tuple[list[Row], list[str]]:
-    """Rows of one or two texts and a label, and the names of those columns.
+@dataclasses.dataclass(frozen=True)
+class Columns:
+    # One text, or a pair.
+    texts: tuple[str, ...] = ()
+    # One column, or a 0/1 column for each label.
+    labels: tuple[str, ...] = ()
 
-    An empty name is looked for, first among the `usual` texts; None means no label. In a file
-    without a header, the names are the columns' numbers, from 1.
-    """
 
-    def choose(table: Table) -> list[str] | None:
-        if usual and not text and table.has(*usual):
-            return _columns(table, usual[0], "".join(usual[1:]), label)
-        return _columns(table, text, pair, label)
+@dataclasses.dataclass(frozen=True)
+class Wanted:
+    """An empty name is looked for. In a file without a header, names are numbers from 1."""
 
-    table = open_table(path, lambda table: not text.isdecimal() and choose(table))
-    if columns := choose(table):
-        rows = table.read(columns)
-        if columns[0].isdecimal() and plain(rows[0].fields[0]) in _TEXTS:
-            raise rows[0].error("is a header. Give the columns' names in place of their numbers.")
-        others = [name for name in table.names if name not in map(plain, columns)]
-        _log.info(
-            "%s: reading %s%s.",
-            path,
-            ", ".join(columns),
-            f", and leaving out {others[:9]}" * bool(others),
-        )
-        return rows, columns
-    named = [repr(name) for name in (text, pair, label) if name]
+    text: str = ""
+    pair: str = ""
+    # None means no label. Commas part the names of several 0/1 columns.
+    label: str | None = ""
+    # Those of training, which are looked for first.
+    usual: Columns = Columns()
+    # Whether a text may have any number of labels.
+    several: bool = False
+    # Whether a column of any name holds the label, if there is no other.
+    guess: bool = True
+
+
+def find_columns(file: File, wanted: Wanted) -> tuple[Table, Columns]:
+    table = open_table(file, lambda t: not wanted.text.isdecimal() and _columns(t, wanted))
+    if columns := _columns(table, wanted):
+        return table, columns
+    named = [repr(name) for name in (wanted.text, wanted.pair, wanted.label) if name]
+    clear, options = "one clear text column", "data.text and data.pair (or --text and --pair)"
+    if wanted.label is not None:
+        clear, options = f"{clear} and label column", "data.text, data.pair and data.label"
+    flags = " For a 0/1 column for each label, set data.target=labels." * (wanted.label == "")
     raise table.lacks(
-        f"the columns {', '.join(named)}" if named else "one clear text column and label column",
-        "Name the columns with data.text, data.pair and data.label, or without a header give "
-        "their numbers, from 1.",
+        f"the columns {', '.join(named)}" if named else clear,
+        f"Name the columns with {options}, or without a header give their numbers, from 1.{flags}",
     )
 
 
-def _columns(table: Table, text: str, pair: str, label: str | None) -> list[str] | None:
-    """None unless there is exactly one reading."""
-    taken = [plain(name) for name in (text, pair, label) if name]
-    if not table.has(*taken):
-        return None
-    free = [name for name in table.names if name not in (*_INDEXES, *taken)]
+def read_labelled_table(file: File, wanted: Wanted) -> tuple[list[Row], Columns, Table]:
+    """Rows of one or two texts and a label. Several 0/1 columns give a JSON list of their names."""
+    table, columns = find_columns(file, wanted)
+    rows = table.read([*columns.texts, *columns.labels], loose=columns.labels)
+    if columns.texts[0].isdecimal() and plain(rows[0].fields[0]) in TEXTS:
+        raise rows[0].error("is a header. Give the columns' names in place of their numbers.")
+    if len(columns.labels) > 1:
+        is_sure = bool(wanted.label) or columns.labels == wanted.usual.labels
+        columns = _join_flags(rows, columns, is_sure)
+    read = (*columns.texts, *columns.labels)
+    others = [name for name in table.names if name not in map(plain, read)]
+    left_out = f", and leaving out {others[:9]}" * bool(others)
+    _log.info("%s: reading %s%s.", file, ", ".join(read), left_out)
+    return rows, columns, table
 
-    texts = [name for name in (text, pair) if name]
-    if not text:
-        pairs = [list(both) for both in _PAIRS if set(both) <= set(free) and not pair]
-        singles = [[name, *texts] for name in free if name in _TEXTS]
+
+def _join_flags(rows: Sequence[Row], columns: Columns, is_sure: bool) -> Columns:
+    """Unless they were named, columns that are mostly something else hold no labels."""
+    first, flags = len(columns.texts), {}
+    for i, name in enumerate(columns.labels, first):
+        odd = [row for row in rows if row.fields[i].lower() not in _YES | _NO]
+        if is_sure or len(odd) < sum(bool(row.fields[i]) for row in rows) / 2:
+            for row in odd[:1]:
+                raise row.error(f"{name} is {row.fields[i]!r}, not 0 or 1. Correct the line.")
+            flags[name] = i
+    if len(flags) < 2:
+        named = [i for i, name in enumerate(columns.labels) if plain(name) in (*_LABELS, "tags")]
+        if len(named) != 1:
+            raise Unlabelled(f"{rows[0].origin} has no clear label column. Set data.label.")
+        for row in rows:
+            row.fields[first:] = [row.fields[first + named[0]]]
+        return Columns(columns.texts, (columns.labels[named[0]],))
+    for row in rows:
+        chosen = [name for name, i in flags.items() if row.fields[i].lower() in _YES]
+        row.fields[first:] = [json.dumps(chosen, ensure_ascii=False)]
+    return Columns(columns.texts, tuple(flags))
+
+
+def _columns(table: Table, wanted: Wanted) -> Columns | None:
+    """None unless there is exactly one reading."""
+    usual, label = wanted.usual, wanted.label
+    if usual.texts and usual.texts[0].isdecimal() and table.has_header and not wanted.text:
+        usual = Columns()
+    texts = [name for name in (wanted.text, wanted.pair) if name]
+    if usual.texts and not wanted.text and table.has(*usual.texts):
+        texts = [usual.texts[0], *(texts or usual.texts[1:])]
+    elif wanted.text and not wanted.pair and table.has(*usual.texts[1:]):
+        texts += usual.texts[1:]
+    has_text = len(texts) > bool(wanted.pair)
+    labels = [label] if label and table.has(label) else label.split(",") if label else []
+    labels = [name.strip() for name in labels]
+    if label == "" and table.has(*usual.labels):
+        labels = list(usual.labels)
+    if not table.has(*texts, *labels):
+        return None
+    taken = (*_INDEXES, *map(plain, texts + labels))
+    free = [name for name in dict.fromkeys(table.names) if name not in taken]
+
+    if not has_text:
+        pairs = [list(both) for both in PAIRS if set(both) <= set(free) and not wanted.pair]
+        singles = [[name, *texts] for name in free if name in TEXTS]
         if len(pairs or singles) > 1:
             return None
         texts = next(iter(pairs or singles), [])
-    labels = [label] if label else []
-    if label == "":
-        labels = [n for n in free if n in _SURE_LABELS] or [n for n in free if n in _LABELS]
+    if label == "" and not labels:
+        sure = [name for name in free if name in _SURE_LABELS]
+        others = [name for name in free if name not in texts]
+        if wanted.several and texts and not sure and len(others) > 1 and not table.doubtful:
+            labels = [table.header[table.index(name)].strip() for name in others]
+            return Columns(tuple(texts), tuple(labels))
+        if len(labels := sure or [name for name in free if name in _LABELS]) > 1:
+            return None
 
-    if table.doubtful:  # A label such as "question" in a row of data is no header.
-        return [*texts, *labels] if texts and len(labels) == 1 else None
+    # A label such as "question" in a row of data is no header.
+    if table.doubtful and not (texts and labels or wanted.text and label is None):
+        return None
     # Where one side is known and a single column is left, that is the other.
     left = [name for name in free if name not in (*texts, *labels)]
     if len(left) == 1 and labels and not texts:
-        texts = [*left, pair] if pair else left
-    elif len(left) == 1 and texts and label == "" and not labels:
+        texts = [*left, wanted.pair] if wanted.pair else left
+    elif len(left) == 1 and texts and label == "" and not labels and wanted.guess:
         labels = left
-    return [*texts, *labels] if texts and len(labels) == (label is not None) else None
+    return Columns(tuple(texts), tuple(labels)) if texts and (labels or label is None) else None

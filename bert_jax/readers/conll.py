@@ -6,11 +6,10 @@ import itertools
 import re
 from collections.abc import Sequence
 
-from etils import epath
-
 from bert_jax.errors import UserError
 from bert_jax.readers import tfds
-from bert_jax.readers.tables import Row
+from bert_jax.readers.rows import Row, Unlabelled
+from bert_jax.readers.tables import File
 from bert_jax.textfiles import read_lines
 
 # Each row is a word and, where tags were asked for, its tag.
@@ -19,17 +18,8 @@ Document = list[Sentence]
 
 _DOCUMENT_START = "-DOCSTART-"
 _NUMBER = re.compile(r"\d+([-.]\d+)?")
-_LEADING_TAG = re.compile(r"O|[BIES]-.+")
+_LEADING_TAG = re.compile(r"O|[BIESLU][-_].+")
 _TFDS_COLUMNS = {0: "ner", 2: "pos", 3: "chunks", 4: "ner"}
-
-
-def read_conll(files: Sequence[epath.Path], column: int | None) -> list[Document]:
-    """`column` is that of the tags, from 1; 0 means the usual one, and None means no tags.
-
-    Documents start at `-DOCSTART-`, or at CoNLL-U's `# newdoc`. In a file without such marks
-    nothing says that sentences are related, so each is a document.
-    """
-    return [document for file in files for document in _read_file(file, column)]
 
 
 def read_tfds_conll(split: str, column: int | None) -> list[Document]:
@@ -44,12 +34,18 @@ def read_tfds_conll(split: str, column: int | None) -> list[Document]:
     ]
 
 
-def _read_file(file: epath.Path, column: int | None) -> list[Document]:
-    lines = [line.strip(" \t") for line in read_lines(file)]
-    tabs = sum("\t" in line for line in lines) > sum(map(bool, lines)) / 2
+def read_conll(file: File, column: int | None) -> list[Document]:
+    """`column` is that of the tags, from 1; 0 means the usual one, and None means no tags.
+
+    Documents start at `-DOCSTART-`, or at CoNLL-U's `# newdoc`. In a file without such marks
+    nothing says that sentences are related, so each is a document.
+    """
+    lines = [line.strip(" \t") for line in read_lines(file.path, file.encoding)]
+    plain = [line for line in lines if line and line[0] != "#"] or list(filter(None, lines))
+    tabs = sum("\t" in line for line in plain) > len(plain) / 2
     separator = re.compile(r" *\t[ \t]*" if tabs else r"[ \t]+")
     rows = [Row(str(file), n, separator.split(x) if x else []) for n, x in enumerate(lines, 1)]
-    widths = collections.Counter(len(row.fields) for row in rows if row.fields)
+    widths = collections.Counter(len(separator.split(line)) for line in plain)
     if not widths:
         raise UserError(f"{file} is empty. Give a file with a word on each line.")
     width = widths.most_common(1)[0][0]
@@ -57,6 +53,15 @@ def _read_file(file: epath.Path, column: int | None) -> list[Document]:
     # CoNLL-U and others number the words of each sentence in a first column.
     numbered = width > 1 and all(_NUMBER.fullmatch(row.fields[0]) for row in full)
     picks = _picks(file, full, width, numbered, column)
+    endings = {row.fields[-1] for row in full}
+
+    def is_comment(row: Row, line: str, at_start: bool) -> bool:
+        """# may be a word, and #tag a hashtag. Comments stand above their sentence."""
+        if numbered or (line[1:2] == " " or "=" in line) and len(row.fields) != width:
+            return True
+        last = row.fields[-1]
+        is_tag = last in endings or last == "#" or _LEADING_TAG.fullmatch(last)
+        return at_start and line[1:2] == " " and not is_tag
 
     documents: list[list[Row]] = [[]]
     for row, line in zip(rows, lines, strict=True):
@@ -64,8 +69,10 @@ def _read_file(file: epath.Path, column: int | None) -> list[Document]:
             documents.append([])
         elif not line:
             documents[-1].append(row)
-        elif line.startswith("#") and (numbered or (line[1:2] == " " and len(row.fields) != width)):
-            continue  # A comment.
+        elif line[0] == "#" and is_comment(
+            row, line, not any(r.fields for r in documents[-1][-1:])
+        ):
+            continue
         elif len(row.fields) != width:
             raise row.error(
                 f"has {len(row.fields)} column(s), where the other lines have {width}. Correct or "
@@ -85,7 +92,7 @@ def _read_file(file: epath.Path, column: int | None) -> list[Document]:
 
 
 def _picks(
-    file: epath.Path, rows: Sequence[Row], width: int, numbered: bool, column: int | None
+    file: File, rows: Sequence[Row], width: int, numbered: bool, column: int | None
 ) -> list[int]:
     """The index of the word and, unless `column` is None, that of its tag."""
     word_at, tag_at = int(numbered), 3 if numbered and width == 10 else width - 1
@@ -95,7 +102,7 @@ def _picks(
         return [word_at]
     tag_at = column - 1 if column else tag_at
     if tag_at == word_at or tag_at >= width:
-        raise UserError(
+        raise Unlabelled(
             f"{file} has {width} column(s), and column {tag_at + 1} holds no tags. Give a word and "
             "its tag on each line, with a space or a tab between them, or set data.column."
         )

@@ -3,22 +3,21 @@
 import collections
 import re
 
-from etils import epath
-
-from bert_jax.readers.tables import Row, Table, open_table
+from bert_jax.readers.rows import Row
+from bert_jax.readers.tables import File, Table, open_table
 
 CLASSES = {"entailment": 0, "neutral": 1, "contradiction": 2}
 
 _HEADERS = (("sentence1", "sentence2", "gold_label"), ("premise", "hypothesis", "label"))
 
 
-def language_of(file: epath.Path) -> str:
+def language_of(file: File) -> str:
     """From a name such as dev-de.tsv or xquad.de.json. Empty if it has none."""
-    found = re.search(r"(?:^|[-_.])([a-z]{2})\.", file.name.lower())
+    found = re.search(r"(?:^|[-_.])([a-z]{2})\.", file.path.name.lower())
     return found[1] if found else ""
 
 
-def read_nli(file: epath.Path) -> dict[str, list[Row]]:
+def read_nli(file: File) -> dict[str, list[Row]]:
     """Rows of premise, hypothesis and label, by the language in their column or the file's name."""
 
     def header(table: Table) -> tuple[str, ...]:

@@ -1,15 +1,21 @@
-"""Reads questions in SQuAD's JSON layout, version 1.1 or 2.0."""
+"""Reads questions in SQuAD's JSON layout, or with one in each row as `datasets` writes them."""
 
 import dataclasses
 import json
+import logging
+import re
 from collections.abc import Sequence
 from typing import Any
 
-from etils import epath
-
 from bert_jax.errors import UserError
 from bert_jax.readers import tfds
-from bert_jax.textfiles import read_lines
+from bert_jax.readers.rows import as_text
+from bert_jax.readers.tables import File, format_of, open_table
+from bert_jax.textfiles import decompressed, is_named_as_table, read_lines, reading
+
+_MALFORMED = KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,38 +31,22 @@ class Question:
         return UserError(f"{self.origin}, question {self.id}: {problem}")
 
 
-def read_json(path: epath.Path) -> Any:
+def read_json(file: File) -> Any:
     """Parses a user's JSON file, in any encoding that `read_lines` takes."""
     try:
-        return json.loads("\n".join(read_lines(path, longest=2**31)))
+        return json.loads("\n".join(read_lines(file.path, file.encoding, longest=2**31)))
     except json.JSONDecodeError as error:
         raise UserError(
-            f"{path}, line {error.lineno}: is not JSON ({error.msg}). Correct it."
+            f"{file}, line {error.lineno}: is not JSON ({error.msg}). Correct it."
         ) from None
     except RecursionError:
         raise UserError(
-            f"{path} is nested too deeply to be SQuAD's JSON. Check the file."
+            f"{file} is nested too deeply to be SQuAD's JSON. Check the file."
         ) from None
 
 
-def read_questions(files: Sequence[epath.Path]) -> list[Question]:
-    questions = []
-    for file in files:
-        stored, place = read_json(file), "the top level"
-        try:
-            for a, article in enumerate(stored["data"], 1):
-                place = f"article {a}"
-                for p, paragraph in enumerate(article["paragraphs"], 1):
-                    place = f"article {a}, paragraph {p}"
-                    questions += [
-                        _question(str(file), qa, paragraph["context"]) for qa in paragraph["qas"]
-                    ]
-        except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
-            problem = f"lacks {error}" if isinstance(error, KeyError) else f"is malformed ({error})"
-            raise UserError(
-                f"{file}: {place} {problem}. SQuAD's layout is data > paragraphs > context and "
-                "qas > id, question, answers."
-            ) from None
+def read_questions(files: Sequence[File]) -> list[Question]:
+    questions = [q for file in files for q in (_in_rows if _has_rows(file) else _nested)(file)]
     if not questions:
         raise UserError(f"{files[0]} has no questions. Give a file with some.")
     seen = set()
@@ -67,11 +57,76 @@ def read_questions(files: Sequence[epath.Path]) -> list[Question]:
     return questions
 
 
+def _has_rows(file: File) -> bool:
+    if (kind := format_of(file)) != "json":
+        return kind != "text" or is_named_as_table(file.path.name)
+    with reading(file), file.path.open("rb") as stream:
+        start = decompressed(stream).head.replace(b"\0", b"")
+    return not re.search(rb'"(data|version|paragraphs)"\s*:', start)
+
+
+def _nested(file: File) -> list[Question]:
+    stored, place, questions = read_json(file), "the top level", []
+    try:
+        for a, article in enumerate(stored["data"], 1):
+            place = f"article {a}"
+            for p, paragraph in enumerate(article["paragraphs"], 1):
+                place = f"article {a}, paragraph {p}"
+                questions += [
+                    _question(str(file), qa, paragraph["context"]) for qa in paragraph["qas"]
+                ]
+    except _MALFORMED as error:
+        problem = f"lacks {error}" if isinstance(error, KeyError) else f"is malformed ({error})"
+        raise UserError(
+            f"{file}: {place} {problem}. SQuAD's layout is data > paragraphs > context and "
+            "qas > id, question, answers."
+        ) from None
+    return questions
+
+
+def _in_rows(file: File) -> list[Question]:
+    """A row without an id of its own is known by its line."""
+    table = open_table(file, lambda table: table.has("question", "context"))
+    if table.format == "json" and table.has("data"):
+        return _nested(file)
+    if not table.has("question", "context"):
+        raise table.lacks("question and context", "Give those columns, or SQuAD's own layout.")
+    columns = ["question", "context", *filter(table.has, ("id", "answers", "answer"))]
+    questions: dict[str, Question] = {}
+    for row, cells in table.cells(columns):
+        qa = dict(zip(columns, cells, strict=True))
+        qa["id"] = as_text(qa.get("id")) or str(row.line)
+        if qa["id"] in questions:
+            _log.warning("%s, line %d: the id %s is used twice.", file, row.line, qa["id"])
+            qa["id"] += f"#{row.line}"
+        try:
+            if "answers" in qa or "answer" in qa:
+                qa["answers"] = _answers(qa.get("answers", qa.get("answer")))
+            qa["question"] = as_text(qa["question"])
+            questions[qa["id"]] = _question(str(file), qa, as_text(qa["context"]))
+        except _MALFORMED:
+            raise row.error(
+                'has no answers like {"text": ["Oslo"], "answer_start": [13]}. Correct the line.'
+            ) from None
+    return list(questions.values())
+
+
+def _answers(cell: Any) -> Any:
+    """From lists side by side, a list of answers, or the text of one answer."""
+    if isinstance(cell, str) and cell.lstrip().startswith(("{", "[{")):
+        cell = json.loads(cell)
+    if isinstance(cell, dict):
+        pairs = zip(cell["answer_start"], cell["text"], strict=True)
+        return [{"answer_start": at, "text": text} for at, text in pairs]
+    if isinstance(cell, list):
+        return [{"text": answer} if isinstance(answer, str) else answer for answer in cell]
+    return [{"text": text}] if (text := as_text(cell).strip()) else []
+
+
 def read_tfds_questions(version: str, split: str) -> list[Question]:
     questions = []
     for example in sorted(tfds.read_split(f"squad/{version}", split), key=lambda e: e["id"]):
-        pairs = zip(example["answers"]["answer_start"], example["answers"]["text"], strict=True)
-        qa = example | {"answers": [{"answer_start": at, "text": text} for at, text in pairs]}
+        qa = example | {"answers": _answers(example["answers"])}
         questions.append(_question(f"squad/{version} {split}", qa, example["context"]))
     return questions
 

@@ -1,206 +1,281 @@
-"""Reads columns from a TSV, CSV or JSON Lines file, a row at a time."""
+"""Finds the header of a CSV, TSV, JSON Lines, Parquet or .xlsx file, and reads its columns."""
 
 import collections
-import csv
 import dataclasses
+import functools
 import itertools
-import json
 import logging
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 from etils import epath
 
+from bert_jax import textfiles
 from bert_jax.errors import UserError
-from bert_jax.runtime import process
-from bert_jax.textfiles import MAX_LINE_CHARACTERS, read_lines
+from bert_jax.readers import json_records
+from bert_jax.readers.delimited import Delimited, first_fields
+from bert_jax.readers.rows import Cells, Row, Unlabelled, as_text
 
 _HEADER_SEARCH_LINES = 50
-_QUOTED = re.compile(r'"[^"]*(""[^"]*)*"')
+_MOST_COLUMNS = 2**14  # Excel's own.
+_PARQUET, _ZIP, _OLD_EXCEL = b"PAR1", b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 
 _log = logging.getLogger(__name__)
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class Row:
-    # The file, or the name of a data set, and the line in it.
-    origin: str
-    line: int
-    fields: list[str]
+@dataclasses.dataclass(frozen=True)
+class File:
+    """A user's file, with the keys or flags that say how to open it."""
 
-    def error(self, problem: str) -> UserError:
-        return UserError(f"{self.origin}, line {self.line}: {problem}")
+    path: epath.Path
+    encoding: str = ""
+    sheet: str = ""
+
+    def __str__(self) -> str:
+        return str(self.path)
 
 
 def plain(name: str) -> str:
     """A column's name without its letter case, spacing and quotation marks."""
-    return re.sub(r"[\s_\"-]", "", name).lower()
+    return re.sub(r"[\s_\"\ufeff-]", "", name).lower()
 
 
 @dataclasses.dataclass(frozen=True)
 class Table:
     path: epath.Path
-    # Empty for JSON Lines.
-    delimiter: str
-    # The `plain` names. Without a header the columns are "1", "2" and so on.
-    names: tuple[str, ...]
-    # The line of the header, or 0.
-    header_line: int
+    # "text", "json", "parquet" or "xlsx".
+    format: str
+    # The names as they are written. Without a header the columns are "1", "2" and so on.
+    header: tuple[str, ...]
+    # Streams the rows below the header. A row may have fewer cells than the header, or none.
+    rows: Callable[[], Cells]
     first_line: str
+    has_header: bool = True
     # Whether a line above the header is as wide as it, so that the header may be a row of data.
     doubtful: bool = False
-    # How many columns after the last named one have an empty name.
-    unnamed: int = 0
+    # Of a text file.
+    delimiter: str = ""
+    encoding: str = ""
+    # Of a workbook.
+    sheet: str = ""
+    # For a column that holds the numbers of classes, their names.
+    class_names: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def names(self) -> tuple[str, ...]:
+        """The `plain` names, without the empty ones that a spreadsheet leaves at the end."""
+        return tuple(map(plain, _trimmed(self.header)))
 
     def has(self, *columns: str) -> bool:
         return all(plain(column) in self.names for column in columns)
 
+    def index(self, column: str) -> int:
+        found = [i for i, name in enumerate(self.names) if name == plain(column)]
+        exact = [i for i in found if self.header[i] == column]
+        if len(found) > 1 and len(exact) != 1:
+            raise UserError(f"{self.path} has two columns named {column}. Rename one.")
+        return (exact or found)[0]
+
     def lacks(self, wanted: str, remedy: str) -> UserError:
         """The error for a file without the columns that its reader needs."""
         start = self.first_line[:200]
-        return UserError(f"{self.path} has no header with {wanted}. It starts {start!r}. {remedy}")
+        return Unlabelled(f"{self.path} has no header with {wanted}. It starts {start!r}. {remedy}")
 
-    def read(self, columns: Sequence[str]) -> list[Row]:
-        """Those columns of every row. Empty rows are passed over; a ragged one is an error."""
-        if twice := [column for column in columns if self.names.count(plain(column)) > 1]:
-            raise UserError(f"{self.path} has two columns named {twice[0]}. Rename one.")
-        if not self.delimiter:
-            rows = [self._pick(row, record, columns) for row, record in _json_records(self.path)]
-        else:
-            picks = [self.names.index(plain(column)) for column in columns]
-            rows = []
-            for row in self._quoted_rows() if self._is_quoted() else self._bare_rows():
-                if not self._fits(row):
-                    raise row.error(
-                        f"has {len(row.fields)} fields, where {len(self.names)} are expected. "
-                        "Correct or remove the line."
-                    )
-                rows.append(Row(row.origin, row.line, [row.fields[i].strip() for i in picks]))
-        if not rows:
+    def cells(self, columns: Sequence[str]) -> Iterator[tuple[Row, list[Any]]]:
+        """Those columns of each row, but for empty rows and a header that is repeated."""
+        picks, origin, count = [self.index(column) for column in columns], str(self.path), 0
+        may_repeat = self.has_header and len(self.names) > 1
+        for line, cells in self.rows():
+            if not any(as_text(cell).strip() for cell in cells):
+                continue
+            names = (plain(as_text(cell)) for cell in itertools.chain(cells, itertools.repeat("")))
+            if may_repeat and all(a == b for a, b in zip(self.names, names, strict=False)):
+                _log.warning("%s, line %d: repeats the header, and is left out.", origin, line)
+                continue
+            count += 1
+            yield Row(origin, line, []), [cells[i] if i < len(cells) else None for i in picks]
+        if not count:
             raise UserError(f"{self.path} has a header and no rows. Give a file with examples.")
+
+    def read(self, columns: Sequence[str], loose: Collection[str] = ()) -> list[Row]:
+        """The same as text, with classes by name. Only `loose` columns may hold lists."""
+        rows = []
+        for row, cells in self.cells(columns):
+            for column, cell in zip(columns, cells, strict=True):
+                is_missing = cell is None and self.format == "json" and len(loose) < 2
+                if is_missing or isinstance(cell, list | dict) and column not in loose:
+                    raise row.error(
+                        f"has no text or number for {column}. Correct or remove the line."
+                    )
+                row.fields.append(as_text(self.named(column, cell)).strip())
+            rows.append(row)
         return rows
 
-    def _pick(self, row: Row, record: dict[str, object], columns: Sequence[str]) -> Row:
-        for column in map(plain, columns):
-            value = record.get(column)
-            if value is None or isinstance(value, dict | list):
-                raise row.error(f"has no text or number for {column}. Correct or remove the line.")
-            row.fields.append(value.strip() if isinstance(value, str) else json.dumps(value))
-            following = re.sub(r"\d+$", lambda index: str(int(index[0]) + 1), column)
-            if following in record and following not in self.names:
-                raise row.error(f"has {following}, and the first line has not. Make them alike.")
-        return row
+    def named(self, column: str, cell: Any) -> Any:
+        if not (self.class_names and (names := self.class_names.get(plain(column)))):
+            return cell
+        if isinstance(cell, list):
+            return [self.named(column, item) for item in cell]
+        return names[cell] if cell in range(len(names)) else None
 
-    def _fits(self, row: Row) -> bool:
-        width = len(self.names)
-        return len(row.fields) >= width and not "".join(row.fields[width + self.unnamed :]).strip()
 
-    def _is_quoted(self) -> bool:
-        """GLUE's quotation marks are bare text, and a CSV reader would join rows at them.
-
-        So a tab-separated file counts as quoted only if all of it reads that way.
-        """
-        if self.delimiter != "\t":
-            return True
-        ragged = bare = wrapped = False
-        for row in self._bare_rows():
-            ragged |= not self._fits(row)
-            for field in row.fields:
-                if '"' in field:
-                    whole = bool(_QUOTED.fullmatch(field))
-                    wrapped, bare = wrapped or whole, bare or not whole
-        if not ragged and not (bare and len(self.names) == 1):
-            return wrapped and not bare
-        try:  # Quoted fields may hold line ends. One that holds tabs too has swallowed a row.
-            return all(
-                self._fits(row) and not any("\t" in f and "\n" in f for f in row.fields)
-                for row in self._quoted_rows()
-            )
-        except UserError:
-            return False
-
-    def _bare_rows(self) -> Iterator[Row]:
-        origin = str(self.path)
-        for number, line in enumerate(read_lines(self.path), 1):
-            if number > self.header_line and line.strip():
-                yield Row(origin, number, line.split(self.delimiter))
-
-    def _quoted_rows(self) -> Iterator[Row]:
-        process.allow_long_csv_fields(MAX_LINE_CHARACTERS)
-        lines = (
-            f"{line}\n" for line in itertools.islice(read_lines(self.path), self.header_line, None)
+def format_of(file: File) -> str:
+    """By the contents. "text" may be any text but JSON."""
+    with textfiles.reading(file), file.path.open("rb") as stream:
+        start = stream.read(4)
+    if start == _OLD_EXCEL:
+        raise UserError(f"{file} is an .xls file, or has a password. Save it as .xlsx or CSV.")
+    if start in (_PARQUET, _ZIP):
+        return "parquet" if start == _PARQUET else "xlsx"
+    with textfiles.reading(file), file.path.open("rb") as stream:
+        head = (
+            textfiles.decompressed(stream).head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe")
         )
-        reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True, strict=True)
-        origin, number = str(self.path), self.header_line + 1
-        try:
-            for fields in reader:
-                if "".join(fields).strip():
-                    yield Row(origin, number, fields)
-                number = self.header_line + reader.line_num + 1
-        except csv.Error as error:
-            raise Row(origin, number, []).error(f"{error}. Correct its quotation marks.") from None
+    return "json" if json_records.is_json(head.decode("latin-1")) else "text"
 
 
-def open_table(path: epath.Path, is_header: Callable[[Table], object]) -> Table:
-    """Finds the separator and the header, which is the first line that `is_header` accepts.
+def open_table(file: File, is_header: Callable[[Table], object]) -> Table:
+    """The header is the first row that `is_header` accepts, and the rows above it are a title.
 
-    Lines above it are a title. If there is none, the columns are numbered.
+    If there is none, the columns are numbered.
     """
-    head = list(itertools.islice(read_lines(path), _HEADER_SEARCH_LINES))
-    filled = [line for line in head if line.strip()]
-    if not filled:
+    kind = format_of(file)
+    if kind in ("xlsx", "parquet"):
+        return _workbook(file, is_header) if kind == "xlsx" else _parquet(file.path)
+    encoding = file.encoding or textfiles.encoding_of(file.path)
+    return _json(file.path, encoding) if kind == "json" else _text(file.path, encoding, is_header)
+
+
+def _json(path: epath.Path, encoding: str) -> Table:
+    """Its columns are the keys of all its objects."""
+    spellings: dict[str, int] = {}
+    places: dict[str, int] = {}
+    header: list[str] = []
+    for _, record in json_records.read_records(path, encoding):
+        for key in (key for key in record if key not in spellings):
+            # "Text" in one line is "text" in another, unless a line has both.
+            place = places.get(plain(key))
+            if place is None or header[place] in record:
+                places[plain(key)] = place = len(header)
+                header.append(key)
+            spellings[key] = place
+        if len(header) > _MOST_COLUMNS:
+            raise UserError(
+                f"{path} has over {_MOST_COLUMNS:,} keys. Give its lines the same ones."
+            )
+
+    def rows() -> Cells:
+        for line, record in json_records.read_records(path, encoding):
+            cells: list[Any] = [None] * len(header)
+            for key, value in record.items():
+                cells[spellings[key]] = value
+            yield line, cells
+
+    return Table(path, "json", tuple(header), rows, ", ".join(header))
+
+
+def _parquet(path: epath.Path) -> Table:
+    from bert_jax.readers import parquet
+
+    schema, rows = parquet.checked_schema(path), functools.partial(parquet.read_rows, path)
+    names = {plain(column): names for column, names in parquet.class_names(schema).items()}
+    start = ", ".join(schema.names)
+    return Table(path, "parquet", tuple(schema.names), rows, start, class_names=names)
+
+
+def _workbook(file: File, is_header: Callable[[Table], object]) -> Table:
+    from bert_jax.readers import xlsx
+
+    with xlsx.opened(file.path) as book:
+        sheets = [s for s in book.worksheets if plain(s.title) == plain(file.sheet)]
+        if file.sheet and not sheets:
+            raise UserError(f"{file} has no sheet {file.sheet!r}. Name one of {book.sheetnames}.")
+        heads = {
+            s.title: list(itertools.islice(xlsx.rows_of(file.path, s), _HEADER_SEARCH_LINES))
+            for s in sheets or [s for s in book.worksheets if s.sheet_state == "visible"]
+        }
+
+    def table(sheet: str) -> Table:
+        def below(line: int, header: Sequence[str], **more: Any) -> Table:
+            def rows() -> Cells:
+                return itertools.islice(xlsx.read_rows(file.path, sheet), line, None)
+
+            start = ", ".join(filled[0])
+            return Table(file.path, "xlsx", tuple(header), rows, start, sheet=sheet, **more)
+
+        head = [list(map(as_text, cells)) for _, cells in heads[sheet]]
+        filled = list(filter(None, map(_trimmed, head)))
+        headless = below(0, _numbers(max(map(len, filled))), has_header=False)
+        return _with_header([(head, below)], is_header) or headless
+
+    used = [name for name, head in heads.items() if any(c is not None for _, r in head for c in r)]
+    if not (tables := {name: table(name) for name in used}):
+        raise UserError(f"{file} is empty. Give a file with examples.")
+    fitting = [name for name in used if tables[name].has_header] or used
+    if len(fitting) > 1:
+        raise UserError(f"{file} has the sheets {fitting}. Name one with data.sheet or --sheet.")
+    if len(used) > 1:
+        _log.info("%s: reading the sheet %s.", file, fitting[0])
+    return tables[fitting[0]]
+
+
+def _text(path: epath.Path, encoding: str, is_header: Callable[[Table], object]) -> Table:
+    head = list(itertools.islice(textfiles.read_lines(path, encoding), _HEADER_SEARCH_LINES))
+    if not (filled := [line for line in head if line.strip()]):
         raise UserError(f"{path} is empty. Give a file with examples.")
-    if re.match(r'\s*\{\s*"', filled[0]):
-        return Table(path, "", tuple(next(_json_records(path))[1]), 0, filled[0])
-    if re.match(r"\s*\[\s*\{", "".join(filled[:2])):
-        raise UserError(f"{path} is one JSON array. Write JSON Lines: one object on each line.")
+
+    def below(delimiter: str, line: int, header: Sequence[str], **more: Any) -> Table:
+        # R writes the rows' names, and no name above them.
+        first = split[delimiter][line] if 0 < line < len(head) else []
+        if len(first) == len(header) + 1 and head[line].startswith(f'"1"{delimiter}'):
+            header = ["", *header]
+        width = len(_trimmed(header))
+        rows = Delimited(path, encoding, delimiter, line, width, len(header)).rows
+        more |= {"delimiter": delimiter, "encoding": encoding}
+        return Table(path, "text", tuple(header), rows, filled[0], **more)
 
     delimiters = ",;\t|" if ".csv" in path.name.lower() else "\t,;|"
-    for number, line in enumerate(head, 1):
-        for delimiter in sorted(delimiters, key=lambda mark: mark not in line):
-            names = tuple(map(plain, _fields(line, delimiter)))
-            above = [len(_fields(x, delimiter)) for x in head[: number - 1] if x.strip()]
-            unnamed = len(line.rstrip(" ")) - len(line.rstrip(" ").rstrip(delimiter))
-            table = Table(path, delimiter, names, number, filled[0], len(names) in above, unnamed)
-            if is_header(table):
+    split = {mark: [first_fields(line, mark) for line in head] for mark in delimiters}
+    layouts = [(lines, functools.partial(below, mark)) for mark, lines in split.items()]
+    if table := _with_header(layouts, is_header):
+        return table
+
+    def commonest_width(mark: str) -> tuple[int, int]:
+        widths = filter(None, (len(_trimmed(fields)) for fields in split[mark]))
+        return (collections.Counter(widths).most_common(1) or [(1, 0)])[0]
+
+    widths = {mark: commonest_width(mark) for mark in delimiters}
+    mark = max(widths, key=lambda mark: (widths[mark][0] > 1, widths[mark][1]))
+    # The last field may be empty in most rows.
+    most = min(len(fields) for fields in split[mark] if len(_trimmed(fields)) == widths[mark][0])
+    width = max(len(_trimmed(fields)[:most]) for fields in split[mark])
+    return below(mark, 0, _numbers(width), has_header=False)
+
+
+def _with_header(
+    layouts: Sequence[tuple[list[list[str]], Callable[..., Table]]],
+    is_header: Callable[[Table], object],
+) -> Table | None:
+    """Each layout has the first rows, and makes the table that lies below one of them."""
+    for i in range(len(layouts[0][0])):
+        for head, below in sorted(layouts, key=lambda layout: len(layout[0][i]) < 2):
+            above = list(filter(None, (len(_trimmed(fields)) for fields in head[:i])))
+            table = below(i + 1, head[i], doubtful=len(_trimmed(head[i])) in above)
+            if table.names and is_header(table):
                 if above:
-                    _log.warning(
-                        "%s: the header is line %d; the rest above is a title.", path, number
-                    )
+                    about = "%s: the header is line %d; the rest above is a title."
+                    _log.warning(about, table.path, i + 1)
                 return table
-
-    def commonest_width(delimiter: str) -> tuple[int, int]:
-        return collections.Counter(len(_fields(x, delimiter)) for x in filled).most_common(1)[0]
-
-    widths = {delimiter: commonest_width(delimiter) for delimiter in delimiters}
-    delimiter = max(widths, key=lambda mark: (widths[mark][0] > 1, widths[mark][1]))
-    numbers = tuple(str(i + 1) for i in range(widths[delimiter][0]))
-    return Table(path, delimiter, numbers, 0, filled[0])
+    return None
 
 
-def _fields(line: str, delimiter: str) -> list[str]:
-    """One line's fields, without the empty ones that a spreadsheet leaves at its end."""
-    if delimiter == "\t":
-        fields = line.split("\t")
-    else:
-        fields = next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True), [])
-    while fields and not fields[-1].strip():
-        fields.pop()
-    return fields
+def _numbers(width: int) -> list[str]:
+    return [str(i + 1) for i in range(width)]
 
 
-def _json_records(path: epath.Path) -> Iterator[tuple[Row, dict[str, object]]]:
-    """A list under "choices" becomes the columns "choices0", "choices1" and so on."""
-    origin = str(path)
-    for number, line in enumerate(read_lines(path), 1):
-        if not line.strip():
-            continue
-        row = Row(origin, number, [])
-        record: dict[str, object] = {}
-        try:
-            for key, value in json.loads(line).items():
-                items = enumerate(value) if isinstance(value, list) else [("", value)]
-                record |= {f"{plain(key)}{suffix}": item for suffix, item in items}
-        except (ValueError, AttributeError, RecursionError):
-            raise row.error("is not a JSON object. Write one object on each line.") from None
-        yield row, record
+def _trimmed(fields: Sequence[str]) -> Sequence[str]:
+    end = len(fields)
+    while end and not fields[end - 1].strip():
+        end -= 1
+    return fields[:end]

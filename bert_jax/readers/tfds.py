@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from bert_jax.errors import UserError
-from bert_jax.readers.tables import Row
+from bert_jax.readers.rows import Row
 from bert_jax.runtime.process import tensorflow
 
 _CORPUS_REMEDY = "Check the name and the split, or give files."

@@ -9,22 +9,24 @@ from bert_jax import paths
 from bert_jax.errors import UserError
 from bert_jax.model.encoder import Params
 from bert_jax.storage.source import Source
+from bert_jax.text.subwords import Subwords
+from bert_jax.text.tokenizer import Tokenizer
 from bert_jax.text.wordpiece import WordPiece
 from bert_jax.textfiles import read_lines
 
 _log = logging.getLogger(__name__)
 
 
-def with_tokens(source: Source, tokens: str) -> Source:
+def with_tokens(source: Source, tokens: str, encoding: str = "") -> Source:
     """`tokens` is a file with a word on each line, or words with commas between them."""
     old = source.tokenizer
     if not tokens:
         return source
-    if not isinstance(old, WordPiece):
+    if not (isinstance(old, WordPiece) or isinstance(old, Subwords) and old.is_wordpiece):
         raise UserError(f"model.add_tokens needs WordPiece, which {source.name} lacks. Remove it.")
-    if not (words := _new_words(tokens, old)):
+    if not (words := _new_words(tokens, encoding, old)):
         return source
-    tokenizer = WordPiece([*old.vocab, *words], old.lowercase, old.strip_accents)
+    tokenizer = old.with_words(words)
     size, pieces = max(source.config.vocab_size, len(tokenizer)), old.piece_ids(words)
     _log.info("Added %d tokens to the vocabulary.", len(words))
 
@@ -37,6 +39,8 @@ def with_tokens(source: Source, tokens: str) -> Source:
         if embed := params.get("encoder", {}).get("tokens"):
             table = embed["embedding"]
             embed["embedding"] = grown(table, [table[ids].mean(0) for ids in pieces])
+        if (table := params.get("mlm", {}).get("decoder")) is not None:
+            params["mlm"]["decoder"] = grown(table, [table[ids].mean(0) for ids in pieces])
         if (bias := params.get("mlm", {}).get("bias")) is not None:
             # A word is no commoner than its rarest piece.
             params["mlm"]["bias"] = grown(bias, [bias[ids].min() for ids in pieces])
@@ -46,11 +50,11 @@ def with_tokens(source: Source, tokens: str) -> Source:
     return dataclasses.replace(source, config=config, tokenizer=tokenizer, read_params=read_params)
 
 
-def _new_words(tokens: str, tokenizer: WordPiece) -> list[str]:
+def _new_words(tokens: str, encoding: str, tokenizer: Tokenizer) -> list[str]:
     is_file = (
         "/" in tokens or "." in tokens or (len(tokens) < 200 and paths.absolute(tokens).exists())
     )
-    entries = read_lines(paths.absolute(tokens)) if is_file else tokens.split(",")
+    entries = read_lines(paths.absolute(tokens), encoding) if is_file else tokens.split(",")
     words = []
     for number, entry in enumerate(entries, 1):
         words += (found := tokenizer.words(entry))

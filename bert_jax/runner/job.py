@@ -40,10 +40,15 @@ class Job:
     ) -> None:
         """The description of another run that was here is kept."""
         task, config, head = self.task, self.config.to_dict(), self.task.head
-        # An embedding model stays one, if its pooling can be followed.
-        if self.source.pooling != Pooling() == head.pooling and not self.source.pooling.refusal:
+        # An embedding model stays one.
+        if (pooling := self.source.pooling) != Pooling() == head.pooling:
+            if set(pooling.steps) - {"Normalize"}:
+                cause = (
+                    "Training left out the Dense layer of the embedding model that it began with."
+                )
+                pooling = Pooling(refusal=cause)
             length = head.max_length or self.source.head.max_length
-            head = dataclasses.replace(head, pooling=self.source.pooling, max_length=length)
+            head = dataclasses.replace(head, pooling=pooling, max_length=length)
         if self.earlier:
             config["resume_from"] = self.earlier.config.get("resume_from", "")
         elif self.results_file.exists() or (self.folder / workdir.METRICS_FILE).exists():
@@ -61,3 +66,4 @@ class Job:
             permanent,
         )
         workdir.write_description(self.folder, description, self.source.tokenizer)
+        workdir.write_trained_texts(self.folder, task.trained_texts)

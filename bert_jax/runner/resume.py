@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 
 from bert_jax import paths
 from bert_jax.config import default_config, flatten
-from bert_jax.config.key import Resume
+from bert_jax.config.key import Resume, is_given
 from bert_jax.config.tasks import keys_of
 from bert_jax.errors import UserError
 from bert_jax.model.config import EncoderConfig
@@ -40,10 +40,14 @@ def earlier_run(folder: epath.Path, config: ConfigDict) -> Description | None:
         changes = {k: v for k, v in changes.items() if k not in _data_locations(config)}
         changes = {k: v for k, v in changes.items() if not _has_moved(earlier, config, k)}
     else:
-        changes.pop("data.languages", None)  # Each has a split of its own.
+        # Each language has a split of its own, and the other two may be for data.test.
+        for key in "data.languages", "data.encoding", "data.sheet":
+            changes.pop(key, None)
         # How it was trained no longer matters. Its dev scores must stay those of its own data.
         binding = ("init", "model.read_layers", "data." if config.mode == "eval" else "data.name")
-        given = {key for key, value in flatten(config).items() if value and value != str(folder)}
+        given = {
+            k for k, v in flatten(config).items() if is_given(v) and v not in ("", [], str(folder))
+        }
         changes = {k: v for k, v in changes.items() if k.startswith(binding) and k in given}
     if changes and config.mode != "train":
         raise UserError(
@@ -96,7 +100,7 @@ def check_same_dev_data(folder: epath.Path, earlier: Description, task: Task) ->
     log = folder / workdir.METRICS_FILE
     for split, evaluation in task.evaluations.items():
         changed = evaluation.fingerprint not in ("", *earlier.data_fingerprint.split())
-        if changed and log.exists() and f'"{split}/' in log.read_text():
+        if changed and not evaluation.at_end and log.exists() and f'"{split}/' in log.read_text():
             raise UserError(
                 f"{folder} holds the scores of other data: the {split} split (data.dev or "
                 "data.dir) has other contents than in training. To evaluate on it, name another "
@@ -136,15 +140,6 @@ def permanent_steps(folder: epath.Path, earlier: Description, config: ConfigDict
         best = checkpoints.metadata(saved, steps[-1]).best
         kept |= {best["step"]} if best else set()
     return sorted({*earlier.permanent_steps, *kept})
-
-
-def inherit_data(folder: epath.Path, config: ConfigDict) -> None:
-    """`eval` and `predict` in a trained workdir use its data settings where they have none."""
-    earlier = workdir.read_description(folder) if config.mode != "train" else None
-    if earlier and earlier.config["task"] == config.task and earlier.config["mode"] == "train":
-        for key, value in earlier.config["data"].items():
-            if config.data.get(key) in ("", None) or key == "column" and not config.data.column:
-                config.data[key] = value
 
 
 def refuse(folder: epath.Path, changes: Iterable[str]) -> NoReturn:

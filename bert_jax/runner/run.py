@@ -15,14 +15,15 @@ from bert_jax.config import checked, flatten, get_config, override
 from bert_jax.errors import Diverged, UserError
 from bert_jax.readers.memory import write_examples
 from bert_jax.runner import resume, settings
+from bert_jax.runner.inherit import inherit_data, settle_data
 from bert_jax.runner.job import Job
 from bert_jax.runner.start import initial_source, starting_params, with_run_settings
 from bert_jax.runner.train import after_divergence, find_past, starting_state, train
 from bert_jax.runtime import devices, hosts, process
+from bert_jax.storage import workdir
 from bert_jax.storage.locations import settled
-from bert_jax.storage.lookup import open_source
+from bert_jax.storage.lookup import open_source, training_data
 from bert_jax.storage.source import Source
-from bert_jax.tasks import finetuning
 from bert_jax.training import loop
 from bert_jax.training.evaluation import make_evaluator
 from bert_jax.training.optimizer import MakeOptimizer
@@ -87,11 +88,12 @@ def _resolve(config: ConfigDict, folder: epath.Path, examples: Mapping[str, Any]
                 "Texts in memory go with the adapt config. Use that, with vocab or init."
             )
         data[split] = str(write_examples(config.task, split, given, folder / "examples"))
-    resume.inherit_data(folder, config)
+    if config.mode != "train" and (earlier := workdir.read_description(folder)):
+        inherit_data(config, training_data(folder, earlier))
     for key in *resume.ORIGINS, "resume_from":
         if name := flatten(config).get(key):
             override(config, key, settled(name))
-    for key in ("dir", "train", "dev", "test"):
+    for key in ("dir", "train", "dev", "test", "label_names"):
         if data.get(key) and "," not in data[key] and not data[key].startswith("tfds:"):
             data[key] = str(paths.absolute(data[key]))
     if resolve := getattr(tasks.module_of(config.task), "resolve", None):
@@ -114,7 +116,7 @@ def _in_workdir(
     else:
         source = initial_source(config)
     source = with_run_settings(source, config)
-    finetuning.check_length(config, source)
+    settle_data(config, source)
     task = (build or tasks.module_of(config.task).build)(config, source, folder)
     job = Job(config, folder, mesh, source, task, earlier)
     if config.mode != "train":
@@ -132,7 +134,7 @@ def _evaluate(job: Job) -> Results:
     hosts.wait("the others have read the workdir")
     if not job.earlier and hosts.is_first():
         job.describe()
-    results = before | make_evaluator(job.task, job.mesh)(params)
+    results = before | make_evaluator(job.task, job.mesh)(params, at_end=True)
     if hosts.is_first():
         job.write_results(results)
     return results

@@ -64,7 +64,7 @@ def _named_or_random(config: ConfigDict, fallback: Tokenizer | None) -> Source:
         if config.vocab and open_tokenizer(config.vocab).vocab != source.tokenizer.vocab:
             raise UserError(f"vocab differs from the vocabulary of {config.init}. Remove vocab.")
         _warn_of_unused(config, source, "init")
-        return with_tokens(source, config.model.get("add_tokens", ""))
+        return with_tokens(source, config.model.get("add_tokens", ""), config.data.encoding)
     if config.model.get("add_tokens"):
         raise UserError("model.add_tokens adds to the vocabulary of init. Set init.")
     if config.mode != "train":

@@ -18,6 +18,7 @@ from bert_jax.model.roles import trainable
 from bert_jax.runner import resume, settings
 from bert_jax.runner.job import Job
 from bert_jax.runner.start import starting_params
+from bert_jax.runner.underfit import warn_if_underfit
 from bert_jax.runtime import devices, hosts
 from bert_jax.storage import checkpoints, workdir
 from bert_jax.storage.checkpoints import Checkpoint, Metadata
@@ -177,14 +178,18 @@ def train(job: Job, start: Start) -> Results:
     hosts.wait("the last checkpoint is whole")
 
     # The results and the prediction files are those of the checkpoint that `init` would take.
-    if (chosen := checkpoints.default_step(saved)) != task.steps:
+    chosen, last = checkpoints.default_step(saved), {}
+    if chosen != task.steps:
         _log.info("The best checkpoint is that of step %d.", chosen)
+        last = {f"{split}_last": scores for split, scores in results.items()}
+    if chosen != task.steps or any(each.at_end for each in task.evaluations.values()):
         best = initial_params(task, checkpoints.load_params(saved, chosen), [], 0, job.mesh)
-        results = evaluate(best) | {f"{split}_last": scores for split, scores in results.items()}
+        results = evaluate(best, at_end=True) | last
     if (folder / _START_FILE).exists():
         results |= paths.read_json(folder / _START_FILE)
     if hosts.is_first():
         job.write_results(results)
+        warn_if_underfit(job, results)
     return results
 
 

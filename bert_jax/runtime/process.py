@@ -71,8 +71,8 @@ def tokenize_on_one_core() -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 
-def tpu_compiler_without_a_tpu() -> contextlib.AbstractContextManager[None]:
-    """Load libtpu inside this. Otherwise it asks Google's metadata server where it is."""
+def tpu_compiler_without_a_tpu() -> Any:
+    """Use libtpu inside this, or it asks Google's metadata server where it is."""
     return _environment(
         TPU_SKIP_MDS_QUERY="1",
         TPU_WORKER_HOSTNAMES="localhost",

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+_LEAST_POSITIVES = 10
+
 # scikit-learn and SciPy's statistics take a second to import, so the functions do it.
 
 
@@ -23,10 +25,13 @@ def class_scores(gold: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
 def scores_by_class(
     gold: np.ndarray, predicted: np.ndarray, names: Sequence[str]
 ) -> dict[str, float]:
-    """`f1/NAME` and so on for each class that occurs or is predicted, and their mean as `f1`."""
+    """`f1/NAME` and so on for each class that occurs or is predicted, and their mean as `f1`.
+
+    Of [examples, labels] flags, every label counts.
+    """
     from sklearn import metrics
 
-    present = np.union1d(gold, predicted)
+    present = np.union1d(gold, predicted) if gold.ndim == 1 else np.arange(len(names))
     precision, recall, f1, count = metrics.precision_recall_fscore_support(
         gold, predicted, labels=present, average=None, zero_division=0
     )
@@ -38,9 +43,38 @@ def scores_by_class(
     }
     return {"f1": 100 * float(f1.mean())} | {
         f"{score}/{names[label]}": values[i].item()
-        for i, label in enumerate(present)
+        for i, label in enumerate(present.tolist())
         for score, values in columns.items()
     }
+
+
+def label_set_scores(
+    gold: np.ndarray, predicted: np.ndarray, names: Sequence[str]
+) -> dict[str, float]:
+    """Of [examples, labels] flags. `accuracy` is the share of texts with just the right labels."""
+    micro = 200 * float((gold & predicted).sum() / max(gold.sum() + predicted.sum(), 1))
+    exact = 100 * float((gold == predicted).all(1).mean())
+    return {"accuracy": exact, "micro_f1": micro} | scores_by_class(gold, predicted, names)
+
+
+def best_thresholds(gold: np.ndarray, probabilities: np.ndarray) -> list[float]:
+    """For each label, the threshold of its highest F1.
+
+    A label with too few positive examples to tune on gets that of the highest micro F1.
+    """
+
+    def best(flags: np.ndarray, values: np.ndarray) -> float:
+        levels, level_of = np.unique(-values, return_inverse=True)
+        right, said = (np.cumsum(np.bincount(level_of, x)) for x in (flags, None))
+        last = int(np.argmax(right / (said + flags.sum())))
+        # Halfway to the next lower probability.
+        return -float(levels[last] + np.append(levels, 0)[last + 1]) / 2 if flags.any() else 0.5
+
+    shared = best(gold.ravel(), probabilities.ravel())
+    return [
+        best(flags, values) if flags.sum() >= _LEAST_POSITIVES else shared
+        for flags, values in zip(gold.T, probabilities.T, strict=True)
+    ]
 
 
 def regression_scores(gold: np.ndarray, predicted: np.ndarray) -> dict[str, float]:

@@ -1,45 +1,85 @@
-"""Entities in IOB1, BIO or BIOES tags, and their F1 as conlleval and seqeval count it."""
+"""Entities in any scheme of tags, and their F1 as conlleval and seqeval count it."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
-# Its type, its first word, and the word after its last.
+# Its type, its first word or character, and the one after its last.
 Entity = tuple[str, int, int]
 
-_ENTITY_TAG = re.compile(r"O|[BIESLU]-.+", re.IGNORECASE)
+_ROLES = "[BIESLUM]"
+_NAMELESS = "ENTITY"
+# How a tag may be spelt: B-PER, B_PER, PER-B, a bare B, BPER and PERB.
+_SPELLINGS = [
+    re.compile(f"(?P<role>{_ROLES})[-_](?P<type>.+)", re.IGNORECASE),
+    re.compile(f"(?P<type>.+)[-_](?P<role>{_ROLES})", re.IGNORECASE),
+    re.compile(f"(?P<role>{_ROLES})(?P<type>)"),
+    re.compile(f"(?P<role>{_ROLES})[.:]?(?P<type>.+)"),
+    re.compile(f"(?P<type>.+?)[.:]?(?P<role>{_ROLES})"),
+]
 
 
-def is_entity_tag(tag: str) -> bool:
-    return bool(_ENTITY_TAG.fullmatch(tag))
+def standard_tags(tags: Collection[str], mostly_outside: bool) -> dict[str, str]:
+    """Each tag in the form B-PER or O. Those that fit no scheme are left out.
+
+    It is empty if they are not the tags of entities, as parts of speech are not. Where most words
+    are `mostly_outside`, a bare type such as PER has the IO scheme.
+    """
+    outside = {tag: "O" for tag in tags if tag.upper() == "O"}
+    inside = set(tags) - set(outside)
+    for number, spelling in enumerate(_SPELLINGS):
+        found = {tag: match for tag in inside if (match := spelling.fullmatch(tag))}
+        standard = {t: f"{m['role'].upper()}-{m['type'] or _NAMELESS}" for t, m in found.items()}
+        all_fit, has_pair = len(found) == len(inside), _has_pair(standard.values())
+        if number < 2:
+            is_usual = number == 0 and any(tag[1] == "-" for tag in found)
+            most_fit = 2 * len(found) >= len(inside) and (bool(outside) or has_pair)
+            fits = most_fit or (all_fit or mostly_outside) and (is_usual or has_pair)
+        else:  # Many a plain word starts or ends with one of those letters.
+            fits = all_fit and bool(outside) and (has_pair or number == 2 and mostly_outside)
+        if fits:
+            return outside | standard
+    return outside | {tag: f"I-{tag}" for tag in inside} if mostly_outside else {}
+
+
+def _has_pair(tags: Collection[str]) -> bool:
+    """Whether some type has two roles."""
+    return len({tag[2:] for tag in tags}) < len(set(tags))
+
+
+def tags_of_model(labels: Sequence[str]) -> dict[str, str]:
+    """`standard_tags` of a tagger's labels, or nothing unless they all fit."""
+    may_be_types = "O" in labels and all(len(label) > 1 for label in labels if label != "O")
+    found = standard_tags(labels, may_be_types)
+    return found if len(found) == len(set(labels)) else {}
 
 
 def entities(tags: Sequence[str]) -> list[Entity]:
-    """An `I-` tag that continues nothing starts an entity. `L` and `U` are `E` and `S`."""
+    """Of standard tags. One that continues nothing starts an entity. L, U and M are E, S and I."""
     found: list[Entity] = []
     open_type = None
     for i, tag in enumerate(tags):
-        prefix, kind = tag[0].upper(), tag[2:]
-        if prefix in "IEL" and kind == open_type:
+        role, kind = tag[0], tag[2:]
+        if role in "IELM" and kind == open_type:
             found[-1] = (kind, found[-1][1], i + 1)
-        elif prefix != "O":
+        elif role != "O":
             found.append((kind, i, i + 1))
-        open_type = kind if prefix in "BI" else None
+        open_type = kind if role in "BIM" else None
     return found
 
 
-def to_bio(tags: Sequence[str]) -> list[str]:
-    bio = ["O"] * len(tags)
-    for kind, start, stop in entities(tags):
+def as_bio(found: Iterable[Entity], length: int) -> list[str]:
+    bio = ["O"] * length
+    for kind, start, stop in found:
         bio[start:stop] = [f"B-{kind}"] + [f"I-{kind}"] * (stop - start - 1)
     return bio
 
 
 def entity_scores(
-    gold: Iterable[Sequence[str]], predicted: Iterable[Sequence[str]]
+    gold: Iterable[Iterable[Entity]], predicted: Iterable[Iterable[Entity]]
 ) -> dict[str, float]:
-    """Over all entities, and as `f1/TYPE` and so on for each type. Takes tags by sentence."""
+    """Over all entities, and as `f1/TYPE` and so on for each type. Takes them by sentence."""
     true, said = (
-        {(*entity, i) for i, tags in enumerate(sentences) for entity in entities(tags)}
+        {(*entity, i) for i, own in enumerate(sentences) for entity in own}
         for sentences in (gold, predicted)
     )
     scores = _scores(true, said)

@@ -15,8 +15,11 @@ from bert_jax.storage.huggingface_config import their_config
 from bert_jax.storage.locations import WEIGHTS_FILE
 from bert_jax.storage.source import Source, checked_params
 from bert_jax.storage.tensor_names import Names, classifier_of
+from bert_jax.text.settings import REWRITTEN
 
-_KEPT_NOTES = ("max_length", "context", "null_threshold", "text_columns")
+_KEPT_NOTES = ("max_length", "context", "text_columns")
+# Keys under `data` that name the files of one machine.
+_FILES = ("dir", "train", "dev", "test", "label_names")
 
 _log = logging.getLogger(__name__)
 
@@ -32,8 +35,15 @@ def export(source: Source, output: paths.PathLike, encoder_only: bool = False) -
         if set(parts) <= set(found) and (end == "Model" or not encoder_only)
     )
     kind, parts = next(fitting, ("Model", ()))
-    if not encoder_only and (left := sorted(set(found) - {"encoder", "pooler", *parts})):
+    if not encoder_only and (
+        left := sorted(set(found) - {"encoder", "pooler", "projection", *parts})
+    ):
         _log.warning("%s has no place for: %s.", family.class_name + kind, ", ".join(left))
+    if source.given.unused and not encoder_only:
+        raise UserError(
+            f"{source.name} has a head that bert_jax lacks ({source.given.unused[0]}), which an "
+            "export would lose. Export with --encoder-only."
+        )
     if config.read_layers and kind != "Model":
         raise UserError(
             f"The head of {source.name} reads the layers {config.read_layers} (model.read_layers), "
@@ -48,13 +58,20 @@ def export(source: Source, output: paths.PathLike, encoder_only: bool = False) -
         if any(not path.name.startswith(".") for path in folder.iterdir()):
             raise UserError(f"{folder} is not empty. Name a new folder as --output.")
         (folder / WEIGHTS_FILE).write_bytes(safetensors.numpy.save(tensors, {"format": "pt"}))
-        settings: dict[str, Any] = {"model_max_length": config.max_positions}
+        given = source.given.tokenizer_settings
+        settings = {key: value for key, value in given.items() if key not in REWRITTEN}
+        settings.setdefault("model_max_length", config.max_positions)
         if config.type_count < 2:
             settings["model_input_names"] = ["input_ids", "attention_mask"]
-        source.tokenizer.save(folder, **settings, **family.tokenizer_settings)
-        if source.pooling != Pooling() and not source.pooling.refusal:
+        source.tokenizer.save(folder, **{**settings, **family.tokenizer_settings})
+        for name, file in source.given.files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(file.read_bytes())
+        if source.pooling.refusal and not source.given.files:
+            _log.warning("The export is no embedding model. %s", source.pooling.refusal)
+        elif source.pooling != Pooling() and not source.given.files:
             length = min(source.head.max_length or config.max_positions, config.max_positions)
-            sentence_transformers.write_pooling(folder, source.pooling, config.width, length)
+            sentence_transformers.write(folder, source.pooling, config.width, length)
         paths.write_json(folder / "config.json", _described(source, theirs, kind))
     if kind == "Model" and (kind, parts) not in family.classes:
         _log.warning("It has no pooler. In transformers, load it with add_pooling_layer=False.")
@@ -68,16 +85,24 @@ def _in_own_units(layer: Params, head: Head) -> Params:
 
 
 def _described(source: Source, theirs: dict[str, Any], kind: str) -> dict[str, Any]:
-    name = family_of(source.config).class_name + kind
-    theirs = {"architectures": [name], "pad_token_id": source.tokenizer.pad_id, **theirs}
-    if kind.endswith("Classification") and source.labels:
-        theirs["id2label"] = dict(enumerate(source.labels))
-        theirs["label2id"] = {label: i for i, label in enumerate(source.labels)}
-        theirs |= {"problem_type": "regression"} if source.head.target == "number" else {}
-    notes = {
-        key: source.notes[key] for key in _KEPT_NOTES if key in source.notes and kind != "Model"
-    }
-    ours = {"format_version": huggingface.FORMAT_VERSION, "notes": notes}
+    """What the source's own config.json had stays, unless the export changes it."""
+    head, given = source.head, dict(source.given.config)
+    for key in "torch_dtype", "tokenizer_class":
+        given.pop(key, None)
+    described = {"pad_token_id": source.tokenizer.pad_id, **given, **theirs, "dtype": "float32"}
+    described["architectures"] = [family_of(source.config).class_name + kind]
+    if kind.endswith("Classification") and source.labels and not given:
+        described["id2label"] = dict(enumerate(source.labels))
+        described["label2id"] = {label: i for i, label in enumerate(source.labels)}
+        if head.target != "class":
+            described["problem_type"] = {v: k for k, v in huggingface.TARGETS.items()}[head.target]
+    ours: dict[str, Any] = {"format_version": huggingface.FORMAT_VERSION, "notes": {}}
+    if kind != "Model":
+        notes = {key: source.notes[key] for key in _KEPT_NOTES if key in source.notes}
+        settings = {k: v for k, v in source.data.settings.items() if k not in _FILES}
+        ours["notes"] = notes | source.thresholds.as_scores()
+        ours["head"] = {"label_columns": head.label_columns, "tags_pieces": head.tags_pieces}
+        ours["data"] = {"task": source.data.task, "settings": settings}
     if kind == "ForQuestionAnswering":
-        ours["windows"] = {key: getattr(source.head, key) for key in ANSWER_LENGTHS}
-    return theirs | {"bert_jax": ours}
+        ours["windows"] = {key: getattr(head, key) for key in ANSWER_LENGTHS}
+    return described | {"bert_jax": ours}

@@ -1,46 +1,124 @@
 """Reads Hugging Face folders and Hub models. Only safetensors: nothing is unpickled."""
 
 import dataclasses
-import tempfile
+import logging
+import re
+from collections.abc import Sequence
 from typing import Any
 
-import safetensors.numpy
+import numpy as np
 from etils import epath
 
 from bert_jax import paths
 from bert_jax.errors import UserError
 from bert_jax.families import family_of
-from bert_jax.heads.head import Thresholds
-from bert_jax.storage.huggingface_config import encoder_config
+from bert_jax.heads.head import Head, Thresholds
+from bert_jax.model.encoder import Params
+from bert_jax.storage import sentence_transformers
+from bert_jax.storage.huggingface_config import encoder_config, unknown_keys
 from bert_jax.storage.locations import WEIGHTS_FILE
-from bert_jax.storage.sentence_transformers import read_head
-from bert_jax.storage.source import Source
+from bert_jax.storage.source import Given, Source, TrainingData
+from bert_jax.storage.tensor_files import read_tensors, tensor_names
 from bert_jax.storage.tensor_names import Names, classifier_of
-from bert_jax.text.tokenizer import Tokenizer
+from bert_jax.text.files import read_tokenizer
+from bert_jax.text.settings import read_settings, warn_of_unknown
 
 # Of what an export keeps under "bert_jax" in config.json.
 FORMAT_VERSION = 1
+TARGETS = {
+    "single_label_classification": "class",
+    "multi_label_classification": "labels",
+    "regression": "number",
+}
+
+# transformers makes these itself, and older releases stored them.
+_BUFFERS = re.compile(r"embeddings\.(position_ids|token_type_ids)$")
+
+_log = logging.getLogger(__name__)
 
 
-def read_source(name: str, folder: epath.Path, tokenizer: Tokenizer) -> Source:
-    theirs = paths.read_json(folder / "config.json")
-    config, files = encoder_config(theirs, folder / "config.json"), _weight_files(name, folder)
+def read_source(name: str, folder: epath.Path, lowercase: bool | None) -> Source:
+    theirs = paths.read_json(file := folder / "config.json")
+    # Another architecture is refused by its name, whatever tokenizer it has.
+    config, tokenizer = encoder_config(theirs, file), read_tokenizer(folder, lowercase)
+    if (folder / "adapter_config.json").exists():
+        raise UserError(
+            f"{folder} has an adapter_config.json, and bert_jax has no adapters. Merge the adapter "
+            "into the weights in peft, and save the model again."
+        )
+    warn_of_unknown(file, unknown_keys(theirs, config))
     family, class_name = family_of(config), (theirs.get("architectures") or [""])[0]
     parts = next((parts for end, parts in family.classes if class_name.endswith(end)), ())
-    names, head = Names(family, classifier_of(parts)), read_head(folder)
+    names, files = Names(family, classifier_of(parts)), _weight_files(name, folder)
+    stored = [tensor for each in files for tensor in tensor_names(each)]
+    unused = _unused(name, stored, names)
+    config = dataclasses.replace(config, own_decoder=_has_own_decoder(files, stored, names))
+    if (
+        not theirs.get("tie_word_embeddings", True)
+        and "mlm" in parts
+        and names.decoder not in stored
+    ):
+        raise UserError(f"{file}: tie_word_embeddings is false, and there is no {names.decoder}.")
+
     exported = theirs.get("bert_jax") or {"format_version": FORMAT_VERSION, "notes": {}}
-    paths.check_format(folder / "config.json", exported.get("format_version"), FORMAT_VERSION)
-    head = dataclasses.replace(head, **exported.get("windows", {}))
-    labels = _labels(theirs) if class_name.endswith("Classification") else ()
+    paths.check_format(file, exported.get("format_version"), FORMAT_VERSION)
+    settings, pipeline = read_settings(folder).values, sentence_transformers.read(folder)
+    length = pipeline.max_length or settings.get("model_max_length", settings.get("max_len"))
+    if not isinstance(length, int) or not pipeline.files and length >= config.max_positions:
+        length = None
+    head = Head(pooling=pipeline.pooling, max_length=length and min(length, config.max_positions))
+    head = dataclasses.replace(head, **exported.get("windows", {}), **exported.get("head", {}))
+    if class_name.endswith("Classification"):
+        head = _with_labels(head, theirs, file, "classifier" in parts)
+
+    def read_params() -> Params:
+        tensors = {k: v for each in files for k, v in read_tensors(each).items() if k not in unused}
+        params = names.ours(tensors)
+        if not config.own_decoder and "decoder" in params.get("mlm", {}):
+            # Of two tied tensors, a file may keep either one.
+            table = params["mlm"].pop("decoder")
+            params.setdefault("encoder", {}).setdefault("tokens", {"embedding": table})
+        return params | pipeline.read_params()
+
     return Source(
         name,
         config,
         tokenizer,
-        lambda: names.ours({k: v for file in files for k, v in _read_tensors(file).items()}),
+        read_params,
         spell=names.their_name,
-        head=head.with_notes(labels, exported["notes"]),
+        head=head.with_notes((), exported["notes"]),
         thresholds=Thresholds.among(exported["notes"]),
+        data=TrainingData(**exported.get("data", {})),
+        given=Given(theirs, settings, pipeline.files, unused),
     )
+
+
+def _unused(name: str, stored: Sequence[str], names: Names) -> tuple[str, ...]:
+    """A head with a layer that bert_jax lacks would give wrong results, so all of it is unused."""
+    unknown = [each for each in stored if not (names.our_path(each) or _BUFFERS.search(each))]
+    if inside := list(filter(names.is_in_encoder, unknown)):
+        raise UserError(
+            f"{name} has the weight {inside[0]}, for which bert_jax's encoder has no place. "
+            "Name another model."
+        )
+    if not unknown:
+        return ()
+    heads = ("classifier/", "tagger/", "chooser/", "span/")
+    unused = (
+        *unknown,
+        *(each for each in stored if (names.our_path(each) or "").startswith(heads)),
+    )
+    _log.warning("%s has a head that bert_jax lacks. Not used: %s.", name, ", ".join(unused[:9]))
+    return unused
+
+
+def _has_own_decoder(files: Sequence[epath.Path], stored: Sequence[str], names: Names) -> bool:
+    """As in transformers, one that differs from the embeddings is used, tied or not."""
+    wanted = [x for x in stored if names.our_path(x) in ("mlm/decoder", "encoder/tokens/embedding")]
+    if len(wanted) != 2:
+        return False
+    one, other = (x for file in files for x in read_tensors(file, wanted).values())
+    return not np.array_equal(one, other)
 
 
 def _weight_files(name: str, folder: epath.Path) -> list[epath.Path]:
@@ -58,17 +136,17 @@ def _weight_files(name: str, folder: epath.Path) -> list[epath.Path]:
     return [folder / shard for shard in shards]
 
 
-def _labels(theirs: dict[str, Any]) -> tuple[str, ...]:
+def _with_labels(head: Head, theirs: dict[str, Any], file: epath.Path, by_text: bool) -> Head:
     count = theirs.get("num_labels", theirs.get("_num_labels", 2))
     named = theirs.get("id2label") or {i: i for i in range(count)}
-    return tuple(str(named[i]).removeprefix("LABEL_") for i in sorted(named, key=int))
-
-
-def _read_tensors(file: epath.Path) -> dict[str, Any]:
-    try:
-        if not paths.is_remote(file):
-            return safetensors.numpy.load_file(file)
-        with tempfile.TemporaryDirectory() as scratch:  # From bytes, it would not read bfloat16.
-            return safetensors.numpy.load_file(file.copy(f"{scratch}/{file.name}"))
-    except safetensors.SafetensorError as error:
-        raise UserError(f"{file} is damaged ({error}). Copy or download it again.") from None
+    labels = tuple(str(named[i]).removeprefix("LABEL_") for i in sorted(named, key=int))
+    if len(set(labels)) < len(labels):
+        raise UserError(f"{file}: id2label has a name twice. Give each output its own.")
+    if by_text and (kind := theirs.get("problem_type")) not in (None, *TARGETS):
+        raise UserError(
+            f"{file}: problem_type is {kind!r}. It must be one of: {', '.join(TARGETS)}."
+        )
+    target = TARGETS.get(theirs.get("problem_type", "") if by_text else "", "class")
+    return dataclasses.replace(
+        head, labels=labels, target="number" if len(labels) == 1 and target == "class" else target
+    )

@@ -11,6 +11,31 @@ from bert_jax.model.config import EncoderConfig
 
 # These belong to a run or to a head, so an export need not carry them.
 _NOT_EXPORTED = ("dropout", "attention_dropout", "read_layers")
+# In any family, these would change the model in a way that bert_jax does not have.
+_REFUSED = {
+    "auto_map": "names the folder's own code, which bert_jax never runs",
+    "quantization_config": "says that the weights are quantized",
+    "pruned_heads": "says that attention heads were removed",
+}
+_COMMON_KEYS = {
+    *("model_type", "architectures", "id2label", "label2id", "num_labels", "_num_labels"),
+    *("problem_type", "tie_word_embeddings", "pad_token_id", "tokenizer_class", "bert_jax"),
+    # Where it came from, and how torch stores, computes and returns it.
+    *("_name_or_path", "transformers_version", "finetuning_task", "dtype", "torch_dtype"),
+    *("gradient_checkpointing", "use_cache", "torchscript", "use_bfloat16", "return_dict"),
+    *("output_past", "output_attentions", "output_hidden_states", "chunk_size_feed_forward"),
+    *("_attn_implementation_autoset", "attn_implementation", "task_specific_params"),
+    *("bos_token_id", "eos_token_id", "eos_token_ids", "cls_token_id", "sep_token_id"),
+    # `rank` gives the logit, and its order is the same after these.
+    *("sbert_ce_default_activation_function", "sentence_transformers"),
+}
+
+
+def unknown_keys(theirs: dict[str, Any], config: EncoderConfig) -> set[str]:
+    """Those that are neither followed, refused, nor known to be harmless."""
+    family = family_of(config)
+    own = {*family.known_keys, *family.supported, family.activation_key}
+    return theirs.keys() - own - _COMMON_KEYS - _REFUSED.keys()
 
 
 def encoder_config(theirs: dict[str, Any], file: epath.Path | str) -> EncoderConfig:
@@ -27,8 +52,11 @@ def encoder_config(theirs: dict[str, Any], file: epath.Path | str) -> EncoderCon
     gelu = family.activations[chosen(family.activation_key, family.activations)]
     for key, values in family.supported.items():
         chosen(key, values)
+    for key in filter(theirs.get, _REFUSED):
+        raise UserError(f"{file}: {key} {_REFUSED[key]}. Name another model.")
     try:
         fields = {**family.fields, **family.read_config(theirs)}
+        fields["own_decoder"] = not theirs.get("tie_word_embeddings", True)
         return EncoderConfig(family=family.name, gelu=gelu, **fields)
     except (KeyError, ValueError, TypeError) as error:
         raise UserError(f"{file} does not describe a BERT: {error!r}. Correct it.") from None
@@ -48,6 +76,7 @@ def their_config(config: EncoderConfig) -> dict[str, Any]:
     names = [name for name, gelu in family.activations.items() if gelu == config.gelu]
     theirs = {"model_type": family.name, **family.write_config(config)}
     theirs[family.activation_key] = [*names, *family.activations][0]
+    theirs["tie_word_embeddings"] = not config.own_decoder
 
     back = encoder_config(theirs, "The export").architecture()
     for key, own in config.architecture().items():

@@ -8,6 +8,7 @@ from bert_jax import paths
 from bert_jax.errors import UserError
 from bert_jax.runtime import process
 from bert_jax.text.files import FILES, read_tokenizer
+from bert_jax.text.settings import ADDED_FILE, SPECIAL_FILE
 from bert_jax.text.tokenizer import SETTINGS_FILE, Tokenizer
 
 WEIGHTS_FILE = "model.safetensors"
@@ -47,10 +48,11 @@ def locate(name: str, weights: bool) -> epath.Path:
         return path
     if name.endswith(".txt") or not _HUB_ID.fullmatch(name):
         raise UserError(f"{path} does not exist. Check the path.")
-    wanted = ["config.json", SETTINGS_FILE, *FILES]
+    wanted = ["config.json", SETTINGS_FILE, SPECIAL_FILE, ADDED_FILE, *FILES]
     if weights:
         wanted += [WEIGHTS_FILE, f"{WEIGHTS_FILE}.index.json", "model-*-of-*.safetensors"]
-        wanted += ["modules.json", "sentence_bert_config.json", "*_Pooling/config.json"]
+        wanted += ["modules.json", "sentence_*_config.json", "config_sentence_transformers.json"]
+        wanted += ["[0-9]_*/config.json", f"[0-9]_*/{WEIGHTS_FILE}", "adapter_config.json"]
     try:
         with process.quiet_logger("huggingface_hub"):
             return _download(name, wanted)

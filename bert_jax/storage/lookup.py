@@ -8,9 +8,8 @@ from bert_jax import paths
 from bert_jax.errors import UserError
 from bert_jax.heads.head import Thresholds
 from bert_jax.storage import checkpoints, huggingface, tensorflow1, workdir
-from bert_jax.storage.huggingface_config import encoder_config
 from bert_jax.storage.locations import locate, split_step
-from bert_jax.storage.source import Source
+from bert_jax.storage.source import Source, TrainingData
 from bert_jax.text.files import read_tokenizer
 
 
@@ -22,9 +21,7 @@ def open_source(name: paths.PathLike, lowercase: bool | None = None) -> Source:
     description = workdir.read_description(folder) if folder.is_dir() else None
     if description is None:
         if step is None and folder.is_dir() and (folder / "config.json").exists():
-            # Another architecture is refused by its name, whatever tokenizer it has.
-            encoder_config(paths.read_json(folder / "config.json"), folder / "config.json")
-            return huggingface.read_source(name, folder, read_tokenizer(folder, lowercase))
+            return huggingface.read_source(name, folder, lowercase)
         if step is None and (prefix := tensorflow1.find_checkpoint(folder)):
             return tensorflow1.read_source(name, prefix, lowercase)
         raise UserError(
@@ -46,7 +43,16 @@ def open_source(name: paths.PathLike, lowercase: bool | None = None) -> Source:
         head=description.head,
         thresholds=Thresholds.among(scores),
         objective=description.objective,
+        data=training_data(folder, description),
     )
+
+
+def training_data(folder: epath.Path, description: workdir.Description) -> TrainingData:
+    """Nothing, if the workdir holds only the evaluation of some other model."""
+    if (config := description.config)["mode"] != "train":
+        return TrainingData()
+    read_texts = functools.partial(workdir.read_trained_texts, folder)
+    return TrainingData(config["task"], config["data"], read_texts)
 
 
 def checkpoint_steps(folder: epath.Path, wanted: int | None) -> list[int]:

@@ -1,64 +1,174 @@
 """The files by which a sentence-transformers folder says how it makes one vector of a text."""
 
+import dataclasses
 import json
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
 from etils import epath
 
 from bert_jax import paths
 from bert_jax.errors import UserError
-from bert_jax.heads.head import Head, Pooling
+from bert_jax.heads.embedding import ACTIVATIONS, POOLINGS
+from bert_jax.heads.head import Pooling
+from bert_jax.model.encoder import Params
+from bert_jax.storage.locations import WEIGHTS_FILE
+from bert_jax.storage.tensor_files import read_tensors
 
-_MODULES, _SETTINGS = "modules.json", "sentence_bert_config.json"
+_MODULES, _SETTINGS, _MODEL = (
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+)
+# The older spelling of the modes, in the order in which their vectors are joined.
 _SWITCHES = {
-    "mean": "pooling_mode_mean_tokens",
     "cls": "pooling_mode_cls_token",
     "max": "pooling_mode_max_tokens",
+    "mean": "pooling_mode_mean_tokens",
+    "mean_sqrt_len_tokens": "pooling_mode_mean_sqrt_len_tokens",
+    "weightedmean": "pooling_mode_weightedmean_tokens",
+    "lasttoken": "pooling_mode_lasttoken",
+}
+# Settings that bert_jax has with this value only.
+_FIXED = {
+    "model_type": "SentenceTransformer",
+    "transformer_task": "feature-extraction",
+    "modality_config": {"text": {"method": "forward", "method_output_name": "last_hidden_state"}},
+    "module_input_name": "sentence_embedding",
+}
+_HARMLESS = {
+    *("__version__", "unpad_inputs", "word_embedding_dimension", "embedding_dimension"),
+    *("in_features", "out_features", "bias", "dropout"),
 }
 
 
-def read_head(folder: epath.Path) -> Head:
-    """The pooling and the input length. Any other folder has the mean."""
+@dataclasses.dataclass(frozen=True)
+class Pipeline:
+    pooling: Pooling = Pooling()
+    max_length: int | None = None
+    # All its files, by their paths in the folder.
+    files: Mapping[str, epath.Path] = dataclasses.field(default_factory=dict)
+    read_params: Callable[[], Params] = dict
+
+
+def read(folder: epath.Path) -> Pipeline:
+    """Any other folder has the mean. What cannot be followed stops `embed` alone."""
     if not (folder / _MODULES).exists():
-        return Head()
+        return Pipeline()
+    found = [folder / _MODULES, *folder.glob("sentence_*_config.json"), *folder.glob(_MODEL)]
+    found += [file for part in folder.glob("[0-9]*_*") if part.is_dir() for file in part.iterdir()]
+    files = {str(file).removeprefix(f"{folder}/"): file for file in found if not file.is_dir()}
     try:
-        listed = json.loads((folder / _MODULES).read_bytes())
-        modules = {module["type"].rpartition(".")[2]: module["path"] for module in listed}
-        settings = paths.read_json(folder / modules["Pooling"] / "config.json")
+        return dataclasses.replace(_followed(folder, files), files=files)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        return _refusing(f"{folder / _MODULES} names no pooling ({error!r}).")
+        return Pipeline(
+            Pooling(refusal=f"{folder / _MODULES} is malformed ({error!r})."), files=files
+        )
     except UserError as error:
-        return _refusing(str(error))
-    names = {switch: mode for mode, switch in _SWITCHES.items()}
-    modes = [names.get(k, k) for k, on in settings.items() if k.startswith("pooling_mode_") and on]
-    modes = settings.get("pooling_mode", modes)
-    modes = [modes] if isinstance(modes, str) else modes
-    others = sorted(modules.keys() - {"Transformer", "Pooling", "Normalize"})
-    if others or len(modes) != 1 or modes[0] not in _SWITCHES:
-        return _refusing(f"bert_jax cannot embed with {' + '.join(others or modes)}.")
-    pooling = Pooling(modes[0], "Normalize" in modules)
-
-    # Newer releases leave the length to the tokenizer.
-    for file, key in (_SETTINGS, "max_seq_length"), ("tokenizer_config.json", "model_max_length"):
-        if (folder / file).exists() and (length := paths.read_json(folder / file).get(key)):
-            return Head(pooling=pooling, max_length=int(length))
-    return Head(pooling=pooling)
+        return Pipeline(Pooling(refusal=str(error)), files=files)
 
 
-def _refusing(cause: str) -> Head:
-    return Head(pooling=Pooling(refusal=cause))
+def _settings(file: epath.Path, followed: Collection[str], output: str = "") -> dict[str, Any]:
+    values = paths.read_json(file) if file.exists() else {}
+    fixed = _FIXED | {"module_output_name": output or "sentence_embedding"}
+    for key, value in values.items():
+        if value and key not in (*followed, *_HARMLESS) and value != fixed.get(key):
+            raise UserError(f"{file}: {key} is {value!r:.80}, which bert_jax cannot follow.")
+    return values
 
 
-def write_pooling(folder: epath.Path, pooling: Pooling, width: int, max_length: int) -> None:
+def _followed(folder: epath.Path, files: Mapping[str, epath.Path]) -> Pipeline:
+    listed = json.loads((folder / _MODULES).read_bytes())
+    modules = [(module["type"], folder / module["path"]) for module in listed]
+    kinds = [
+        t.rpartition(".")[2] if t.startswith("sentence_transformers.") else t for t, _ in modules
+    ]
+    if kinds[:2] != ["Transformer", "Pooling"] or set(kinds[2:]) - {
+        "Dense",
+        "Normalize",
+        "Dropout",
+    }:
+        raise UserError(f"bert_jax cannot embed with {' + '.join(kinds)}.")
+    own = next(
+        (file for name, file in files.items() if name.startswith("sentence_")), folder / _SETTINGS
+    )
+    first = _settings(own, ("max_seq_length", "do_lower_case"), "token_embeddings")
+    model = _settings(
+        folder / _MODEL, ("prompts", "default_prompt_name", "similarity_fn_name", "truncate_dim")
+    )
+    file = modules[1][1] / "config.json"
+    paths.read_json(file)  # It must be there.
+    pooled = _settings(file, ("pooling_mode", "include_prompt", *_SWITCHES.values()))
+    modes = pooled.get("pooling_mode") or [m for m, key in _SWITCHES.items() if pooled.get(key)]
+    modes = [modes] if isinstance(modes, str) else modes or ["mean"]
+    if unknown := set(modes) - POOLINGS.keys():
+        raise UserError(f"{file}: bert_jax has no pooling_mode {unknown.pop()}.")
+
+    steps: list[str] = []
+    weights = {}
+    for kind, (_, place) in zip(kinds[2:], modules[2:], strict=True):
+        values = _settings(place / "config.json", ("activation_function",))
+        if kind == "Dense":
+            name = values.get("activation_function", "torch.Tanh")
+            if (
+                not name.startswith("torch.")
+                or (kind := name.rpartition(".")[2]) not in ACTIVATIONS
+            ):
+                raise UserError(f"{place}: bert_jax has no activation_function {name} for Dense.")
+            if not (place / WEIGHTS_FILE).exists():
+                raise UserError(f"{place} has no {WEIGHTS_FILE} for Dense. Pickles are not read.")
+            weights[str(len(steps))] = place / WEIGHTS_FILE
+        steps += [kind] * (kind != "Dropout")
+    prompts, default = model.get("prompts") or {}, model.get("default_prompt_name") or ""
+    if default and default not in prompts:
+        raise UserError(f"{folder / _MODEL}: default_prompt_name is not among the prompts.")
+    normalize = steps[-1:] == ["Normalize"]
+    pooling = Pooling(
+        "+".join(modes),
+        normalize,
+        steps=tuple(steps[: len(steps) - normalize]),
+        prompts=tuple(
+            (name, text or "") for name, text in prompts.items() if text or name == default
+        ),
+        default_prompt=default,
+        include_prompt=pooled.get("include_prompt", True),
+        lowercase=bool(first.get("do_lower_case")),
+        dimensions=model.get("truncate_dim") or 0,
+        similarity=model.get("similarity_fn_name") or "cosine",
+    )
+
+    def read_params() -> Params:
+        layers = {step: read_tensors(file) for step, file in weights.items()}
+        return {"projection": layers} if layers else {}
+
+    return Pipeline(pooling, first.get("max_seq_length"), read_params=read_params)
+
+
+def write(folder: epath.Path, pooling: Pooling, width: int, max_length: int) -> None:
+    """For a model from a workdir, which has no Dense layer."""
     places = {"Transformer": "", "Pooling": "1_Pooling"}
-    places |= {"Normalize": "2_Normalize"} if pooling.normalize else {}
+    places |= {"Normalize": "2_Normalize"} if pooling.normalize or pooling.steps else {}
     modules = [
         {"idx": i, "name": str(i), "path": path, "type": f"sentence_transformers.models.{kind}"}
         for i, (kind, path) in enumerate(places.items())
     ]
-    switches = {switch: mode == pooling.mode for mode, switch in _SWITCHES.items()}
+    modes = pooling.mode.split("+")
+    pooled: dict[str, Any] = {key: mode in modes for mode, key in _SWITCHES.items()}
+    if modes != [mode for mode in _SWITCHES if mode in modes]:
+        pooled = {"pooling_mode": modes}
+    pooled |= {"word_embedding_dimension": width, "include_prompt": pooling.include_prompt}
+    model = {
+        "prompts": dict(pooling.prompts),
+        "default_prompt_name": pooling.default_prompt or None,
+    }
+    model |= {"similarity_fn_name": pooling.similarity}
     (folder / "1_Pooling").mkdir(exist_ok=True)
+    paths.write_json(folder / "1_Pooling/config.json", pooled)
     paths.write_json(
-        folder / "1_Pooling/config.json", {"word_embedding_dimension": width} | switches
+        folder / _SETTINGS, {"max_seq_length": max_length, "do_lower_case": pooling.lowercase}
     )
-    paths.write_json(folder / _SETTINGS, {"max_seq_length": max_length, "do_lower_case": False})
+    paths.write_json(
+        folder / _MODEL,
+        model | ({"truncate_dim": pooling.dimensions} if pooling.dimensions else {}),
+    )
     paths.write_json(folder / _MODULES, modules)

@@ -7,6 +7,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import numpy as np
+from etils import epath
 from flax import traverse_util
 
 from bert_jax.errors import UserError
@@ -15,6 +16,29 @@ from bert_jax.model.config import EncoderConfig
 from bert_jax.model.encoder import Params
 from bert_jax.model.heads import MaskedLM
 from bert_jax.text.tokenizer import Tokenizer
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingData:
+    """What is known of the data that a model was trained on here."""
+
+    task: str = ""
+    # Its keys under `data`. An export has none that name a file.
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    # Gives `Task.trained_texts`, where they were stored.
+    read_texts: Callable[[], np.ndarray | None] = lambda: None
+
+
+@dataclasses.dataclass(frozen=True)
+class Given:
+    """What a Hugging Face folder holds beside what bert_jax computes with, for an export of it."""
+
+    config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    tokenizer_settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    # Those of sentence-transformers, by their paths in the folder.
+    files: Mapping[str, epath.Path] = dataclasses.field(default_factory=dict)
+    # Tensors of a head that bert_jax does not have.
+    unused: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +61,8 @@ class Source:
     head: Head = Head()
     thresholds: Thresholds = Thresholds()
     objective: ObjectiveState = ObjectiveState()
+    data: TrainingData = TrainingData()
+    given: Given = Given()
     # By this, a copy from `dataclasses.replace` knows which form of the head was changed.
     _head_before: Head | None = dataclasses.field(default=None, repr=False, compare=False)
 
@@ -44,7 +70,7 @@ class Source:
         head, notes = self.head.reconciled(self._head_before, self.labels, self.notes)
         if self.pooling != (self._head_before or Head()).pooling:
             head = dataclasses.replace(head, pooling=self.pooling)
-        notes |= {key: value for key, value in vars(self.thresholds).items() if value is not None}
+        notes |= self.thresholds.as_scores()
         vars(self).update(head=head, _head_before=head, labels=head.labels, pooling=head.pooling)
         vars(self).update(notes=notes | self.objective.to_json())
         if len(self.tokenizer) > self.config.vocab_size:
@@ -75,16 +101,10 @@ def checked_params(source: Source) -> Params:
 
 def expected_params(model: nn.Module) -> Params:
     """The shapes of an encoder with a head."""
-    keys: tuple[str, ...] = (
-        "token_ids",
-        "type_ids",
-        "positions",
-        "segment_ids",
-        "mlm_places",
-        "cls_places",
+    keys = (
+        "token_ids type_ids positions segment_ids mlm_places cls_places example_weights example_ids"
     )
-    keys += ("example_weights", "example_ids")
-    batch = dict.fromkeys(keys, np.zeros((1, 1), np.int32))
+    batch = dict.fromkeys(keys.split(), np.zeros((1, 1), np.int32))
     return jax.eval_shape(model.init, jax.random.key(0), batch)["params"]
 
 

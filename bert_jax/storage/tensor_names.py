@@ -25,11 +25,14 @@ class Names:
         if head == "classifier":
             self._theirs |= family.classifier_modules
         self._ours = {theirs: ours for ours, theirs in self._theirs.items()}
+        self.decoder = f"{self._theirs.get('mlm/decoder')}.weight"
+        self._decoder_bias = f"{self._theirs.get('mlm/decoder')}.bias"
 
     def ours(self, tensors: Mapping[str, np.ndarray]) -> Params:
         params = {}
-        for name, tensor in tensors.items():
-            if path := self.our_path(name):
+        # Of a head's two biases the decoder's is in use, but in ALBERT's release it is all zeros.
+        for name, tensor in sorted(tensors.items(), key=lambda item: item[0] == self._decoder_bias):
+            if (path := self.our_path(name)) and (path not in params or tensor.any()):
                 # torch keeps a kernel as [out, in].
                 params[path] = tensor.T if path.endswith("kernel") else tensor
         return traverse_util.unflatten_dict(params, sep="/")
@@ -44,10 +47,22 @@ class Names:
             tensors[name] = np.ascontiguousarray(
                 leaf.T if path.endswith("kernel") else leaf, "float32"
             )
+        if "decoder" in params.get("mlm", {}):
+            tensors[self._decoder_bias] = tensors[self.their_name("mlm/bias")].copy()
         return tensors
 
+    def is_in_encoder(self, name: str) -> bool:
+        own = {
+            theirs.split(".")[0]
+            for ours, theirs in self._theirs.items()
+            if ours.startswith("encoder/")
+        }
+        return name.removeprefix(self._prefix).split(".")[0] in own
+
     def our_path(self, name: str) -> str | None:
-        """None for a tensor that is no parameter of ours, such as a buffer or a tied copy."""
+        """None for a tensor that is no parameter of ours, such as a buffer."""
+        if name in (self.decoder, self._decoder_bias):
+            return "mlm/decoder" if name == self.decoder else "mlm/bias"
         module, _, leaf = name.removeprefix(self._prefix).rpartition(".")
         path = _look_up(module, self._ours)
         if path is not None and leaf in ("bias", "beta"):
@@ -59,6 +74,8 @@ class Names:
         return f"{path}/scale" if path.endswith("norm") else f"{path}/kernel"
 
     def their_name(self, path: str) -> str:
+        if path == "mlm/decoder":
+            return self.decoder
         module, _, leaf = path.rpartition("/")
         return f"{_look_up(module, self._theirs)}.{'bias' if leaf == 'bias' else 'weight'}"
 

@@ -12,7 +12,7 @@ from bert_jax.runtime.process import import_tensorflow
 from bert_jax.storage.huggingface_config import encoder_config
 from bert_jax.storage.source import Source
 from bert_jax.storage.tensor_names import Names
-from bert_jax.text.wordpiece import read_wordpiece
+from bert_jax.text.files import read_tokenizer
 
 CONFIG_FILE = "bert_config.json"
 
@@ -44,7 +44,7 @@ def read_source(name: str, prefix: epath.Path, lowercase: bool | None) -> Source
     config = encoder_config(paths.read_json(folder / CONFIG_FILE), folder / CONFIG_FILE)
     tensors, names = _read_tensors(prefix), Names(BERT, "classifier")
     labels = tuple(map(str, range(len(tensors.get("classifier.bias", ())))))
-    tokenizer = read_wordpiece(folder, lowercase)
+    tokenizer = read_tokenizer(folder, lowercase)
     return Source(
         name, config, tokenizer, lambda: names.ours(tensors), labels, spell=names.their_name
     )

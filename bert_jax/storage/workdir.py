@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import numpy as np
 from etils import epath
 
 from bert_jax import paths
@@ -10,6 +11,7 @@ from bert_jax.errors import UserError
 from bert_jax.heads.head import ANSWER_LENGTHS, Head, ObjectiveState
 from bert_jax.model.config import Compute, EncoderConfig
 from bert_jax.text import files
+from bert_jax.text.subwords import JSON_FILE
 from bert_jax.text.tokenizer import Tokenizer
 from bert_jax.text.wordpiece import VOCAB_FILE, WordPiece
 
@@ -18,6 +20,7 @@ CONFIG_FILE = "config.json"
 RESULTS_FILE = "results.json"
 METRICS_FILE = "metrics.jsonl"
 CHECKPOINTS = "checkpoints"
+_TRAINED_TEXTS = "trained_texts.bin"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +67,7 @@ def _from_version_1(stored: dict[str, Any]) -> dict[str, Any]:
     """It kept the head and the objective's state in `notes`, and SQuAD's lengths in the config."""
     notes, encoder, data = stored["notes"], stored["encoder"], stored["config"]["data"]
     head = Head(**{key: data[key] for key in ANSWER_LENGTHS if key in data})
+    head = dataclasses.replace(head, label_columns=(data["label"],) if data.get("label") else ())
     head = head.with_notes(tuple(stored["labels"]), notes)
     if not encoder.get("type_count", 2):  # The earliest DistilBERTs have no `family`.
         encoder = encoder | {"family": "distilbert"}
@@ -77,9 +81,23 @@ def write_description(folder: epath.Path, description: Description, tokenizer: T
     stored["encoder"] = description.encoder.architecture()
     stored |= {"objective": description.objective.to_json(), "labels": description.head.labels}
     paths.write_json(folder / CONFIG_FILE, stored)
-    if not isinstance(tokenizer, WordPiece):  # That of a start that saved nothing would be read.
-        (folder / VOCAB_FILE).unlink(missing_ok=True)
+    # That of an earlier start that saved nothing might be read.
+    (folder / (JSON_FILE if isinstance(tokenizer, WordPiece) else VOCAB_FILE)).unlink(
+        missing_ok=True
+    )
     tokenizer.save(folder)
+
+
+def write_trained_texts(folder: epath.Path, digests: np.ndarray | None) -> None:
+    if digests is None:
+        (folder / _TRAINED_TEXTS).unlink(missing_ok=True)
+    else:
+        paths.write_bytes(folder / _TRAINED_TEXTS, np.unique(digests).astype("<u8").tobytes())
+
+
+def read_trained_texts(folder: epath.Path) -> np.ndarray | None:
+    file = folder / _TRAINED_TEXTS
+    return np.frombuffer(file.read_bytes(), "<u8") if file.exists() else None
 
 
 def check_unused(folder: epath.Path) -> None:

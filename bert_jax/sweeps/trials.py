@@ -46,7 +46,8 @@ class Trial:
     def splits(self) -> list[str]:
         """Its columns of the paper's table, of which MNLI has two; or one for each language."""
         if self._is_multilingual:
-            return [name for name in self.results if not name.endswith(("_last", "_at_start"))]
+            names = [name for name in self.results if name.startswith("dev")]
+            return [name for name in names if not name.endswith(("_last", "_at_start"))]
         return [name for name in ("dev", "dev_mismatched") if name in self.results]
 
     @property

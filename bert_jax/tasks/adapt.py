@@ -57,7 +57,7 @@ def prepared(
         nsp=pairs,
         sentence_order=pairs and by_order,
         masking=wanted_masking(config, Masking()),
-        reading=Reading(data.text_field, data.language, data.document),
+        reading=Reading(data.text_field, data.language, data.document, data.encoding),
     )
     try:
         return _with_dev(config, source, workdir, recipe)

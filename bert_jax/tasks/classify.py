@@ -1,12 +1,10 @@
-"""The user's own table: one text or a pair, with a class or a number to predict."""
+"""The user's own table: one text or a pair, with a class, a number or several labels to predict."""
 
-import collections
 import dataclasses
 import functools
+import itertools
 import json
-import logging
-import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,61 +13,76 @@ from ml_collections import ConfigDict
 
 from bert_jax.errors import UserError
 from bert_jax.heads import classifier
-from bert_jax.heads.head import Head
+from bert_jax.heads.head import Head, Thresholds
 from bert_jax.heads.kinds import model_of
+from bert_jax.heads.results import LabelSet
 from bert_jax.model.heads import Classifier
-from bert_jax.readers.columns import read_labelled_table
-from bert_jax.readers.labels import class_ids, find_classes, label_key, looks_numeric, numbers
-from bert_jax.readers.tables import Row
-from bert_jax.scoring.classification import class_scores, regression_scores, scores_by_class
+from bert_jax.readers.labels import label_key
+from bert_jax.readers.rows import Row
+from bert_jax.scoring import classification as scoring
 from bert_jax.storage.source import Source
-from bert_jax.tasks import finetuning, losses
+from bert_jax.tasks import finetuning, held_out, losses
+from bert_jax.tasks.class_weights import class_weights
+from bert_jax.tasks.targets import Tables
 from bert_jax.training.task import Outline, Task
-
-_log = logging.getLogger(__name__)
 
 
 def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
-    rows, head = _read(config, source)
-    labels, numeric, texts = head.labels, head.target == "number", len(head.text_columns)
-    if config.mode == "train" and numeric:
+    if config.mode != "train" and not source.labels:
+        raise UserError(f"{source.name} has no classifier. Set init to a fine-tuned model.")
+    tables = Tables(config, source)
+    rows, head = _read(config, source, tables)
+    if config.mode == "train" and head.target == "number":
         # The head learns a target of mean 0 and spread 1, whatever its units.
-        values = numbers(rows["train"])
+        values = tables.gold(rows["train"], head)
         head = dataclasses.replace(head, target_mean=values.mean(), target_spread=values.std() or 1)
+    trained = held_out.digests(_texts(rows["train"])) if "train" in rows else None
+    # Training tunes them on each checkpoint's dev scores, which come before its test scores.
+    thresholds = Thresholds() if config.mode == "train" else source.thresholds
 
-    def make_split(split: str, rows: list[Row]) -> finetuning.Split:
-        examples, truncated = finetuning.tokenize_rows(config, source, rows, texts)
-        if split == "test":
-            gold = np.zeros(len(rows), np.int32)
-        else:
-            gold = (
-                numbers(rows) if numeric else class_ids(rows, {k: i for i, k in enumerate(labels)})
-            )
+    def make_split(split: str, rows: list[Row], labelled: bool = True) -> finetuning.Split:
+        examples, truncated = finetuning.tokenize_rows(config, source, rows, len(tables.texts))
+        blank = np.zeros((len(rows), len(head.labels)), bool)
+        gold = tables.gold(rows, head) if labelled else blank
+        if labelled and split != "train":
+            known = source.data.read_texts() if trained is None else trained
+            held_out.warn_of_overlap(split, _texts(rows), known)
 
         def score(logits: np.ndarray) -> dict[str, float]:
-            scores = classifier.scores(head, logits)
-            predicted = scores[:, 0] if numeric else scores.argmax(1)
-            answers = [
-                {"value": p.score} if numeric else {"label": p.label, "score": p.score}
-                for p in classifier.decode(head, logits)
-            ]
+            nonlocal thresholds
+            found = classifier.scores(head, logits)
+            if head.target == "labels" and (config.mode, split) == ("train", "dev"):
+                tuned = zip(head.labels, scoring.best_thresholds(gold, found), strict=True)
+                thresholds = Thresholds(by_label=tuple(tuned))
+            lines = _lines(head, rows, gold if labelled else None, logits, thresholds)
             file = folder / f"{split}_predictions.jsonl"
-            finetuning.write_predictions(config, file, _as_lines(rows, texts, answers))
-            if split == "test":
-                return {}
-            if numeric:
-                return regression_scores(gold, predicted)
-            return class_scores(gold, predicted) | scores_by_class(gold, predicted, labels)
+            finetuning.write_predictions(config, file, "".join(lines))
+            return _scores(head, gold, found, thresholds) if labelled else {}
 
-        targets = gold
-        if numeric:
-            targets = ((gold - head.target_mean) / head.target_spread).astype(np.float32)
+        targets = gold if labelled or head.target == "labels" else np.zeros(len(rows), np.int32)
+        if head.target == "number":
+            targets = ((targets - head.target_mean) / head.target_spread).astype(np.float32)
         return finetuning.Split(examples, targets, score, int(truncated.sum()))
 
-    splits = {split: make_split(split, its_rows) for split, its_rows in rows.items()}
-    loss, best_by = (losses.number, "pearson") if numeric else (losses.classes, "f1")
-    model = model_of(source.config, head)
-    return finetuning.make_task(config, model, loss, splits, best_by, head=head)
+    splits = finetuning.with_test(
+        config,
+        {split: make_split(split, its_rows) for split, its_rows in rows.items()},
+        lambda labelled: make_split("test", tables.read("test", labelled), labelled),
+    )
+    head = dataclasses.replace(head, text_columns=tables.texts, label_columns=tables.labels)
+    labels = splits["train"].labels if "train" in splits else None
+    weights = class_weights(config.train.class_weights, head.labels, labels)
+    loss: Any = losses.label_sets if head.target == "labels" else losses.classes
+    task = finetuning.make_task(
+        config,
+        model_of(source.config, head),
+        losses.number if head.target == "number" else functools.partial(loss, weights=weights),
+        splits,
+        "pearson" if head.target == "number" else "f1",
+        head=head,
+        trivial_loss=0 if labels is None else losses.trivial(labels, weights),
+    )
+    return dataclasses.replace(task, trained_texts=trained)
 
 
 def outline(config: ConfigDict, source: Source, device_count: int) -> Outline:
@@ -79,83 +92,68 @@ def outline(config: ConfigDict, source: Source, device_count: int) -> Outline:
     return finetuning.outline(config, device_count, np.zeros((), np.int32), make)
 
 
-def _read(config: ConfigDict, source: Source) -> tuple[dict[str, list[Row]], Head]:
-    """The rows of each split, and the head for them."""
-    data = config.data
-    # The first file, or the data that the model was trained on, sets the columns of the rest.
-    texts = [] if config.mode == "train" else list(source.head.text_columns)
-
-    def read(split: str, required: bool = True) -> list[Row]:
-        rows, label = [], None if split == "test" else data.label
-        for file in finetuning.split_files(config, split, required=required):
-            its_rows, columns = read_labelled_table(file, data.text, data.pair, label, texts)
-            its_texts = columns[: len(columns) - (label is not None)]
-            if texts and len(texts) != len(its_texts):
-                raise UserError(
-                    f"{file} gives the texts {its_texts}, and the training data has {texts}. "
-                    "Set data.text and data.pair."
-                )
-            texts[:] = texts or its_texts
-            rows += its_rows
-        return rows
-
-    def completed(head: Head) -> Head:
-        return dataclasses.replace(head, kind="classifier", text_columns=tuple(texts))
-
-    if config.mode != "train" and not source.labels:
-        raise UserError(f"{source.name} has no classifier. Set init to a fine-tuned model.")
-    if config.mode == "predict":
-        return {"test": read("test")}, completed(source.head)
-    train = read("train") if config.mode == "train" else []
-    dev = read("dev", required=config.mode == "eval" and not (data.train or data.dir))
-    if not (train or dev):
-        train = read("train")
-
-    if config.mode == "eval":
-        head = source.head
-    elif data.target == "number" or (data.target == "auto" and looks_numeric(train)):
-        _log.info("The target is a number. If its values are classes, set data.target=class.")
-        head = Head(labels=("value",), target="number")
-    else:
-        labels = finetuning.labels_in_use(config, source, find_classes(train))
-        head = Head(labels=labels)
-        _log.info("%d classes: %s", len(labels), ", ".join(labels[:20]))
-    if not dev:
-        train, dev = _hold_out(train, data.dev_share, by_class=head.target == "class")
-    return ({"train": train, "dev": dev} if config.mode == "train" else {"dev": dev}), completed(
-        head
-    )
+def _texts(rows: Sequence[Row]) -> list[list[str]]:
+    return [row.fields[:-1] for row in rows]
 
 
-def _hold_out(rows: Sequence[Row], share: float, by_class: bool) -> tuple[list[Row], list[Row]]:
-    """Takes a share of each class, by a hash of the text.
-
-    So every seed and every order of the rows has the same split, and no text is on both sides.
-    """
-    hashes = [zlib.crc32(json.dumps(row.fields[:-1]).encode()) for row in rows]
-    strata = collections.defaultdict(set)
-    for row, its_hash in zip(rows, hashes, strict=True):
-        strata[label_key(row.fields[-1]) if by_class else ""].add(its_hash)
-    held: set[int] = set()
-    for stratum in strata.values():
-        count = min(max(1, round(share * len(stratum))), len(stratum) - 1)
-        held.update(sorted(stratum)[:count])
-    train, dev = (
-        [row for row, its_hash in zip(rows, hashes, strict=True) if (its_hash in held) == side]
-        for side in (False, True)
-    )
-    if not (train and dev):
-        raise UserError(
-            f"{rows[0].origin} has too few rows of each label to make a dev split. Check that "
-            "data.label names the right column, or name a file with data.dev."
-        )
-    _log.info(f"No dev file is named, so {len(dev):,} of the {len(rows):,} rows are held out.")
-    return train, dev
+def _read(config: ConfigDict, source: Source, tables: Tables) -> tuple[dict[str, list[Row]], Head]:
+    """The rows of the training and dev splits that the mode needs, and the head for them."""
+    data, wanted = config.data, finetuning.wanted_splits(config)
+    train = tables.read("train") if "train" in wanted else []
+    is_only_source = config.mode == "eval" and not (data.train or data.dir)
+    dev = tables.read("dev", required=is_only_source) if wanted else []
+    head = tables.head(train)
+    if wanted and not dev:
+        whole = train or tables.read("train")
+        strata = [label_key(row.fields[-1]) * (head.target == "class") for row in whole]
+        held = held_out.held_out(config, source, whole[0].origin, _texts(whole), strata)
+        train, dev = (list(itertools.compress(whole, side)) for side in (~held, held))
+    return {split: {"train": train, "dev": dev}[split] for split in wanted}, head
 
 
-def _as_lines(rows: Sequence[Row], texts: int, answers: Sequence[dict[str, Any]]) -> str:
-    lines = []
-    for row, answer in zip(rows, answers, strict=True):
-        given = dict(zip(("text", "pair")[:texts] + ("gold",), row.fields, strict=False))
-        lines.append(json.dumps({"line": row.line} | given | answer, ensure_ascii=False) + "\n")
-    return "".join(lines)
+def _scores(
+    head: Head, gold: np.ndarray, found: np.ndarray, thresholds: Thresholds
+) -> dict[str, float]:
+    if head.target == "number":
+        return scoring.regression_scores(gold, found[:, 0])
+    if head.target == "labels":
+        chosen = classifier.chosen(head, found, thresholds)
+        return scoring.label_set_scores(gold, chosen, head.labels) | thresholds.as_scores()
+    best = found.argmax(1)
+    return scoring.class_scores(gold, best) | scoring.scores_by_class(gold, best, head.labels)
+
+
+def _lines(
+    head: Head,
+    rows: Sequence[Row],
+    gold: np.ndarray | None,
+    logits: np.ndarray,
+    thresholds: Thresholds,
+) -> Iterator[str]:
+    """The prediction file: each row with what the model makes of it."""
+    for i, (row, found) in enumerate(
+        zip(rows, classifier.decode(head, logits, thresholds), strict=True)
+    ):
+        texts = row.fields if gold is None else row.fields[:-1]
+        line: dict[str, Any] = {
+            "line": row.line,
+            **dict(zip(("text", "pair"), texts, strict=False)),
+        }
+        if gold is not None:
+            is_set = isinstance(found, LabelSet)
+            line["gold"] = (
+                list(itertools.compress(head.labels, gold[i])) if is_set else row.fields[-1]
+            )
+            if head.target == "class" and label_key(line["gold"]) != label_key(
+                head.labels[gold[i]]
+            ):
+                line["gold"] = head.labels[gold[i]]  # The file has its number.
+        if isinstance(found, LabelSet):
+            line |= {"labels": found.labels, "scores": found.scores}
+        elif head.target == "class":
+            line |= {"label": found.label, "score": found.score}
+        else:
+            line |= {"value": found.score} | (
+                {} if gold is None else {"error": found.score - gold[i]}
+            )
+        yield json.dumps(line, ensure_ascii=False) + "\n"

@@ -15,9 +15,8 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from bert_jax import paths
-from bert_jax.config.tasks import TASKS
 from bert_jax.data.batching import Batcher
-from bert_jax.data.packing import Example, fitted_lengths, join, pad_rows, round_up
+from bert_jax.data.packing import Example, pad_rows, round_up, truncated
 from bert_jax.errors import UserError
 from bert_jax.heads.head import ANSWER_LENGTHS, Head
 from bert_jax.model.dropout import Seeds
@@ -25,7 +24,8 @@ from bert_jax.model.encoder import Batch, Params
 from bert_jax.model.flops import model_flops
 from bert_jax.model.heads import Classifier
 from bert_jax.readers.labels import label_key
-from bert_jax.readers.tables import Row
+from bert_jax.readers.rows import Row, Unlabelled
+from bert_jax.readers.tables import File
 from bert_jax.storage.source import Source
 from bert_jax.training.task import Arrays, Evaluation, Metrics, Outline, Task
 
@@ -48,10 +48,37 @@ class Split:
     score: Callable[[np.ndarray], dict[str, float]]
     # How many examples lost tokens to data.max_length.
     truncated: int = 0
+    # A test split with labels: any mode scores it, and training does so once, at its end.
+    is_scored_test: bool = False
 
 
 def wanted_splits(config: ConfigDict) -> tuple[str, ...]:
-    return {"train": ("train", "dev"), "eval": ("dev",), "predict": ("test",)}[config.mode]
+    """Without the test split, which `with_test` adds."""
+    data = config.data
+    only_test = data.test and not (data.dir or data.train or data.dev)
+    return {"train": ("train", "dev"), "eval": () if only_test else ("dev",)}.get(config.mode, ())
+
+
+def with_test(
+    config: ConfigDict, splits: Mapping[str, Split], make: Callable[[bool], Split]
+) -> dict[str, Split]:
+    """Adds the test split. `make` reads it with labels or without, as its argument says."""
+    predicting = config.mode == "predict"
+    if not (predicting or config.data.test):
+        return dict(splits)
+    try:
+        return {**splits, "test": dataclasses.replace(make(True), is_scored_test=True)}
+    except UserError as error:
+        if not (splits or predicting):
+            raise
+        test = {"test": make(False)} if predicting else {}
+        if not (predicting and isinstance(error, Unlabelled)):
+            _log.warning("The test split is not scored. %s", error)
+        return {**splits, **test}
+
+
+def opened(config: ConfigDict, found: Sequence[epath.Path]) -> list[File]:
+    return [File(path, config.data.encoding, config.data.sheet) for path in found]
 
 
 def names_files(config: ConfigDict) -> bool:
@@ -60,14 +87,14 @@ def names_files(config: ConfigDict) -> bool:
 
 def split_files(
     config: ConfigDict, split: str, patterns: Sequence[str] = (), required: bool | None = None
-) -> list[epath.Path]:
+) -> list[File]:
     """The files of `data.SPLIT`, or else the one in `data.dir` with the first pattern that matches.
 
     Without `patterns`, it has one of the usual names. Unless `required` says otherwise, only
     training's dev split may be missing.
     """
     if config.data.get(split):
-        return paths.find_files(config.data[split])
+        return opened(config, paths.find_files(config.data[split]))
     patterns = patterns or [f"{stem}.*" for stem in STEMS[split]]
     folder = paths.absolute(config.data.dir)
     if config.data.dir:
@@ -79,7 +106,7 @@ def split_files(
                 names = ", ".join(file.name for file in found)
                 raise UserError(f"{folder} has several {split} files: {names}. Set data.{split}.")
             if found:
-                return found
+                return opened(config, found)
     if required is None:
         required = split != "dev" or config.mode == "eval"
     if not required:
@@ -96,19 +123,6 @@ def labels_in_use(config: ConfigDict, source: Source, own: Sequence[str]) -> tup
         if ours == theirs or (config.mode != "train" and ours <= theirs)
         else tuple(own)
     )
-
-
-def check_length(config: ConfigDict, source: Source) -> None:
-    """First fills in the lengths that are unset: as in the source's training, or the usual ones."""
-    usual = TASKS[config.task].lengths
-    for key in (key for key in usual if config.data[key] is None):
-        trained_with = getattr(source.head, key)
-        config.data[key] = usual[key] if trained_with is None else trained_with
-    if usual and config.data.max_length > source.config.max_positions:
-        raise UserError(
-            f"data.max_length is {config.data.max_length}, and {source.name} has only "
-            f"{source.config.max_positions} positions. Lower it."
-        )
 
 
 def with_lengths(config: ConfigDict, head: Head) -> Head:
@@ -128,8 +142,8 @@ def tokenize_rows(
     config: ConfigDict, source: Source, rows: Sequence[Row], texts: int
 ) -> tuple[list[Example], np.ndarray]:
     """Examples of each row's first one or two fields, and which of them were truncated."""
-    examples, truncated = [], np.zeros(len(rows), bool)
-    if (most := config.data.max_length - source.tokenizer.specials(texts)) < texts:
+    examples, too_long = [], np.zeros(len(rows), bool)
+    if (length := config.data.max_length) - source.tokenizer.specials(texts) < texts:
         raise UserError("data.max_length leaves no room for the texts. Raise it.")
     for start in range(0, len(rows), 4096):
         chunk = rows[start : start + 4096]
@@ -137,11 +151,9 @@ def tokenize_rows(
         for i, (row, a, b) in enumerate(zip(chunk, sides[0], sides[-1], strict=True), start):
             if not (a and b):
                 raise row.error("a text is empty. Correct or remove the line.")
-            b = b if texts == 2 else []
-            keep_a, keep_b = fitted_lengths(len(a), len(b), most)
-            examples.append(join(source.tokenizer, a[:keep_a], b[:keep_b] or None))
-            truncated[i] = len(a) + len(b) > most
-    return examples, truncated
+            example, too_long[i] = truncated(source.tokenizer, a, b if texts == 2 else None, length)
+            examples.append(example)
+    return examples, too_long
 
 
 def make_task(
@@ -155,12 +167,14 @@ def make_task(
     *,
     head: Head | None = None,
     whole_batch: bool = False,
+    trivial_loss: float = 0.0,
 ) -> Task:
     """`loss` takes the model's logits to the loss's (total, count) and each slot's output.
 
     Every split but "train" is evaluated. A row holds `slots` examples at most, and each run of
     `group` examples shares a row and counts as one. `head` is stored with the weights, with the
     config's lengths. With `whole_batch`, `loss` sees the rows of all devices and chunks at once.
+    A run that ends near `trivial_loss`, that of ignoring the text, gets a warning.
     """
     train = config.train
     slots = slots if config.data.pack else 1
@@ -171,7 +185,7 @@ def make_task(
     for name, split in splits.items():
         _log.info(f"{name}: {len(batchers[name]):,} examples, {split.truncated:,} truncated.")
 
-    if config.mode == "train" and len(splits) == 1:
+    if config.mode == "train" and all(n == "train" or s.is_scored_test for n, s in splits.items()):
         _log.warning("There is no dev split, so no scores and no best checkpoint. Set data.dev.")
 
     def apply(params: Params, batch: Batch, seeds: Seeds) -> tuple[Metrics, dict[str, jax.Array]]:
@@ -191,7 +205,7 @@ def make_task(
 
     def score(name: str, means: dict[str, float], outputs: Arrays) -> dict[str, float]:
         counts = {"examples": len(batchers[name]), "truncated": splits[name].truncated}
-        known = {} if config.mode == "predict" else means
+        known = means if config.mode != "predict" or splits[name].is_scored_test else {}
         return counts | splits[name].score(outputs["output"]) | known
 
     first = batchers.get("train") or next(iter(batchers.values()))
@@ -211,14 +225,16 @@ def make_task(
                 functools.partial(batcher.evaluation, 1 if whole_batch else train.accumulation),
                 functools.partial(score, name),
                 fingerprints[name],
+                splits[name].is_scored_test,
             )
             for name, batcher in batchers.items()
             if name != "train"
         },
-        fingerprint=" ".join(fingerprints.values()),
+        fingerprint=" ".join(v for k, v in fingerprints.items() if not splits[k].is_scored_test),
         head=with_lengths(config, head or Head()),
         batch_loss=scored if whole_batch else None,
         flops=flops,
+        trivial_loss=trivial_loss,
         epoch_steps=math.ceil(epoch),
         best_by=best_by if "dev" in splits else "",
     )

@@ -1,6 +1,7 @@
 """The nine tasks of GLUE (section 4.1), from their official files or from TFDS."""
 
 import dataclasses
+import functools
 import logging
 
 import numpy as np
@@ -13,11 +14,14 @@ from bert_jax.heads import classifier
 from bert_jax.heads.head import Head
 from bert_jax.heads.kinds import model_of
 from bert_jax.readers import tfds
-from bert_jax.readers.labels import class_ids, label_key, numbers
-from bert_jax.readers.tables import Row, open_table
+from bert_jax.readers.labels import class_ids, label_key
+from bert_jax.readers.numbers import numbers
+from bert_jax.readers.rows import Row
+from bert_jax.readers.tables import File, open_table
 from bert_jax.scoring.classification import class_scores, regression_scores
 from bert_jax.storage.source import Source
 from bert_jax.tasks import classify, finetuning, losses
+from bert_jax.tasks.class_weights import class_weights
 from bert_jax.training.task import Task
 
 _log = logging.getLogger(__name__)
@@ -81,9 +85,9 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
     # The model's outputs for the task's classes. A fine-tuned source may have another order.
     outputs = [list(map(label_key, labels)).index(label) for label in own]
 
-    def make_split(split: str, rows: list[Row]) -> finetuning.Split:
+    def make_split(split: str, rows: list[Row], labelled: bool) -> finetuning.Split:
         examples, truncated = finetuning.tokenize_rows(config, source, rows, len(glue.texts))
-        if config.mode == "predict":
+        if not labelled:
             gold = np.zeros(len(rows), np.int32)
         elif glue.classes:
             spellings = {s: i for i, pair in enumerate(glue.classes.items()) for s in pair}
@@ -102,6 +106,7 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
                 finetuning.write_predictions(
                     config, folder / f"{stem}.tsv", _submission(glue, predicted)
                 )
+            if not labelled:
                 return {}
             scores = (class_scores if glue.classes else regression_scores)(gold, predicted)
             return {metric: scores[metric] for metric in glue.metrics}
@@ -109,18 +114,36 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
         targets = np.array(outputs, np.int32)[gold] if glue.classes else gold.astype(np.float32)
         return finetuning.Split(examples, targets, score, int(truncated.sum()))
 
-    splits = {split: make_split(split, rows) for split, rows in read_splits(config).items()}
-    loss = losses.classes if glue.classes else losses.number
-    model = model_of(source.config, head)
-    return finetuning.make_task(config, model, loss, splits, glue.metrics[0], head=head)
+    def make_test(labelled: bool) -> finetuning.Split:
+        files = finetuning.split_files(config, "test")
+        return make_split(
+            "test", [r for f in files for r in _read_file(f, name, labelled)], labelled
+        )
+
+    found = read_splits(config).items()
+    splits = {split: make_split(split, rows, config.mode != "predict") for split, rows in found}
+    if config.data.test:  # The official test files have no labels.
+        splits = finetuning.with_test(config, splits, make_test)
+    train = splits["train"].labels if "train" in splits else None
+    weights = class_weights(config.train.class_weights, labels, train)
+    return finetuning.make_task(
+        config,
+        model_of(source.config, head),
+        functools.partial(losses.classes, weights=weights) if glue.classes else losses.number,
+        splits,
+        glue.metrics[0],
+        head=head,
+        trivial_loss=0 if train is None else losses.trivial(train, weights),
+    )
 
 
 def read_splits(config: ConfigDict) -> dict[str, list[Row]]:
     """The rows that the mode needs: texts, then the label unless it is predicting."""
     name, glue = config.data.name, TASKS[config.data.name]
     # From each split's name in the results to that of its official file.
-    stems = {split: split for split in finetuning.wanted_splits(config)}
-    if name == "mnli":
+    wanted = ("test",) if config.mode == "predict" else finetuning.wanted_splits(config)
+    stems = {split: split for split in wanted}
+    if name == "mnli" and stems:
         last = list(stems)[-1]
         stems |= {last: f"{last}_matched", f"{last}_mismatched": f"{last}_mismatched"}
         stems |= {"diagnostic": "diagnostic"} if config.mode == "predict" else {}
@@ -144,7 +167,7 @@ def read_splits(config: ConfigDict) -> dict[str, list[Row]]:
         if not files and split == "diagnostic" and config.data.dir:
             here = paths.absolute(config.data.dir)
             places = [base / "diagnostic" / "diagnostic.tsv" for base in (here, here.parent)]
-            files = [file for file in places if file.exists()][:1]
+            files = finetuning.opened(config, [file for file in places if file.exists()][:1])
         if files:
             splits[split] = [row for file in files for row in _read_file(file, name, labelled)]
         elif split != "dev":
@@ -152,14 +175,13 @@ def read_splits(config: ConfigDict) -> dict[str, list[Row]]:
     return splits
 
 
-def _read_file(file: epath.Path, name: str, labelled: bool) -> list[Row]:
+def _read_file(file: File, name: str, labelled: bool) -> list[Row]:
     columns = (*TASKS[name].texts, *[TASKS[name].label] * labelled)
     table = open_table(file, lambda table: table.has(*columns))
     if table.has(*columns):
         return table.read(columns)
-    if (
-        name == "cola" and table.has("4") and not table.has("5")
-    ):  # Its labelled files have no header.
+    # CoLA's labelled files have no header.
+    if name == "cola" and table.has("4") and not table.has("5"):
         return table.read(["4", "2"][: len(columns)])
     raise table.lacks(
         ", ".join(map(repr, columns)), f"Check that it is a {'labelled ' * labelled}file of {name}."

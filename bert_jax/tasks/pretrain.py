@@ -11,7 +11,6 @@ import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
-from bert_jax import paths
 from bert_jax.corpus import embedded
 from bert_jax.corpus.recipe import Recipe
 from bert_jax.corpus.shards import row_shape
@@ -71,8 +70,8 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
 def outline(config: ConfigDict, source: Source, device_count: int) -> Outline:
     """The shapes are those of the records in `data.dir`, or else those that `prepare` makes."""
     _check_objective(config, source)
-    data, folder = config.data, paths.absolute(config.data.dir or pretrain_records.default_folder())
-    if (folder / manifest.MANIFEST_FILE).exists() and (data.dir or not data.raw_text):
+    data = config.data
+    if folder := pretrain_records.existing_folder(config):
         found = manifest.read_manifest(folder, source.tokenizer)
     else:
         recipe = pretrain_records.with_wanted_pairs(
@@ -111,14 +110,11 @@ def _task(
     has_nsp_head: Callable[[], bool],
 ) -> Task:
     unigram = None if found.token_counts is None else _log_frequencies(found.token_counts, source)
-    pairs, reader = (
-        pretrain_records.pair_labels(config, found),
-        pretrain_records.reader(config, source, found),
-    )
+    pairs = pretrain_records.pair_labels(config, found)
+    reader = pretrain_records.reader(config, source, found)
     setting = Setting(Options(**config.objective), source, pairs, unigram, has_nsp_head)
-    objective = importlib.import_module(f"bert_jax.objectives.{config.objective.name}").make(
-        setting
-    )
+    module = importlib.import_module(f"bert_jax.objectives.{config.objective.name}")
+    objective = module.make(setting)
 
     def initialise(params: Params) -> Params:
         if config.train.unigram_bias and unigram is not None:

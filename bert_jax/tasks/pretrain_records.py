@@ -18,6 +18,7 @@ from bert_jax.data.pretraining import Phase, Reader, every_row
 from bert_jax.data.tfrecords import Split
 from bert_jax.errors import UserError
 from bert_jax.storage.source import Source
+from bert_jax.text import scripts
 
 # The flag of `prepare` for each value of `data.pairs` that needs one.
 _PAIR_FLAGS = {"none": " --no-nsp", "sop": " --sentence-order"}
@@ -27,6 +28,13 @@ _log = logging.getLogger(__name__)
 
 def default_folder() -> epath.Path:
     return paths.root() / "records" / "pretrain"
+
+
+def existing_folder(config: ConfigDict) -> epath.Path | None:
+    """That of the whole records that the config leads to, if they are there."""
+    folder = paths.absolute(config.data.dir or default_folder())
+    is_named = config.data.dir or not config.data.raw_text
+    return folder if is_named and (folder / manifest.MANIFEST_FILE).exists() else None
 
 
 def named_vocabulary(config: ConfigDict) -> str:
@@ -105,6 +113,8 @@ def checked(config: ConfigDict, source: Source, found: Records) -> Records:
         found = dataclasses.replace(found, dev=found.train)
     if config.mode == "train" and config.data.mask_smoothing and found.token_counts is None:
         raise UserError("data.mask_smoothing needs the token counts of a data.dir. Set it to 0.")
+    if (config.data.whole_word or config.data.mask_spans) and found.token_counts is not None:
+        scripts.warn_of_unspaced_words(source.tokenizer, found.token_counts)
     longest = max(split.shape.length for split in found.train + found.dev)
     if longest > source.config.max_positions:
         raise UserError(

@@ -1,5 +1,6 @@
 """SQuAD 1.1 and 2.0 (sections 4.2 and 4.3)."""
 
+import dataclasses
 import functools
 import itertools
 import logging
@@ -17,10 +18,11 @@ from scipy.special import softmax
 from bert_jax import paths
 from bert_jax.errors import UserError
 from bert_jax.heads import span as spans
-from bert_jax.heads.head import Head
+from bert_jax.heads.head import Head, Thresholds
 from bert_jax.heads.kinds import model_of
 from bert_jax.model.encoder import Batch
 from bert_jax.model.heads import by_example
+from bert_jax.readers.rows import Unlabelled
 from bert_jax.readers.squad import Question, read_questions, read_tfds_questions
 from bert_jax.scoring.squad import best_threshold, squad_scores
 from bert_jax.storage.source import Source
@@ -30,13 +32,24 @@ from bert_jax.training.task import Outline, Task, weighted
 _log = logging.getLogger(__name__)
 
 
+@dataclasses.dataclass
+class Tuned:
+    """The null threshold of the latest dev evaluation, which a test split then takes."""
+
+    null_threshold: float | None = None
+
+
 def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
     check(config, source)
-    splits = {}
+    splits, tuned = {}, Tuned()
     for split in finetuning.wanted_splits(config):
         if questions := _read(config, split):
-            splits[split] = make_split(config, source, folder, split, questions)
-    return make_task(config, source, splits)
+            splits[split] = make_split(config, source, folder, split, questions, tuned)
+
+    def make_test(labelled: bool) -> finetuning.Split:
+        return make_split(config, source, folder, "test", _read(config, "test"), tuned, labelled)
+
+    return make_task(config, source, finetuning.with_test(config, splits, make_test))
 
 
 def check(config: ConfigDict, source: Source) -> None:
@@ -72,12 +85,19 @@ def _read(config: ConfigDict, split: str) -> list[Question]:
         return read_tfds_questions(config.data.name, "train" if split == "train" else "validation")
     stems = finetuning.STEMS[split] + ("dev",) * (split == "test")
     patterns = [p for stem in stems for p in (f"{stem}-{config.data.name}*.json", f"{stem}.json")]
+    patterns += [f"{stem}{end}" for stem in stems for end in (".jsonl", "*.parquet")]
     files = finetuning.split_files(config, split, patterns)
     return read_questions(files) if files else []
 
 
 def make_split(
-    config: ConfigDict, source: Source, folder: epath.Path, split: str, questions: list[Question]
+    config: ConfigDict,
+    source: Source,
+    folder: epath.Path,
+    split: str,
+    questions: list[Question],
+    tuned: Tuned,
+    labelled: bool = True,
 ) -> finetuning.Split:
     data, tokenizer = config.data, source.tokenizer
     tokenize = functools.cache(functools.partial(spans.tokenize_context, tokenizer))
@@ -89,7 +109,7 @@ def make_split(
             raise question.error("the context has no printable text. Correct or remove it.")
         ids = ids[: data.max_question_length]
         windows.append(spans.make_windows(tokenizer, ids, context, data.max_length, data.stride))
-        answer = _answer(question, data.name, split) if split != "test" else None
+        answer = _answer(question, data.name, split) if labelled else None
         places = [
             spans.answer_places(w, context, *answer) if answer else (0, 0) for w in windows[-1]
         ]
@@ -105,7 +125,13 @@ def make_split(
             spans.best_spans(tokenize(q.context), w, x, data.n_best, data.max_answer_length)
             for q, w, x in zip(questions, windows, own, strict=True)
         ]
-        return _decide(config, source, folder, questions, best, list(map(spans.null_span, own)))
+        nulls = list(map(spans.null_span, own))
+        threshold = _threshold(config, source, questions, best, nulls, split, tuned)
+        # Beside dev's files, a test split's need names of their own.
+        prefix = "test_" * (split == "test" and config.mode != "predict")
+        answers = _decide(config, folder, prefix, questions, best, nulls, threshold)
+        scores = squad_scores(questions, answers) if labelled else {}
+        return scores | {"examples": len(questions)} | Thresholds(threshold).as_scores()
 
     examples = [window.example for window in itertools.chain.from_iterable(windows)]
     truncated = sum(len(ids) > data.max_question_length for ids in asked)
@@ -115,7 +141,7 @@ def make_split(
 def _answer(question: Question, version: str, split: str) -> tuple[int, int] | None:
     """The characters of the first answer."""
     if question.answers is None:
-        raise question.error("has no answers. For such a file use mode=predict and data.test.")
+        raise Unlabelled(str(question.error("has no answers. For such a file use mode=predict.")))
     if not question.answers:
         if version == "v1.1":
             raise question.error("has no answer, which version 1.1 does not allow. Use squad:v2.0.")
@@ -130,45 +156,55 @@ def _answer(question: Question, version: str, split: str) -> tuple[int, int] | N
     return start, start + len(text)
 
 
-def _decide(
+def _threshold(
     config: ConfigDict,
     source: Source,
+    questions: Sequence[Question],
+    best: Sequence[Sequence[spans.Span]],
+    nulls: Sequence[spans.Span],
+    split: str,
+    tuned: Tuned,
+) -> float | None:
+    """Version 2.0's: the user's, that of the model's training, or the best one on dev."""
+    if config.data.name != "v2.0":
+        return None
+    threshold = config.data.null_threshold
+    if threshold is None and config.mode != "train":
+        threshold = source.thresholds.null_threshold
+    if threshold is not None:
+        return threshold
+    if split.startswith("test"):
+        return tuned.null_threshold or 0.0
+    odds = [null.logit - found[0].logit for null, found in zip(nulls, best, strict=True)]
+    threshold = best_threshold(questions, [found[0].text for found in best], odds)
+    if split == "dev":
+        tuned.null_threshold = threshold
+    return threshold
+
+
+def _decide(
+    config: ConfigDict,
     folder: epath.Path,
+    prefix: str,
     questions: Sequence[Question],
     best: list[list[spans.Span]],
     nulls: Sequence[spans.Span],
-) -> dict[str, float]:
-    """Picks the answers, writes the original's files, and scores."""
-    ids, answers = [q.id for q in questions], [candidates[0].text for candidates in best]
+    threshold: float | None,
+) -> dict[str, str]:
+    """Picks the answers, and writes the original's files."""
+    ids, both = [q.id for q in questions], list(zip(best, nulls, strict=True))
 
     def write(name: str, values: Iterable[object]) -> None:
         by_id = dict(zip(ids, values, strict=True))
-        finetuning.write_predictions(config, folder / name, paths.as_json(by_id))
+        finetuning.write_predictions(config, folder / f"{prefix}{name}", paths.as_json(by_id))
 
-    scores: dict[str, float] = {"examples": len(questions)}
-    if config.data.name == "v2.0":
-        odds = [null.logit - found[0].logit for null, found in zip(nulls, best, strict=True)]
-        threshold = config.data.null_threshold
-        if threshold is None and config.mode != "train":
-            threshold = source.thresholds.null_threshold
-        if threshold is None:
-            threshold = (
-                0.0 if config.mode == "predict" else best_threshold(questions, answers, odds)
-            )
-        answers = [
-            spans.decide(found[0], n, threshold).text for found, n in zip(best, nulls, strict=True)
-        ]
-        best = [
-            sorted([*found, n], key=lambda s: -s.logit)
-            for found, n in zip(best, nulls, strict=True)
-        ]
-        scores["null_threshold"] = threshold
-        write("null_odds.json", odds)
-
-    predictions = dict(zip(ids, answers, strict=True))
+    answers = [spans.decide(found[0], null, threshold).text for found, null in both]
+    if threshold is not None:
+        write("null_odds.json", (null.logit - found[0].logit for found, null in both))
+        best = [sorted([*found, null], key=lambda span: -span.logit) for found, null in both]
     write("predictions.json", answers)
     write("nbest_predictions.json", map(_listed, best))
-    return scores if config.mode == "predict" else squad_scores(questions, predictions) | scores
+    return dict(zip(ids, answers, strict=True))
 
 
 def _listed(candidates: Sequence[spans.Span]) -> list[dict[str, object]]:

@@ -1,5 +1,7 @@
 """Zero-shot transfer: trains on SQuAD, and scores each language of XQuAD."""
 
+import dataclasses
+
 from etils import epath
 from ml_collections import ConfigDict
 
@@ -20,9 +22,10 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
         r"[-_.][a-z]{2}\.json",
         "xquad.de.json",
     )
-    splits = {}
+    splits, tuned = {}, squad.Tuned()
     for name, questions in found.items():
         # Every language has the same question ids, and so its own folder of predictions.
         own = folder / "predictions" / name
-        splits[name] = squad.make_split(config, source, own, name, questions)
+        split = squad.make_split(config, source, own, name, questions, tuned)
+        splits[name] = dataclasses.replace(split, is_scored_test=name.startswith("test"))
     return squad.make_task(config, source, splits)

@@ -4,12 +4,15 @@ import collections
 import heapq
 import io
 import itertools
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import sentencepiece
 
 from bert_jax.errors import UserError
+from bert_jax.text import scripts
+from bert_jax.text.tokenizer import UNSPACED
 from bert_jax.text.wordpiece import SPECIAL_TOKENS, WordPiece
 
 MAX_SIZE = 1_000_000
@@ -19,6 +22,8 @@ _MAX_SPELLING_CHARACTERS = 4_000_000
 _MAX_WORD_CHARACTERS = 50
 _CHARACTER_COVERAGE = 0.9999
 _WORD_START = "▁"
+
+_log = logging.getLogger(__name__)
 
 
 def learn_wordpiece(texts: Iterable[str], size: int, lowercase: bool = True) -> WordPiece:
@@ -31,14 +36,18 @@ def learn_mixture(
     weight: Callable[[int, float], float],
     size: int,
     lowercase: bool = True,
+    strip_accents: bool | None = None,
 ) -> WordPiece:
-    """Each source counts by the `weight` of its number and its count of words."""
+    """Each source counts by the `weight` of its number and its count of words.
+
+    Unless `strip_accents` says, lowercasing strips them, if the text's words can do without.
+    """
     if not 0 < size <= MAX_SIZE:
         raise UserError(f"--size is {size}. It must be between 1 and {MAX_SIZE:,}.")
     shares: dict[str, float] = {}
     all_words = all_weights = 0.0
     for number, texts in enumerate(sources):
-        counts = _count_words(texts, WordPiece(SPECIAL_TOKENS, lowercase))
+        counts = _count_words(texts, WordPiece(SPECIAL_TOKENS, lowercase, False))
         if total := counts.total():
             its_weight = weight(number, total)
             for word, count in counts.items():
@@ -50,6 +59,13 @@ def learn_mixture(
     )
     if not words:
         raise UserError("The input has no words to learn a vocabulary from.")
+    if strip_accents is None and (strip_accents := lowercase) and scripts.needs_marks(words):
+        strip_accents = False
+        _log.info(
+            "The words are spelt with marks such as vowel signs, so accents are not stripped."
+        )
+    if strip_accents:
+        words = _stripped(words)
     vocab = dict.fromkeys([*SPECIAL_TOKENS, *_alphabet(words)])
     if len(vocab) > size:
         raise UserError(
@@ -60,7 +76,15 @@ def learn_mixture(
         raise UserError(
             f"The text has only {len(vocab)} distinct pieces. Lower --size, or give more text."
         )
-    return WordPiece(list(vocab)[:size], lowercase)
+    return WordPiece(list(vocab)[:size], lowercase, strip_accents)
+
+
+def _stripped(words: collections.Counter[str]) -> collections.Counter[str]:
+    splitter, found = WordPiece(SPECIAL_TOKENS, False, True), collections.Counter[str]()
+    for word, count in words.items():
+        for part in [word] if word.isascii() else splitter.words(word):
+            found[part] += count
+    return found
 
 
 def _count_words(texts: Iterable[str], splitter: WordPiece) -> collections.Counter[str]:
@@ -69,7 +93,10 @@ def _count_words(texts: Iterable[str], splitter: WordPiece) -> collections.Count
     for spellings in _count_spellings(texts):  # Normalising is slow, so each has it once.
         for text, count in spellings.items():
             for word in splitter.words(text):
-                words[word[:_MAX_WORD_CHARACTERS]] += count
+                # In a script without spaces it is a whole phrase, all of which counts.
+                end = len(word) if UNSPACED.search(word) else 1
+                for start in range(0, end, _MAX_WORD_CHARACTERS):
+                    words[word[start : start + _MAX_WORD_CHARACTERS]] += count
         if len(words) > 2 * _MAX_WORDS:
             words = collections.Counter(_commonest(words))
     return words

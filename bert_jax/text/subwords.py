@@ -1,10 +1,11 @@
-"""The tokenizers of RoBERTa (byte-level BPE), and of ALBERT and XLM-R (sentencepiece's unigram)."""
+"""Any `tokenizer.json`: byte-level BPE, sentencepiece's unigram, or WordPiece with additions."""
 
 import functools
 import hashlib
 import json
 import re
 import unicodedata
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,8 @@ from bert_jax.text.tokenizer import SETTINGS_FILE, Tokenizer, Word
 
 JSON_FILE = "tokenizer.json"
 
-_SPECIAL = {
+# Each role's usual spellings, for a folder that does not name its tokens.
+SPECIAL = {
     "pad": ("[PAD]", "<pad>"),
     "unk": ("[UNK]", "<unk>"),
     "cls": ("[CLS]", "<s>"),
@@ -33,45 +35,95 @@ _STARTS_WORD = re.compile("[Ġ▁\\u3400-\\u9fff]")
 class Subwords(Tokenizer):
     """Gives the ids of transformers, from the text of a `tokenizer.json`."""
 
-    def __init__(self, text: str) -> None:
-        self._text = text
-        self._backend = whole = tokenizers.Tokenizer.from_str(text)
+    def __init__(self, text: str, settings: Mapping[str, Any] | None = None) -> None:
+        """`settings` are those of `tokenizer_config.json` that the file itself cannot hold."""
+        self._text, self._settings = text, dict(settings or {})
+        whole = tokenizers.Tokenizer.from_str(text)
         whole.no_padding()
         whole.no_truncation()
         ids = whole.get_vocab()
         names = {i: token for token, i in ids.items()}
         self.vocab = tuple(names.get(i, f"[unused-{i}]") for i in range(max(names) + 1))
         added = {token.content for token in whole.get_added_tokens_decoder().values()}
-        self._special = {}
-        for role, spellings in _SPECIAL.items():
-            if not (known := [spelling for spelling in spellings if spelling in added]):
-                raise UserError(f"it has no {' or '.join(spellings)}. Name a model of the family.")
-            self._special[f"{role}_token"] = known[0]
-        special_ids = [ids[token] for token in self._special.values()]
+        for role, usual in SPECIAL.items():
+            key = f"{role}_token"
+            spellings = [self._settings[key]] if key in self._settings else usual
+            if not (
+                known := [x for x in spellings if x in added] or [x for x in spellings if x in ids]
+            ):
+                raise UserError(f"it has no {key} ({' or '.join(spellings)}), which BERT needs.")
+            self._settings[key] = known[0]
+        special_ids = [ids[self._settings[f"{role}_token"]] for role in SPECIAL]
         self.pad_id, self.unk_id, self.cls_id, self.sep_id, self.mask_id = special_ids
-        self.separators = len(whole.encode("", "").ids) - 2
-        if self.separators not in (1, 2):
-            raise UserError("it does not put [CLS] and [SEP] around a pair as the family does.")
+        self._read_template(whole)
+        self.truncates_left = self._settings.get("truncation_side") == "left"
 
-        # The backend must not find special tokens in a text: neither whole, nor as pieces.
+        # The backend must not find these five in a text: neither whole, nor as pieces. It does
+        # find any other added token, such as a marker of entities.
         spec = json.loads(whole.to_str())
-        pieces = spec["model"]["vocab"]
+        model, splits_all = spec["model"], self._settings.get("split_special_tokens")
+        for token in spec["added_tokens"]:
+            token["special"] = token["id"] in special_ids or bool(token["special"] and splits_all)
         spec["added_tokens"] = [
-            t for t in spec["added_tokens"] if t["id"] >= len(pieces) or not t["special"]
+            t for t in spec["added_tokens"] if t["id"] >= len(model["vocab"]) or not t["special"]
         ]
-        if spec["model"]["type"] == "Unigram":
-            for i in (i for i in special_ids if i < len(pieces)):
-                pieces[i][0] += " "  # No piece of a text has a space.
+        if model["type"] == "Unigram":
+            for i in (i for i in special_ids if i < len(model["vocab"])):
+                model["vocab"][i][0] += " "  # No piece of a text has a space.
+        if model.get("dropout"):
+            raise UserError("its model has dropout, so a text would get other ids each time.")
+        # It would trim the offsets, and in some pipelines by a character too many.
+        spec["post_processor"] = None
+        self._prefix = model["continuing_subword_prefix"] if model["type"] == "WordPiece" else ""
         self._backend = tokenizers.Tokenizer.from_str(json.dumps(spec))
         self._backend.encode_special_tokens = True
 
+    def _read_template(self, whole: tokenizers.Tokenizer) -> None:
+        def layout(text: str, pair: str | None = None) -> tuple[str, list[int]]:
+            found = whole.encode(text, pair)
+            marks = {self.cls_id: "C", self.sep_id: "S"}
+            tokens = zip(found.ids, found.special_tokens_mask, strict=True)
+            shape = "".join(marks.get(i, "?") if is_added else "x" for i, is_added in tokens)
+            return shape, found.type_ids
+
+        (single, own), (pair, types) = layout("a 1"), layout("a 1", "b 2")
+        found = re.fullmatch("(Cx+(S{1,2}))x+S", pair)
+        first = found.end(1) if found else 0
+        self.separators, self.second_type = len(found[2]) if found else 0, types[-1]
+        wanted = [0] * first + [self.second_type] * (len(pair) - first)
+        is_typed = "token_type_ids" in self._settings.get("model_input_names", ["token_type_ids"])
+        if not is_typed:
+            self.second_type, own, types = 0, [0], wanted
+        if (
+            not (found and re.fullmatch("Cx+S", single))
+            or any(own)
+            or types != wanted
+            or self.second_type > 1
+        ):
+            raise UserError(
+                "its post_processor does not give [CLS] A [SEP] and [CLS] A [SEP] B [SEP], with "
+                "one or two [SEP] between the texts, and the type 0 or 1 from B on."
+            )
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return Subwords, (self._text,)
+        return Subwords, (self._text, self._settings)
+
+    def with_words(self, words: Sequence[str]) -> "Subwords":
+        whole = tokenizers.Tokenizer.from_str(self._text)
+        whole.add_tokens([tokenizers.AddedToken(word, single_word=True) for word in words])
+        return Subwords(whole.to_str(), self._settings)
+
+    @property
+    def is_wordpiece(self) -> bool:
+        return bool(self._prefix)
 
     def spelling(self, token_id: int) -> str:
-        return self._backend.decode([token_id]).strip() or self.vocab[token_id]
+        shown = "" if self._prefix else self._backend.decode([token_id]).strip()
+        return shown or self.vocab[token_id]
 
     def split(self, text: str) -> list[Word]:
+        if self._prefix:
+            return super().split(text)
         chinese = pre_tokenizers.Split(tokenizers.Regex(r"\p{Han}"), "isolated")
         splitter = pre_tokenizers.Sequence([pre_tokenizers.BertPreTokenizer(), chinese])
         found = splitter.pre_tokenize_str(self._clean(text))
@@ -85,6 +137,8 @@ class Subwords(Tokenizer):
             is_mark = shown[:1] not in "\ufffd" and unicodedata.category(shown[0])[0] in "PS"
             return is_mark or bool(_STARTS_WORD.match(token) or _STARTS_WORD.match(shown))
 
+        if self._prefix:
+            return np.array([token.startswith(self._prefix) for token in self.vocab])
         shown = self._backend.decode_batch([[i] for i in range(len(self))])
         return ~np.array(list(map(starts, self.vocab, shown)))
 
@@ -96,8 +150,8 @@ class Subwords(Tokenizer):
 
     def save(self, folder: epath.Path, **settings: Any) -> None:
         paths.write_text(folder / JSON_FILE, self._text)
-        inputs = ["input_ids", *["token_type_ids"] * (self.separators == 1), "attention_mask"]
-        own = {"format_version": 1, "model_input_names": inputs, **self._special}
+        inputs = ["input_ids", *["token_type_ids"] * self.second_type, "attention_mask"]
+        own = {"format_version": 1, **self._settings, "model_input_names": inputs}
         # This class takes the file as it is. The family's own rebuild it with their defaults.
         kind = {"tokenizer_class": "PreTrainedTokenizerFast"}
         paths.write_json(folder / SETTINGS_FILE, own | settings | kind)

@@ -2,7 +2,10 @@
 
 import abc
 import dataclasses
+import functools
+import itertools
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +14,9 @@ import tokenizers
 from etils import epath
 
 SETTINGS_FILE = "tokenizer_config.json"
+
+# Thai, Lao, Tibetan, Burmese, Khmer and kana. Chinese characters are words of their own to BERT.
+UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\uff66-\uff9f]")
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -43,8 +49,10 @@ class Tokenizer(abc.ABC):
     cls_id: int
     sep_id: int
     mask_id: int
-    # The [SEP]s between A and B. RoBERTa has two, and no type of its own for B.
-    separators = 1
+    # The [SEP]s between A and B, and the type of B's tokens. RoBERTa has 2 and 0.
+    separators, second_type = 1, 1
+    # Whether a long text loses its start, and not its end.
+    truncates_left = False
     _backend: tokenizers.Tokenizer
 
     def __len__(self) -> int:
@@ -57,12 +65,24 @@ class Tokenizer(abc.ABC):
     def tokenize(self, text: str, pair: str | None = None) -> Tokens:
         ids, offsets, type_ids = [self.cls_id], [(0, 0)], [0]
         for second, part in enumerate([text] if pair is None else [text, pair]):
-            encoding = self._backend.encode(self._clean(part), add_special_tokens=False)
+            own, places = self._encode(part)
             more = second * (self.separators - 1)
-            ids += [*[self.sep_id] * more, *encoding.ids, self.sep_id]
-            offsets += [*[(0, 0)] * more, *encoding.offsets, (0, 0)]
-            type_ids += [0 if more else second] * (len(ids) - len(type_ids))
+            ids += [*[self.sep_id] * more, *own, self.sep_id]
+            offsets += [*[(0, 0)] * more, *places, (0, 0)]
+            type_ids += [second * self.second_type] * (len(ids) - len(type_ids))
         return Tokens(ids, [self.vocab[i] for i in ids], offsets, type_ids)
+
+    def _encode(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """The ids, and offsets that leave out the space which a token may hold."""
+        encoding, offsets = self._backend.encode(self._clean(text), add_special_tokens=False), []
+        for start, end in encoding.offsets:
+            own = text[start:end]
+            if word := own.strip():
+                start += own.index(word)
+                offsets.append((start, start + len(word)))
+            else:
+                offsets.append((start if own.strip(" ") else end, end))
+        return encoding.ids, offsets
 
     def piece_ids(self, texts: Sequence[str]) -> list[list[int]]:
         """The ids of many texts, on all cores, without [CLS] and [SEP]."""
@@ -84,9 +104,43 @@ class Tokenizer(abc.ABC):
         """A token as it is shown to a reader."""
         return self.vocab[token_id]
 
-    @abc.abstractmethod
     def split(self, text: str) -> list[Word]:
-        """The words and punctuation marks of a text, for tagging."""
+        """The words and punctuation marks of a text."""
+        ids, offsets = self._encode(text)
+        starts = [*np.flatnonzero(~self.continues_word[ids]).tolist(), len(ids)]
+        return [
+            Word(ids[a:b], offsets[a][0], offsets[b - 1][1]) for a, b in itertools.pairwise(starts)
+        ]
+
+    def words(self, text: str) -> list[str]:
+        """The normalised words and punctuation marks that the model would split further."""
+        normalizer, text = self._backend.normalizer, self._clean(text)
+        normal = normalizer.normalize_str(text) if normalizer else text
+        return [word for word, _ in self._backend.pre_tokenizer.pre_tokenize_str(normal)]
+
+    def words_to_tag(self, text: str, pieces: bool) -> list[Word]:
+        """With `pieces`, a run of a script without spaces is cut wherever a token starts."""
+        words: list[Word] = []
+        for word in self.split(text):
+            end = word.end
+            while end < len(text) and unicodedata.category(text[end]) == "Mn":
+                end += 1  # An uncased tokenizer leaves a last accent outside its token.
+            if not (pieces and UNSPACED.search(text, word.start, end)):
+                words.append(Word(word.ids, word.start, end))
+                continue
+            first = len(words)
+            for token, (a, b) in zip(*self._encode(text[word.start : end]), strict=True):
+                if len(words) > first and word.start + a < words[-1].end:  # The same character.
+                    words[-1] = Word([*words[-1].ids, token], words[-1].start, word.start + b)
+                else:
+                    words.append(Word([token], word.start + a, word.start + b))
+        return [w for w in words if w.start < w.end]
+
+    @functools.cached_property
+    def drops_marks(self) -> bool:
+        """Whether it strips accents, and with them the vowel signs of Hindi or Thai."""
+        normalizer = self._backend.normalizer
+        return bool(normalizer) and normalizer.normalize_str("\u0915\u0941").strip("▁ ") == "\u0915"
 
     @property
     @abc.abstractmethod

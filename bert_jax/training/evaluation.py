@@ -43,8 +43,8 @@ def make_eval_step(task: Task, mesh: Mesh) -> Callable[[Params, Batch], Any]:
     return step
 
 
-def make_evaluator(task: Task, mesh: Mesh) -> Callable[[Params], Results]:
-    """A function that runs all of the task's evaluations, and compiles once."""
+def make_evaluator(task: Task, mesh: Mesh) -> Callable[..., Results]:
+    """A function that runs the task's evaluations, and compiles once."""
     step = make_eval_step(task, mesh)
 
     def evaluate(params: Params, split: str, evaluation: Evaluation) -> dict[str, float]:
@@ -76,6 +76,8 @@ def make_evaluator(task: Task, mesh: Mesh) -> Callable[[Params], Results]:
         order = np.argsort(np.concatenate(ids)) if ids else None
         return evaluation.score(means, {k: np.concatenate(v)[order] for k, v in kept.items()})
 
-    return lambda params: hosts.from_first(
-        {split: evaluate(params, split, each) for split, each in task.evaluations.items()}
-    )
+    def evaluate_all(params: Params, at_end: bool = False) -> Results:
+        due = {split: e for split, e in task.evaluations.items() if at_end or not e.at_end}
+        return hosts.from_first({split: evaluate(params, split, e) for split, e in due.items()})
+
+    return evaluate_all

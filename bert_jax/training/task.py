@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bert_jax.data.packing import Arrays as Arrays
 from bert_jax.heads.head import Head, ObjectiveState
 from bert_jax.model.config import EncoderConfig
 from bert_jax.model.dropout import Seeds
@@ -18,7 +19,6 @@ from bert_jax.model.flops import model_flops
 # (total, count) by name. Totals and counts add up over rows, devices and batches, so a mean is
 # exact however the examples were split. A count may depend on the batch, not on the parameters.
 Metrics = dict[str, tuple[jax.Array, jax.Array]]
-Arrays = dict[str, np.ndarray]
 # Scores by name, for each split.
 Results = dict[str, dict[str, float]]
 
@@ -32,6 +32,8 @@ class Evaluation:
     score: Callable[[dict[str, float], Arrays], dict[str, float]]
     # Identifies its data, as one of the words of `Task.fingerprint`. Empty: it is not known.
     fingerprint: str = ""
+    # Whether training leaves it until the checkpoint is chosen, as it does a test split.
+    at_end: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +79,10 @@ class Task:
     # In place of `batches`, for several hosts. Its second argument takes a batch's size to the rows
     # that this host's devices hold. The other rows need not be read.
     host_batches: Callable[[int, Callable[[int], np.ndarray]], Iterator[Arrays]] | None = None
+    # The loss of a model that ignores the text, by which an underfit run is told. 0: not known.
+    trivial_loss: float = 0.0
+    # A digest of each training text, so that a later evaluation can leave those out.
+    trained_texts: np.ndarray | None = None
 
     # By this, a copy from `dataclasses.replace` knows which form of the head was changed.
     _head_before: Head | None = dataclasses.field(default=None, repr=False, compare=False)

@@ -1,0 +1,44 @@
+"""Tells the user when fine-tuning has ended with most of its loss left, and what to try."""
+
+import json
+import logging
+import math
+import statistics
+
+from bert_jax.runner.job import Job
+from bert_jax.storage.workdir import METRICS_FILE
+from bert_jax.training.task import Results
+
+# Of the loss of a model that ignores the text.
+_SHARE_LEFT = 0.7
+# Up to each width, a learning rate that usually works. docs/how-to/fine-tune.md has the table.
+_RATES = {128: 1e-3, 256: 5e-4, 512: 2e-4, 768: 1e-4, math.inf: 3e-5}
+
+_log = logging.getLogger(__name__)
+
+
+def warn_if_underfit(job: Job, results: Results) -> None:
+    """A high dev loss alone may mean overfitting, so the training loss must be high too."""
+    task, config, log = job.task, job.config, job.folder / METRICS_FILE
+    if not (task.trivial_loss and log.exists()):
+        return
+    lines = [line for line in map(json.loads, log.read_text().splitlines()) if "loss" in line]
+    recent = [line["loss"] for line in lines if line["step"] >= 0.8 * task.steps][-10:]
+    loss = statistics.fmean(recent or [0])
+    if min(loss, results.get("dev", {}).get("loss", loss)) < _SHARE_LEFT * task.trivial_loss:
+        return
+    rate = next(rate for width, rate in _RATES.items() if task.encoder.width <= width)
+    rate = 1e-3 if task.encoder.frozen else rate
+    epochs = task.steps / max(task.epoch_steps, 1)
+    longer = f"train.steps={3 * task.steps}" if config.train.steps else "train.epochs={}"
+    longer = longer.format(5 if epochs < 4 else round(2 * epochs))
+    if (own := config.optimizer.learning_rate) < rate:
+        remedy = f"--config.optimizer.learning_rate={rate:g} --config.{longer}"
+    else:
+        remedy = (
+            f"--config.optimizer.learning_rate={rate:g}" if own > rate else f"--config.{longer}"
+        )
+    _log.warning(
+        f"The model has underfit: its training loss is still {loss:.3g}, where ignoring the text "
+        f"gives {task.trivial_loss:.3g}. In a new workdir, try {remedy}"
+    )

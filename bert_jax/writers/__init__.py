@@ -1,0 +1,1 @@
+"""Writers of the files that go back to the user."""

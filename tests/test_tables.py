@@ -1,0 +1,246 @@
+"""Tables as people save them give the right examples, or a message that names the cause."""
+
+import json
+import zipfile
+
+import numpy as np
+import openpyxl
+import pyarrow.parquet
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import DISTINCT, SMALL, build_task, configure, losses, write_table
+
+import bert_jax
+from bert_jax import UserError, paths
+from bert_jax.readers import labels, numbers
+from bert_jax.readers.columns import Wanted, read_labelled_table
+from bert_jax.readers.rows import Row
+from bert_jax.readers.squad import read_questions
+from bert_jax.readers.tables import File
+
+
+def saved(folder, content, name="data.csv", **options):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return File(paths.absolute(folder / name), **options)
+
+
+def read(file, *wanted):
+    return [row.fields for row in read_labelled_table(file, Wanted(*wanted))[0]]
+
+
+def labelled(*values):
+    return [Row("file", line, ["text", value]) for line, value in enumerate(values, 2)]
+
+
+def targets(folder, content, **data):
+    """What training would learn from the file, in the target's own units."""
+    file = saved(folder, content).path
+    keys = {f"data.{key}": value for key, value in (data | {"train": file, "dev": file}).items()}
+    task = build_task("classify", keys, folder)
+    batch = next(task.evaluations["dev"].batches())
+    filled = batch["example_weights"] > 0
+    found = batch["labels"][filled][np.argsort(batch["example_ids"][filled])]
+    if task.head.target == "number":
+        return pytest.approx(
+            found * task.head.target_spread + task.head.target_mean, rel=1e-4, abs=1e-3
+        )
+    if task.head.target == "labels":
+        return [[x for x, flag in zip(task.labels, row, strict=True) if flag] for row in found]
+    return [task.labels[i] for i in found]
+
+
+def column(*values, separator=","):
+    return f"text{separator}y\n" + "".join(f'a{i}{separator}"{x}"\n' for i, x in enumerate(values))
+
+
+@pytest.mark.parametrize(
+    ("content", "data", "right"),
+    [
+        (column("$0.50", "-$3.50", "($6)"), {}, [0.5, -3.5, -6]),
+        (column("1,100.50", "2,107", "950"), {}, [1100.5, 2107, 950]),
+        (column("1.100,50 €", "2.107 €"), {}, [1100.5, 2107]),
+        (column("45%", "2.5 %"), {}, [45, 2.5]),
+        (column("1 100,5", "12\u00a0000", "1'200"), {}, [1100.5, 12000, 1200]),
+        (
+            column("1.250", "950", separator=";"),
+            {"decimal": "comma", "target": "number"},
+            [1250, 950],
+        ),
+        (column("1.250", "3.125", "1e-2"), {}, [1.25, 3.125, 0.01]),
+        (column("1", "1.00", "0", "0.00", "01", "+1"), {}, ["1", "1", "0", "0", "1", "1"]),
+        (column("NA", "EU", "1.1", "1.10", "x"), {}, ["NA", "EU", "1.1", "1.10", "x"]),
+        (column(1, 0, 1), {"label_names": "no,yes"}, ["yes", "no", "yes"]),
+        (column("[a]", "[b]"), {}, ["[a]", "[b]"]),
+        ("text,label\na,good\n\ufefftext,label\nc,bad\n", {}, ["good", "bad"]),
+        ("text,score\na,4.5\nb,1.25\nc,-0.5\nTotal,5.25\n", {}, [4.5, 1.25, -0.5]),
+        ("text,label\na,1\nb,0\ntotal,1\n", {}, ["1", "0", "1"]),
+        (column("['a', 'b, c']", "[]", "['a']"), {}, [["a", "b, c"], [], ["a"]]),
+        (column("[ 4 27]", "[4]"), {}, [["4", "27"], ["4"]]),
+        (column("a; b, c", "", "A"), {"target": "labels"}, [["a", "b, c"], [], ["a"]]),
+        (column("a;b", "b, a", "a"), {"target": "labels"}, [["a", "b"], ["a", "b"], ["a"]]),
+        (column("a#b", "b"), {"target": "labels", "separator": "#"}, [["a", "b"], ["b"]]),
+        (
+            "id,text,Joy,who,fear\n1,a,1,Al,0\n0,b,TRUE,Bo,x\n",
+            {"target": "labels"},
+            [["Joy"], ["Joy", "fear"]],
+        ),
+        ("text,p,q,r\na,1,,1\nb,0,1,1\n", {"label": "p,q"}, [["p"], ["q"]]),
+    ],
+)
+def test_labels_as_people_write_them(tmp_path, content, data, right):
+    assert targets(tmp_path, content, **data) == right
+
+
+@pytest.mark.parametrize(
+    ("content", "data", "message"),
+    [
+        (column("1.250", "950", "12.000"), {}, "line 2: the point in '1.250'.*data.decimal"),
+        (column("1.250", "3.125", separator=";"), {}, "line 2: the point"),
+        (column("1.5", "2,5", "3.5"), {}, "line 3: '2,5' is not a number with"),
+        (column("$1.5", "€2.5"), {}, "line 3: .*another unit"),
+        (column(*(f"{i} kg" for i in range(30))), {}, "'0 kg' is not a plain number"),
+        (column(1, 0, "NA", 1), {}, r"line 4: the label is missing \('NA'\)"),
+        (column("a", "b", "#N/A"), {}, "line 4: the label is missing"),
+        ("text,text,label\na,b,x\n", {}, "two columns named text"),
+        ('{"text":"a","label":1}\n{"text":"c","pair":"d","label":0}', {}, "line 1: has no .* pair"),
+        ("text,p,q\na,1,0\nb,0,1\nc,2,1\n", {"target": "labels"}, "line 4: p is '2', not 0 or 1"),
+        ("text,p,q\na,1,0\n", {}, "set data.target=labels"),
+        (column("a", "b"), {"separator": "#"}, "data.separator goes with data.target=labels"),
+        (column("a", "b"), {"encoding": "rot13"}, "'rot13', which Python does not know"),
+        (b"\xd0\xcf\x11\xe0", {}, r"\.xls file"),
+        (b"PK\x03\x04", {}, "no .xlsx workbook"),
+        (b"PAR1", {}, "data.csv cannot be read"),
+    ],
+)
+def test_what_is_ambiguous_or_missing_is_refused_by_name(tmp_path, content, data, message):
+    with pytest.raises(UserError, match=message):
+        targets(tmp_path, content, **data)
+
+
+def test_a_total_and_labels_that_look_like_lists_are_named(tmp_path, messages):
+    targets(tmp_path, "text,score\na,4.5\nb,1\nAverage,2.75\n")
+    assert "line 4: is a total" in messages.text
+    targets(tmp_path, column("a", "b", "c", "a,b", "a,c"))
+    assert "'a,b', which look like lists" in messages.text
+
+
+@given(
+    st.lists(st.integers(-(10**9), 10**9), min_size=1), st.sampled_from([",.", ".,", " ,", "'."])
+)
+def test_numbers_come_back_with_any_marks(cents, marks):
+    written = [f"{n / 100:,.2f}".translate(str.maketrans(",.", marks)) for n in cents]
+    assert numbers.numbers(labelled(*written)) == pytest.approx(np.array(cents) / 100)
+
+
+@given(
+    st.lists(st.sets(st.sampled_from(["a", "b c", "d-e"])), min_size=1),
+    st.sampled_from([",", "; ", "|", str, json.dumps]),
+)
+def test_label_sets_come_back_however_they_are_listed(sets, how):
+    sets = [sorted(own) for own in [*sets, {"a", "b c", "d-e"}]]
+    rows = labelled(*(how(own) if callable(how) else how.join(own) for own in sets))
+    names = labels.find_labels(rows, "")
+    matrix = labels.label_matrix(rows, {name: i for i, name in enumerate(names)}, "")
+    assert [list(np.array(names)[flags]) for flags in matrix] == sets
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        '"text"\t"label"\n"he said \\"no\\""\t"good"\n',
+        '"text"\t"label"\n"1"\t"he said \\"no\\""\t"good"\n',
+        '"text","label"\n"he said \\"no\\"","good"\n',
+        'label, text\ngood, "he said ""no"""\n',
+        '[\n {"text": "he said \\"no\\"",\n  "label": "good"}\n]',
+    ],
+)
+def test_quotation_marks_as_r_and_others_write_them(tmp_path, content):
+    assert read(saved(tmp_path, content, "data")) == [['he said "no"', "good"]]
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("Świetny, gorąco", "cp1250"), ("Отличный фильм", "cp1251"), ("とても良い映画", "shift_jis")],
+)
+def test_a_legacy_encoding_is_read_if_named_and_otherwise_asked_for(
+    tmp_path, messages, text, encoding
+):
+    content = f"text;label\n{text};good\n".encode(encoding)
+    assert read(saved(tmp_path, content, encoding=encoding)) == [[text, "good"]]
+    assert "Unicode" not in messages.text
+    read(saved(tmp_path, content))
+    (said,) = {record for record in messages.records if record.levelname == "WARNING"}
+    assert "read as Windows-1252. If that is wrong, name its encoding with data.enc" in said.message
+
+
+@given(
+    st.text("aéßÿÞñ", min_size=1, max_size=12),
+    st.sampled_from([0, 65_520, 70_000]),
+    st.sampled_from(["cp1252", "utf-8", "utf-16"]),
+)
+def test_western_text_needs_no_option_wherever_its_first_accent_is(
+    tmp_path_factory, text, before, encoding
+):
+    content = f"text,label\r\n{'a' * before} {text},x\r\n".encode(encoding)
+    file = saved(tmp_path_factory.getbasetemp(), content)
+    assert read(file) == [[f"{'a' * before} {text}".strip(), "x"]]
+
+
+def test_one_table_gives_the_same_losses_in_every_format(tmp_path):
+    rows = [["id", "text", "label"], *([i, f"{x} ž", i % 3] for i, x in enumerate(DISTINCT))]
+    files = {
+        write_table(tmp_path / "a.csv", rows): "",
+        write_table(tmp_path / "a.parquet", rows): "",
+        write_table(tmp_path / "a.xlsx", [["Tickets of May"], [], *rows, [], [None]]): "",
+        write_table(tmp_path / "old.csv", rows, encoding="cp1250"): "cp1250",
+    }
+    found = []
+    for file, encoding in files.items():
+        keys = {"data.train": file, "data.encoding": encoding, "train.steps": 3, "log.every": 1}
+        bert_jax.run(configure("classify", SMALL | keys), tmp_path / f"{file.name}_run")
+        found.append(losses(tmp_path / f"{file.name}_run"))
+    assert len(found[0]) == 3 and found[1:] == found[:1] * 3
+
+
+def test_the_sheet_with_the_columns_is_read_and_two_are_asked_about(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Notes"])
+    for name in "May", "June":
+        for row in ["text", "label"], [name, 7]:
+            (book[name] if name in book else book.create_sheet(name)).append(row)
+        book[name]["B2"].number_format = "000"
+        book.save(path := paths.absolute(tmp_path / f"{name}.xlsx"))
+    assert read(File(path.parent / "May.xlsx")) == [["May", "007"]]
+    assert read(File(path, sheet="june")) == [["June", "007"]]
+    with pytest.raises(UserError, match=r"\['May', 'June'\].*data.sheet"):
+        read(File(path))
+
+
+def test_a_file_that_unpacks_past_the_limit_is_refused(tmp_path):
+    with (
+        zipfile.ZipFile(
+            write_table(tmp_path / "a.xlsx", [["text"]]), "a", zipfile.ZIP_DEFLATED, compresslevel=1
+        ) as archive,
+        archive.open("xl/sharedStrings2.xml", "w") as member,
+    ):
+        for _ in range(260):
+            member.write(b" " * 2**20)
+    texts = pyarrow.DictionaryArray.from_arrays(np.zeros(5000, np.int32), ["a" * 2**20])
+    table = pyarrow.table({"text": texts, "label": np.zeros(5000)})
+    pyarrow.parquet.write_table(
+        table, tmp_path / "a.parquet", store_schema=False, dictionary_pagesize_limit=2**22
+    )
+    for name in "a.xlsx", "a.parquet":
+        with pytest.raises(UserError, match="unpacks to more than its limit of 256 MiB"):
+            read(File(paths.absolute(tmp_path / name)))
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_squad_with_a_question_in_each_row(tmp_path, name):
+    row = ["1", "a b", "q", {"text": ["b"], "answer_start": [2]}]
+    file = write_table(tmp_path / name, [["id", "context", "question", "answers"], row, row])
+    found = read_questions([File(paths.absolute(file))])
+    assert [(q.id, q.context, q.answers) for q in found] == [
+        (i, "a b", ((2, "b"),)) for i in ("1", "1#2")
+    ]
