@@ -17,7 +17,7 @@ import sys
 import jax
 import pytest
 import safetensors.numpy
-from support import REFERENCE, WORDS
+from support import REFERENCE, WORDS, write_table
 
 import bert_jax
 from bert_jax import cli, main
@@ -71,7 +71,7 @@ def test_the_readme_lists_every_page():
 FIRST = ["prepare-corpus.md", "pretrain.md", "fine-tune.md"]
 # What is too large in the pages, and what takes its place.
 SMALLER = {
-    r"(distilbert|google-bert|sentence-transformers)/[\w-]+|uncased_L-12_H-768_A-12/": "model",
+    r"(distilbert|google|google-bert|sentence-transformers)/[\w-]+|uncased_L-12_H-768_A-12/": "model",
     r"records/python_docs": "records/small",
     r"--size \d+": "--size 40",
     r"--max-length [\d,]+": "--max-length 32",
@@ -129,6 +129,18 @@ def write_data(corpus):
     rows = "".join(f"{a} {b},{a}\n" for a in WORDS[:2] for b in WORDS)
     for name in "queries.csv", "new_queries.csv":
         write(name, f"text,category\n{rows}")
+    rows = [
+        ["Ticket", "Message", "Queue"],
+        *([i, f"{a} {b}", a] for a in WORDS[:2] for i, b in enumerate(WORDS)),
+    ]
+    write_table(pathlib.Path("tickets.xlsx"), rows)
+    write_table(pathlib.Path("new_tickets.xlsx"), [row[:2] for row in rows])
+    write(
+        "moods.csv",
+        "text,labels\n" + "".join(f"{x},{'ab'[i % 2]};c\n" for i, x in enumerate(WORDS)),
+    )
+    spans = [["text", "label"], *([f"cat {word}", [[0, 3, "PET"]]] for word in WORDS)]
+    write_table(pathlib.Path("annotations.jsonl"), spans)
     rows = "".join(f"{word},cat,dog,mat,log,{i % 4}\n" for i, word in enumerate(WORDS))
     for name in "train", "val":
         write(f"swag/{name}.csv", f"startphrase,ending0,ending1,ending2,ending3,label\n{rows}")

@@ -13,6 +13,7 @@ from support import REFERENCE
 import bert_jax
 from bert_jax import UserError
 from bert_jax.cli import main
+from bert_jax.data.packing import join
 from bert_jax.inference import engine
 
 KNOWN = json.loads((REFERENCE / "queries.json").read_text())
@@ -62,7 +63,8 @@ def test_long_texts_are_windowed_or_cut_with_a_warning(models, tmp_path):
     assert [c[0].score for c in together] == pytest.approx([c[0].score for c in apart], abs=1e-6)
 
     folder = shutil.copytree(REFERENCE / "tagger", tmp_path / "words")
-    (folder / "config.json").write_text((folder / "config.json").read_text().replace("-X", "X"))
+    plain = (folder / "config.json").read_text().replace("I-X", "N").replace("B-X", "V")
+    (folder / "config.json").write_text(plain)
     words = bert_jax.load(folder).tag(text)
     assert [word.text for word in words] == ["a\u0301b", "cd", ".", "e"] * 60
     assert all(text[word.start : word.end] == word.text for word in words)
@@ -100,7 +102,7 @@ def test_texts_of_any_length_and_number_have_few_shapes(tokenizer):
     rng, shapes = np.random.RandomState(0), set()
     for _ in range(150):
         lengths = rng.randint(0, rng.choice([20, 100, 510]), rng.randint(1, 60))
-        batches = list(engine.batches([engine.join(tokenizer, [5] * n) for n in lengths]))
+        batches = list(engine.batches([join(tokenizer, [5] * n) for n in lengths]))
         shapes |= {(*b["token_ids"].shape, b["cls_places"].shape[1]) for b in batches}
         seen = np.concatenate([b["example_ids"][b["example_weights"] > 0] for b in batches])
         assert sorted(seen) == list(range(len(lengths)))

@@ -12,6 +12,7 @@ import bert_jax
 from bert_jax import UserError, paths
 from bert_jax.readers.conll import read_tfds_conll
 from bert_jax.readers.squad import read_questions, read_tfds_questions
+from bert_jax.readers.tables import File
 from bert_jax.readers.tfds import tensorflow_datasets
 from bert_jax.tasks import glue
 
@@ -126,7 +127,7 @@ def test_squad(build, tmp_path):
     build("squad/v2.0", {"train-v2.0.json": content, "dev-v2.0.json": content})
     found = (
         read_tfds_questions("v2.0", "validation"),
-        read_questions(paths.find_files(tmp_path / "dev-v2.0.json")),
+        read_questions([File(paths.absolute(tmp_path / "dev-v2.0.json"))]),
     )
     ours, theirs = ([vars(question) | {"origin": ""} for question in side] for side in found)
     assert ours == theirs

@@ -9,6 +9,7 @@ import bert_jax
 from bert_jax import UserError, paths
 from bert_jax.cli import main
 from bert_jax.readers.nli import read_nli
+from bert_jax.readers.tables import File
 
 ROWS = [("the cat sat", "a cat", "entailment"), ("a dog ran", "by", "contradiction")] * 4
 FLIPPED = [(a, b, "neutral" if i < 2 else label) for i, (a, b, label) in enumerate(ROWS)]
@@ -27,7 +28,7 @@ def test_the_official_file_and_xtremes_give_the_same_rows(tmp_path):
     }
     for name, text in files.items():
         (tmp_path / name).write_text(text, "utf-8-sig", newline="\r\n")
-        found = read_nli(paths.absolute(tmp_path / name))
+        found = read_nli(File(paths.absolute(tmp_path / name)))
         assert [tuple(row.fields) for row in found["de"]] == ROWS
         assert set(found) == ({"de", "zh"} if "xnli" in name else {"de"})
 

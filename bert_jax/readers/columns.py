@@ -1,10 +1,12 @@
 """Finds the text and label columns of a table that the user brought."""
 
 import dataclasses
+import functools
 import json
 import logging
 from collections.abc import Sequence
 
+from bert_jax.readers.numbers import loose_value
 from bert_jax.readers.rows import Row, Unlabelled
 from bert_jax.readers.tables import File, Table, open_table, plain
 
@@ -24,7 +26,7 @@ _LABELS = (
 )
 _SURE_LABELS = ("label", "labels", "goldlabel")
 _INDEXES = ("", "id", "idx", "index", "unnamed:0")
-_YES, _NO = {"1", "1.0", "true", "yes", "y", "x"}, {"0", "0.0", "false", "no", "n", ""}
+_FLAGS = dict.fromkeys(("true", "yes", "y", "x"), 1) | dict.fromkeys(("false", "no", "n", ""), 0)
 
 _log = logging.getLogger(__name__)
 
@@ -84,11 +86,16 @@ def read_labelled_table(file: File, wanted: Wanted) -> tuple[list[Row], Columns,
     return rows, columns, table
 
 
+@functools.lru_cache(maxsize=64)
+def _flag(text: str) -> float:
+    return _FLAGS.get(text.lower(), loose_value(text))
+
+
 def _join_flags(rows: Sequence[Row], columns: Columns, is_sure: bool) -> Columns:
     """Unless they were named, columns that are mostly something else hold no labels."""
     first, flags = len(columns.texts), {}
     for i, name in enumerate(columns.labels, first):
-        odd = [row for row in rows if row.fields[i].lower() not in _YES | _NO]
+        odd = [row for row in rows if _flag(row.fields[i]) not in (0, 1)]
         if is_sure or len(odd) < sum(bool(row.fields[i]) for row in rows) / 2:
             for row in odd[:1]:
                 raise row.error(f"{name} is {row.fields[i]!r}, not 0 or 1. Correct the line.")
@@ -101,7 +108,7 @@ def _join_flags(rows: Sequence[Row], columns: Columns, is_sure: bool) -> Columns
             row.fields[first:] = [row.fields[first + named[0]]]
         return Columns(columns.texts, (columns.labels[named[0]],))
     for row in rows:
-        chosen = [name for name, i in flags.items() if row.fields[i].lower() in _YES]
+        chosen = [name for name, i in flags.items() if _flag(row.fields[i])]
         row.fields[first:] = [json.dumps(chosen, ensure_ascii=False)]
     return Columns(columns.texts, tuple(flags))
 

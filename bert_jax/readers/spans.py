@@ -65,11 +65,11 @@ def _span(row: Row, item: Any) -> Span:
             label, quoted = item.get("label", item.get("type")), item.get("text")
         else:
             start, end, label = item
+        # pandas writes 3.0, and some tools write "3".
+        start, end = (int(as_text(offset).removesuffix(".0")) for offset in (start, end))
     except (ValueError, TypeError):
-        start = end = label = None
-    if not (
-        type(start) is type(end) is int and isinstance(label, str | int) and str(label).strip()
-    ):
+        label = None
+    if not (isinstance(label, str | int) and str(label).strip()):
         raise row.error(f"{item!r:.80} is no span. Write it as {_FORMS}.")
     covered = text[start:end]
     if not (0 <= start < end <= len(text) and covered.strip()) or quoted not in (None, covered):

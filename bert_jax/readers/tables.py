@@ -132,7 +132,8 @@ def format_of(file: File) -> str:
         head = (
             textfiles.decompressed(stream).head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe")
         )
-    return "json" if json_records.is_json(head.decode("latin-1")) else "text"
+    is_named = file.path.suffix.lower() == ".jsonl"
+    return "json" if is_named or json_records.is_json(head.decode("latin-1")) else "text"
 
 
 def open_table(file: File, is_header: Callable[[Table], object]) -> Table:
@@ -164,6 +165,8 @@ def _json(path: epath.Path, encoding: str) -> Table:
             raise UserError(
                 f"{path} has over {_MOST_COLUMNS:,} keys. Give its lines the same ones."
             )
+    if not header:
+        raise UserError(f"{path} is empty. Give a file with examples.")
 
     def rows() -> Cells:
         for line, record in json_records.read_records(path, encoding):
