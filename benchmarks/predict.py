@@ -14,7 +14,25 @@ from speed import turns
 from bert_jax.readers.tables import Table
 from bert_jax.writers.tables import writer_for
 
-WORDS = "my card has not come yet how do I top up why was the payment declined fee".split()
+WORDS = [
+    "my",
+    "card",
+    "has",
+    "not",
+    "come",
+    "yet",
+    "how",
+    "do",
+    "I",
+    "top",
+    "up",
+    "why",
+    "was",
+    "the",
+    "payment",
+    "declined",
+    "fee",
+]
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("model", help="a classifier")

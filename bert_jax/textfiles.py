@@ -94,11 +94,14 @@ def check_encoding(encoding: str) -> None:
         ) from None
 
 
-def encoding_of(path: epath.Path) -> str:
-    """For a file that is read more than once, so that any warning is given once."""
+def encoding_of(path: epath.Path, usual: str = "") -> str:
+    """For a file that is read more than once, so that any warning is given once.
+
+    `usual` is taken, without a warning, unless the file shows that it is Unicode.
+    """
     with reading(path), path.open("rb") as file:
-        blocks = _blocks(decompressed(file))
-        return next(filter(None, (_detected(path, block) for block in blocks)), "utf-8")
+        found = (_detected(path, block, usual) for block in _blocks(decompressed(file)))
+        return next(filter(None, found), usual or "utf-8")
 
 
 def _blocks(stream: Peeked) -> Iterator[bytes]:
@@ -107,13 +110,15 @@ def _blocks(stream: Peeked) -> Iterator[bytes]:
         yield block if block.isascii() else block + buffered.read(_SAMPLE_BYTES)
 
 
-def _detected(name: object, block: bytes) -> str:
+def _detected(name: object, block: bytes, usual: str = "") -> str:
     """From the first bytes that are not ASCII. Empty if the block has none."""
     if not (found := _NOT_ASCII.search(block)):
         return ""
     sample = block[found.start() // 4 * 4 : found.start() + _SAMPLE_BYTES]
     encoding = chardet.detect(sample, include_encodings=_UNASKED)["encoding"] or "utf-8"
     if not encoding.lower().startswith("utf"):
+        if usual:
+            return usual
         _log.warning(
             "%s is not Unicode, and is read as %s. If that is wrong, %s.", name, encoding, _OPTION
         )
@@ -121,17 +126,23 @@ def _detected(name: object, block: bytes) -> str:
 
 
 def read_lines(
-    path: epath.Path, encoding: str = "", longest: int = MAX_LINE_CHARACTERS
+    path: epath.Path, encoding: str = "", longest: int = MAX_LINE_CHARACTERS, keep_cr: bool = False
 ) -> Iterator[str]:
-    """Streams the lines, without their ends. Only CR and LF end a line: U+2028 does not."""
+    """Streams the lines, without their ends. Only CR and LF end a line: U+2028 does not.
+
+    With `keep_cr`, a line that ends in CRLF keeps its CR.
+    """
     with reading(path), path.open("rb") as stream:
-        yield from whole_lines(path, read_pieces(path, decompressed(stream), encoding), longest)
+        pieces = read_pieces(path, decompressed(stream), encoding, keep_cr)
+        yield from whole_lines(path, pieces, longest)
 
 
-def read_pieces(name: object, stream: Peeked, encoding: str = "") -> Iterator[str]:
+def read_pieces(
+    name: object, stream: Peeked, encoding: str = "", keep_cr: bool = False
+) -> Iterator[str]:
     """Streams the lines with a newline at their ends, a long one in several pieces."""
     check_encoding(encoding)
-    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    newlines = io.IncrementalNewlineDecoder(None, translate=not keep_cr)
     decoder, rest, number = None, "", 1
     try:
         for block in itertools.chain(_blocks(stream), [b""]):
@@ -139,7 +150,8 @@ def read_pieces(name: object, stream: Peeked, encoding: str = "") -> Iterator[st
                 decoder = codecs.getincrementaldecoder(encoding)()
             text = decoder.decode(block, not block) if decoder else block.decode()
             text = text.removeprefix("\ufeff") if number == 1 and not rest else text
-            *lines, rest = (text := rest + newlines.decode(text, not block)).split("\n")
+            text = rest + re.sub("\r(?!\n)", "\n", newlines.decode(text, not block))
+            *lines, rest = text.split("\n")
             if "\0" in text:
                 raise _binary(name, number + text.partition("\0")[0].count("\n"))
             yield from (f"{line}\n" for line in lines)

@@ -71,7 +71,7 @@ def test_the_readme_lists_every_page():
 FIRST = ["prepare-corpus.md", "pretrain.md", "fine-tune.md"]
 # What is too large in the pages, and what takes its place.
 SMALLER = {
-    r"(distilbert|google|google-bert|sentence-transformers)/[\w-]+|uncased_L-12_H-768_A-12/": "model",
+    r"(distilbert|google(-bert)?|sentence-transformers)/[\w-]+|uncased_L-12_H-768_A-12/": "model",
     r"records/python_docs": "records/small",
     r"--size \d+": "--size 40",
     r"--max-length [\d,]+": "--max-length 32",

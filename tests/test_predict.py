@@ -19,7 +19,7 @@ CLASSIFIER = REFERENCE / "distilled_classifier"
 KNOWN = json.loads((REFERENCE / "queries.json").read_text())
 TABLE = [
     ["id", "Body", "score", "note"],
-    ["007", "the cat,\nsat", "-5", " =1+1"],
+    ["007", "the cat,\r\nsat", "-5", " =1+1"],
     ["008", "", "1.50", "_x0041_"],
     ["1e3", '=HYPERLINK("x")', "", " @a"],
 ]
@@ -85,7 +85,7 @@ def test_a_workbook_and_a_parquet_file_keep_their_types_and_empty_rows(tmp_path)
     rows = [["text", "n", "day"], ["a", 7, day], [None] * 3, ["b", 2**40, day]]
     file = write_table(tmp_path / "in.xlsx", [["Tickets"], [], *rows, [], [None]])
     assert [row[:3] for row in predict(CLASSIFIER, file, tmp_path / "out.xlsx")] == rows
-    types = [pyarrow.large_string(), pyarrow.uint64(), pyarrow.timestamp("ns", "Europe/Oslo")]
+    types = [pyarrow.large_string(), pyarrow.duration("ns"), pyarrow.timestamp("ns", "Europe/Oslo")]
     file = write_table(
         tmp_path / "in.parquet", rows, schema=pyarrow.schema(zip(rows[0], types, strict=True))
     )
@@ -94,11 +94,24 @@ def test_a_workbook_and_a_parquet_file_keep_their_types_and_empty_rows(tmp_path)
     assert back.select(rows[0]) == pyarrow.parquet.read_table(file)
 
 
+def test_a_single_column_keeps_its_empty_rows_and_a_data_row_is_never_the_header(tmp_path):
+    (file := tmp_path / "in.csv").write_text('text\na\n\nb\n""\n\n')
+    assert [row[0] for row in predict(CLASSIFIER, file, tmp_path / "out.csv")] == [
+        "text",
+        "a",
+        "",
+        "b",
+        "",
+    ]
+    file.write_text("Comments,type\nhello,bug\nhi,comment\nyo,bug\n")
+    assert main(["predict", str(CLASSIFIER), str(file), "--text=comment"]) == 1
+
+
 def test_each_head_has_its_columns(tmp_path):
     a, b = KNOWN["pair"]
     file = write_table(
         tmp_path / "in.csv",
-        [["question", "context", "s", "m"], [a, b, KNOWN["sentence"], "a [MASK]"]],
+        [["question", "context", "s", "m"], [a, b, f"  {KNOWN['sentence']}", "a [MASK]"]],
     )
 
     def added(model, *flags):
@@ -112,7 +125,7 @@ def test_each_head_has_its_columns(tmp_path):
         {"prediction": answer.pop("text")} | answer, abs=1e-5
     )
     spans = added("tagger", "--text=s")["prediction"]
-    assert [[s["start"], s["end"], s["label"]] for s in spans] == KNOWN["entities"]
+    assert [[s["start"] - 2, s["end"] - 2, s["label"]] for s in spans] == KNOWN["entities"]
     bert = bert_jax.load(REFERENCE / "pretraining")
     assert added("pretraining", "--text=m")["prediction"] == bert.fill_mask("a [MASK]")[0][0].token
     follows = bert.next_sentence(a, b)
@@ -144,7 +157,7 @@ def test_a_mistake_is_named_and_leaves_no_output(tmp_path, capsys, model, flags,
     file, output = write_table(tmp_path / "in.csv", TABLE), tmp_path / "out.xlsx"
     assert main(["predict", str(REFERENCE / model), str(file), f"--output={output}", *flags]) == 1
     said = capsys.readouterr().err
-    assert all(part in said for part in message.split(".*")) and not output.exists()
+    assert all(part in said for part in message.split(".*")) and list(tmp_path.iterdir()) == [file]
 
 
 @pytest.mark.slow

@@ -13,11 +13,14 @@ from support import DISTINCT, SMALL, build_task, configure, losses, write_table
 
 import bert_jax
 from bert_jax import UserError, paths
-from bert_jax.readers import labels, numbers
+from bert_jax.readers import label_sets, numbers
 from bert_jax.readers.columns import Wanted, read_labelled_table
 from bert_jax.readers.rows import Row
 from bert_jax.readers.squad import read_questions
 from bert_jax.readers.tables import File
+from bert_jax.runner.inherit import inherit_data
+from bert_jax.storage.source import TrainingData
+from bert_jax.tasks import finetuning
 
 
 def saved(folder, content, name="data.csv", **options):
@@ -72,6 +75,14 @@ def column(*values, separator=","):
         (column("NA", "EU", "1.1", "1.10", "x"), {}, ["NA", "EU", "1.1", "1.10", "x"]),
         (column(1, 0, 1), {"label_names": "no,yes"}, ["yes", "no", "yes"]),
         (column("[a]", "[b]"), {}, ["[a]", "[b]"]),
+        (column("[0, 10]", "[10, 20]"), {}, ["[0, 10]", "[10, 20]"]),
+        (
+            column("[0, 1, 0]", "[1, 1, 1]", "[0, 0, 0]"),
+            {"label_names": "z,y,x"},
+            [["y"], ["z", "y", "x"], []],
+        ),
+        (column("{a,b}", "('a',)", "set()"), {"target": "labels"}, [["a", "b"], ["a"], []]),
+        ('text,label,"Notes\n(ours)"\na,x,\nb,y,\n', {}, ["x", "y"]),
         ("text,label\na,good\n\ufefftext,label\nc,bad\n", {}, ["good", "bad"]),
         ("text,score\na,4.5\nb,1.25\nc,-0.5\nTotal,5.25\n", {}, [4.5, 1.25, -0.5]),
         ("text,label\na,1\nb,0\ntotal,1\n", {}, ["1", "0", "1"]),
@@ -105,6 +116,9 @@ def test_labels_as_people_write_them(tmp_path, content, data, right):
         ("text,text,label\na,b,x\n", {}, "two columns named text"),
         ('{"text":"a","label":1}\n{"text":"c","pair":"d","label":0}', {}, "line 1: has no .* pair"),
         ("text,p,q\na,1,0\nb,0,1\nc,2,1\n", {"target": "labels"}, "line 4: p is '2', not 0 or 1"),
+        ("text,tags,p,q\na,x|y,1,0\nb,x,0,1\n", {"target": "labels"}, "no one clear place"),
+        ("about,question,p,q\na,1,1,0\nb,0,0,1\n", {"target": "labels"}, "question holds 0 and 1"),
+        (column("a", "#N/A"), {"target": "labels"}, "line 3: the labels are missing"),
         ("text,p,q\na,1,0\n", {}, "set data.target=labels"),
         (column("a", "b"), {"separator": "#"}, "data.separator goes with data.target=labels"),
         (column("a", "b"), {"encoding": "rot13"}, "'rot13', which Python does not know"),
@@ -140,8 +154,8 @@ def test_numbers_come_back_with_any_marks(cents, marks):
 def test_label_sets_come_back_however_they_are_listed(sets, how):
     sets = [sorted(own) for own in [*sets, {"a", "b c", "d-e"}]]
     rows = labelled(*(how(own) if callable(how) else how.join(own) for own in sets))
-    names = labels.find_labels(rows, "")
-    matrix = labels.label_matrix(rows, {name: i for i, name in enumerate(names)}, "")
+    names = label_sets.find_labels(rows, "")
+    matrix = label_sets.label_matrix(rows, {name: i for i, name in enumerate(names)}, "")
     assert [list(np.array(names)[flags]) for flags in matrix] == sets
 
 
@@ -203,9 +217,28 @@ def test_one_table_gives_the_same_losses_in_every_format(tmp_path):
     assert len(found[0]) == 3 and found[1:] == found[:1] * 3
 
 
+def test_a_workbooks_numbers_have_no_decimal_comma_and_an_empty_formula_is_named(
+    tmp_path, messages
+):
+    rows = [["text", "score", "sum"], ["a", 1.125, "=1+1"], ["b", "2,5", ""]]
+    file = write_table(tmp_path / "a.xlsx", rows)
+    keys = {"data.train": file, "data.dev": file, "data.decimal": "comma"}
+    assert build_task("classify", keys, tmp_path).head.target_mean == (1.125 + 2.5) / 2
+    assert "formulas without a saved value" in messages.text
+
+
+def test_the_encoding_of_training_is_for_the_files_that_are_not_unicode(tmp_path):
+    config = configure("classify", {"mode": "eval"})
+    inherit_data(config, TrainingData("classify", {"encoding": "cp1251"}))
+    for encoding in "cp1251", "utf-8":
+        file = saved(tmp_path, "text,label\nмир,x".encode(encoding))
+        assert read(*finetuning.opened(config, [file.path])) == [["мир", "x"]]
+
+
 def test_the_sheet_with_the_columns_is_read_and_two_are_asked_about(tmp_path):
     book = openpyxl.Workbook()
     book.active.append(["Notes"])
+    book.create_sheet("Blank").append([" "])
     for name in "May", "June":
         for row in ["text", "label"], [name, 7]:
             (book[name] if name in book else book.create_sheet(name)).append(row)

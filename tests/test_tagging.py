@@ -1,5 +1,6 @@
 """A tagger's files: schemes of tags, lists of tokens, and character spans."""
 
+import dataclasses
 import json
 import shutil
 
@@ -10,8 +11,11 @@ from support import REFERENCE, SMALL, build_task, configure, json_lines, write_t
 import bert_jax
 from bert_jax import UserError, paths
 from bert_jax.cli import main
+from bert_jax.config import checked
 from bert_jax.readers.conll import read_conll
 from bert_jax.readers.tables import File
+from bert_jax.storage.lookup import open_source
+from bert_jax.tasks import ner
 from bert_jax.text.wordpiece import SPECIAL_TOKENS, WordPiece
 
 WORDS, BIO = list("abcde"), ["B-PER", "I-PER", "O", "B-LOC", "O"]
@@ -39,6 +43,8 @@ def tags_of(task):
     [
         conll("B_PER I_PER O B_LOC O"),
         conll("PER-B PER-I O LOC-B O"),
+        'text\tspans\na b c d e\t[[0,3,"PER"],[6,7,"LOC"]]\n',
+        'text,spans\r\n"a\r\n\r\nb c d e","[[0,6,""PER""],[9,10,""LOC""]]"\r\n',
         conll("BPER IPER O BLOC O"),
         conll("I-PER E-PER O E-LOC O"),
         conll("B-PER L-PER O U-LOC O"),
@@ -154,6 +160,17 @@ def test_spans_train_are_scored_by_characters_and_come_back(tmp_path, messages, 
     ]
     assert main(["errors", str(tmp_path / "run")]) == 0
     assert ["LOC", "(none)", "2"] in [line.split() for line in capsys.readouterr().out.splitlines()]
+
+
+def test_the_columns_of_training_are_those_of_evaluation(tmp_path):
+    file = write_table(
+        tmp_path / "a.jsonl", [["text", "spans", "gold"], ["a b", [], [[0, 1, "X"]]]]
+    )
+    keys = {"data.train": file, "data.dev": file, "data.context": 0}
+    trained = build_task("ner", keys | {"data.label": "gold"}, tmp_path)
+    source = dataclasses.replace(open_source(REFERENCE / "tagger"), head=trained.head)
+    config = checked(configure("ner", keys | {"mode": "eval", "data.max_length": 32}))
+    assert tags_of(ner.build(config, source, paths.absolute(tmp_path))) == ["B-X", "O"]
 
 
 def test_a_script_without_spaces_is_tagged_piece_by_piece():

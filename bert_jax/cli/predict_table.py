@@ -41,6 +41,8 @@ def run(args: argparse.Namespace) -> None:
     )
     if args.input == "-" or not file.path.exists():
         raise UserError(f"There is no file {file}. A table cannot come from standard input.")
+    if len(args.choices) == 1:
+        raise UserError("--choices names one column. Give two or more, with commas between them.")
     from bert_jax.inference import columns, heads
 
     with output.opened(args.output) as stream, streaming.engine_for(args.source) as engine:
@@ -53,13 +55,13 @@ def run(args: argparse.Namespace) -> None:
         texts = (*found.texts, *args.choices)
         top_k = args.top_k if is_given(args.top_k) else None
         predictor = columns.predictor(engine, texts, top_k, args.max_length)
-        is_mlm = columns.kind_for(engine, len(texts)) == "mlm"
+        kind = columns.kind_for(engine, len(texts))
         counts = {"rows": 0, "empty": 0}
 
         def rows() -> Iterator[list[Any]]:
-            for portion in streaming.portions(_lines(table, texts)):
+            for portion in streaming.portions(_lines(table, texts, kind in ("tagger", "span"))):
                 filled = [line for line in portion if line.texts]
-                for line in filled if is_mlm else ():
+                for line in filled if kind == "mlm" else ():
                     if not re.search(heads.mask_pattern(engine), line.texts[0]):
                         raise Row(str(file), line.number, []).error("this model needs a [MASK].")
                 results = iter(predictor.predict([line.texts for line in filled]) if filled else ())
@@ -83,17 +85,16 @@ def _unused_names(table: Table, columns: dict[str, type]) -> dict[str, type]:
     return {prefix + name: kind for name, kind in columns.items()}
 
 
-def _lines(table: Table, texts: Sequence[str]) -> Iterator[_Line]:
-    """Empty rows stay where they are, but for those below the last row."""
+def _lines(table: Table, texts: Sequence[str], has_offsets: bool) -> Iterator[_Line]:
+    """Empty rows stay where they are, but for those that a spreadsheet leaves below the last."""
     picks, width = list(map(table.index, texts)), len(table.header)
     waiting = 0
     for number, cells in table.rows():
-        if not any(as_text(cell).strip() for cell in cells):
+        may_trail = table.format == "xlsx" or table.format == "text" and (width > 1 or not cells)
+        if may_trail and not any(as_text(cell).strip() for cell in cells):
             # In a text file of several columns, a blank line is no row.
-            waiting += bool(cells) or width == 1 or table.format != "text"
-            if table.format not in ("parquet", "json"):
-                continue
-            waiting = 0
+            waiting += bool(cells) or width == 1 or table.format == "xlsx"
+            continue
         yield from itertools.repeat(_Line(number, (), cells=[None] * width), waiting)
         waiting = 0
         if any(as_text(cell).strip() for cell in cells[width:]):
@@ -105,5 +106,7 @@ def _lines(table: Table, texts: Sequence[str]) -> Iterator[_Line]:
             name for name, i in zip(texts, picks, strict=True) if isinstance(cells[i], list | dict)
         ]:
             raise Row(str(table.path), number, []).error(f"{nested[0]} is no text. Correct it.")
-        own = tuple(as_text(cells[i]).strip() for i in picks)
-        yield _Line(number, own if all(own) else (), cells=cells)
+        own = tuple(as_text(cells[i]) for i in picks)
+        if not has_offsets:  # As training reads them.
+            own = tuple(text.strip().replace("\r\n", "\n") for text in own)
+        yield _Line(number, own if all(map(str.strip, own)) else (), cells=cells)

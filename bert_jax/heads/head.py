@@ -97,7 +97,7 @@ class Head:
     def notes(self) -> dict[str, Any]:
         """The same fields in that form."""
         notes: dict[str, Any] = {"max_length": self.max_length, "context": self.context}
-        if self.text_columns:  # It was trained on a table.
+        if self.text_columns and self.kind != "tagger":  # It was trained on a table.
             notes |= {"target_mean": self.target_mean, "target_spread": self.target_spread}
             notes["text_columns"] = list(self.text_columns)
         return {key: value for key, value in notes.items() if value is not None}

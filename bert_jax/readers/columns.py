@@ -6,6 +6,7 @@ import json
 import logging
 from collections.abc import Sequence
 
+from bert_jax.errors import UserError
 from bert_jax.readers.numbers import loose_value
 from bert_jax.readers.rows import Row, Unlabelled
 from bert_jax.readers.tables import File, Table, open_table, plain
@@ -26,7 +27,9 @@ _LABELS = (
 )
 _SURE_LABELS = ("label", "labels", "goldlabel")
 _INDEXES = ("", "id", "idx", "index", "unnamed:0")
-_FLAGS = dict.fromkeys(("true", "yes", "y", "x"), 1) | dict.fromkeys(("false", "no", "n", ""), 0)
+_FLAGS = dict.fromkeys(("true", "yes", "y", "x", "✓", "✔"), 1) | dict.fromkeys(
+    ("false", "no", "n", ""), 0
+)
 
 _log = logging.getLogger(__name__)
 
@@ -93,20 +96,29 @@ def _flag(text: str) -> float:
 
 def _join_flags(rows: Sequence[Row], columns: Columns, is_sure: bool) -> Columns:
     """Unless they were named, columns that are mostly something else hold no labels."""
-    first, flags = len(columns.texts), {}
+    first, origin, flags = len(columns.texts), rows[0].origin, {}
+    for i, name in enumerate(columns.texts):
+        if all(_flag(row.fields[i]) in (0, 1) for row in rows):
+            raise UserError(f"{origin}: {name} holds 0 and 1, and no text. Set data.text.")
     for i, name in enumerate(columns.labels, first):
         odd = [row for row in rows if _flag(row.fields[i]) not in (0, 1)]
-        if is_sure or len(odd) < sum(bool(row.fields[i]) for row in rows) / 2:
+        is_used = any(_flag(row.fields[i]) == 1 for row in rows)
+        if is_sure or is_used and len(odd) < sum(bool(row.fields[i]) for row in rows) / 2:
             for row in odd[:1]:
                 raise row.error(f"{name} is {row.fields[i]!r}, not 0 or 1. Correct the line.")
             flags[name] = i
-    if len(flags) < 2:
-        named = [i for i, name in enumerate(columns.labels) if plain(name) in (*_LABELS, "tags")]
-        if len(named) != 1:
-            raise Unlabelled(f"{rows[0].origin} has no clear label column. Set data.label.")
+        elif len({row.fields[i] for row in rows}) <= 2:
+            _log.warning("%s: %s has no 1, true, yes or x, so it is no label.", origin, name)
+    named = [x for x in columns.labels if plain(x) in (*_LABELS, "tags") and x not in flags]
+    if len(flags) < 2 and len(named) == 1:
         for row in rows:
-            row.fields[first:] = [row.fields[first + named[0]]]
-        return Columns(columns.texts, (columns.labels[named[0]],))
+            row.fields[first:] = [row.fields[first + columns.labels.index(named[0])]]
+        return Columns(columns.texts, (named[0],))
+    if len(flags) < 2 or named:
+        raise Unlabelled(
+            f"{origin} has no one clear place for the labels, among {list(columns.labels[:20])}. "
+            "Set data.label to their column, or to their 0/1 columns with commas between them."
+        )
     for row in rows:
         chosen = [name for name, i in flags.items() if _flag(row.fields[i])]
         row.fields[first:] = [json.dumps(chosen, ensure_ascii=False)]
@@ -149,7 +161,7 @@ def _columns(table: Table, wanted: Wanted) -> Columns | None:
             return None
 
     # A label such as "question" in a row of data is no header.
-    if table.doubtful and not (texts and labels or wanted.text and label is None):
+    if table.doubtful and not (texts and labels or wanted.text and len(table.names) == 1):
         return None
     # Where one side is known and a single column is left, that is the other.
     left = [name for name in free if name not in (*texts, *labels)]

@@ -2,6 +2,7 @@
 
 import csv
 import dataclasses
+import io
 import itertools
 import re
 from collections.abc import Iterator
@@ -14,14 +15,15 @@ from bert_jax.runtime import process
 from bert_jax.textfiles import MAX_LINE_CHARACTERS, read_lines
 
 _QUOTED = re.compile(r'"[^"]*(""[^"]*)*"')
-_SPACE_AND_QUOTE = re.compile(' +"')
+_SPACE_AND_QUOTE = re.compile(' +".*" *', re.DOTALL)
 
 
 def first_fields(line: str, delimiter: str) -> list[str]:
     """One line's fields, for finding the header."""
     if delimiter == "\t":
         return [f[1:-1] if _QUOTED.fullmatch(f) else f for f in line.split("\t")]
-    return next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True), [])
+    lines = io.StringIO(line[:100_000])
+    return next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True), [])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +84,7 @@ class Delimited:
         def is_misread(field: str) -> bool:
             # A field that holds both line ends and tabs has swallowed a row.
             swallowed = self.delimiter == "\t" and "\t" in field and "\n" in field
-            return swallowed or quoting == "quoted" and bool(_SPACE_AND_QUOTE.match(field))
+            return swallowed or quoting == "quoted" and bool(_SPACE_AND_QUOTE.fullmatch(field))
 
         try:
             rows = (fields for _, fields in self._rows(quoting, escaped))
@@ -91,7 +93,8 @@ class Delimited:
             return False
 
     def _rows(self, quoting: str, escaped: bool) -> Iterator[tuple[int, list[str]]]:
-        lines = itertools.islice(read_lines(self.path, self.encoding), self.skipped, None)
+        lines = read_lines(self.path, self.encoding, keep_cr=quoting != "bare")
+        lines = itertools.islice(lines, self.skipped, None)
         ended = (f"{line}\n".replace('\\"', '""') if escaped else f"{line}\n" for line in lines)
         number = self.skipped + 1
         if quoting == "bare":

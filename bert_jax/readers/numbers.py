@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from bert_jax.errors import UserError
-from bert_jax.readers.rows import Row
+from bert_jax.readers.rows import Number, Row
 
 _MOST_WHOLE_NUMBER_CLASSES = 20
 _UNIT = r"[A-Z]{0,2}\$|[€£¥₹₩₽₺¢%]|USD|EUR|GBP|CHF|JPY|INR|kr|zł"
@@ -96,9 +96,10 @@ def looks_numeric(rows: Sequence[Row]) -> bool:
 def decimal_mark(rows: Sequence[Row], delimiter: str = "", usual: str = "") -> str:
     """The one that the column shows, or else the `usual` one. It refuses to guess.
 
-    `delimiter` is that of a text file. Other formats store numbers, which have a point.
+    `delimiter` is that of a text file.
     """
-    found = [(row, w) for row in rows if (w := _written(row.fields[-1]))]
+    typed_in = (row for row in rows if not isinstance(row.fields[-1], Number))
+    found = [(row, w) for row in typed_in if (w := _written(row.fields[-1]))]
     if shown := next((w.mark for _, w in found if w.mark), usual):
         return shown
     marked = [(row, w.digits) for row, w in found if _AMBIGUOUS.fullmatch(w.digits)]
@@ -119,7 +120,9 @@ def numbers(rows: Sequence[Row], mark: str = "") -> np.ndarray:
     mark, values, unit = mark or decimal_mark(rows), np.empty(len(rows)), ""
     for i, row in enumerate(rows):
         written = _written(text := row.fields[-1])
-        values[i] = written.value(mark) if written else math.nan
+        values[i] = (
+            written.value("." if isinstance(text, Number) else mark) if written else math.nan
+        )
         if not (written and abs(values[i]) < 1e30):
             raise row.error(
                 f"{text!r} is not a number{f' with the decimal mark {mark!r}' * bool(written)}. "

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -13,12 +13,12 @@ from etils import epath
 from bert_jax import textfiles
 from bert_jax.readers.rows import Cells, check_unpacked, unpacked_limit
 
-_BATCH_ROWS = 1024
+_BATCH_ROWS = 2**13
 
 
 @contextlib.contextmanager
 def _opened(path: epath.Path, **options: Any) -> Iterator[Any]:
-    with textfiles.reading(path, (pa.ArrowException,)), path.open("rb") as stream:
+    with textfiles.reading(path, (pa.ArrowException, ValueError)), path.open("rb") as stream:
         yield pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False, **options)
 
 
@@ -63,13 +63,21 @@ def class_names(schema: pa.Schema) -> dict[str, list[str]]:
         return {}
 
 
+def read_batches(path: epath.Path) -> Generator[Any, None, None]:
+    with _opened(path) as file:
+        yield from file.iter_batches(_BATCH_ROWS, use_threads=False)
+
+
 def read_rows(path: epath.Path) -> Cells:
     def values(column: Any) -> list[Any]:
         # Python's times have no nanoseconds.
-        is_fine = getattr(column.type, "unit", "") == "ns"
-        return (column.cast(pa.string()) if is_fine else column).to_pylist()
+        if getattr(column.type, "unit", "") != "ns":
+            return column.to_pylist()
+        is_duration = pa.types.is_duration(column.type)
+        return column.cast(
+            pa.duration("us") if is_duration else pa.string(), safe=False
+        ).to_pylist()
 
-    with _opened(path) as file:
-        batches = file.iter_batches(_BATCH_ROWS, use_threads=False)
+    with contextlib.closing(read_batches(path)) as batches, textfiles.reading(path, (ValueError,)):
         rows = (row for batch in batches for row in zip(*map(values, batch.columns), strict=True))
         yield from enumerate(map(list, rows), 1)

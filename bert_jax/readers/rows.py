@@ -22,6 +22,12 @@ class Unlabelled(UserError):
     """A file lacks the columns that its reader needs, as one without labels does."""
 
 
+class Number(str):
+    """A cell that the file stores as a number, so that its point is a decimal one."""
+
+    __slots__ = ()
+
+
 @dataclasses.dataclass(frozen=True, slots=True)
 class Row:
     # The file, or the name of a data set, and the line in it.

@@ -7,6 +7,7 @@ import itertools
 import logging
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from decimal import Decimal
 from typing import Any
 
 from etils import epath
@@ -15,7 +16,7 @@ from bert_jax import textfiles
 from bert_jax.errors import UserError
 from bert_jax.readers import json_records
 from bert_jax.readers.delimited import Delimited, first_fields
-from bert_jax.readers.rows import Cells, Row, Unlabelled, as_text
+from bert_jax.readers.rows import Cells, Number, Row, Unlabelled, as_text
 
 _HEADER_SEARCH_LINES = 50
 _MOST_COLUMNS = 2**14  # Excel's own.
@@ -108,7 +109,9 @@ class Table:
                     raise row.error(
                         f"has no text or number for {column}. Correct or remove the line."
                     )
-                row.fields.append(as_text(self.named(column, cell)).strip())
+                text = as_text(self.named(column, cell)).strip()
+                text = text.replace("\r\n", "\n") if self.format == "text" else text
+                row.fields.append(Number(text) if isinstance(cell, float | Decimal) else text)
             rows.append(row)
         return rows
 
@@ -191,6 +194,7 @@ def _workbook(file: File, is_header: Callable[[Table], object]) -> Table:
     from bert_jax.readers import xlsx
 
     with xlsx.opened(file.path) as book:
+        xlsx.warn_of_empty_formulas(file.path)
         sheets = [s for s in book.worksheets if plain(s.title) == plain(file.sheet)]
         if file.sheet and not sheets:
             raise UserError(f"{file} has no sheet {file.sheet!r}. Name one of {book.sheetnames}.")
@@ -212,7 +216,9 @@ def _workbook(file: File, is_header: Callable[[Table], object]) -> Table:
         headless = below(0, _numbers(max(map(len, filled))), has_header=False)
         return _with_header([(head, below)], is_header) or headless
 
-    used = [name for name, head in heads.items() if any(c is not None for _, r in head for c in r)]
+    used = [
+        name for name, head in heads.items() if any(as_text(c).strip() for _, r in head for c in r)
+    ]
     if not (tables := {name: table(name) for name in used}):
         raise UserError(f"{file} is empty. Give a file with examples.")
     fitting = [name for name in used if tables[name].has_header] or used
@@ -229,6 +235,9 @@ def _text(path: epath.Path, encoding: str, is_header: Callable[[Table], object])
         raise UserError(f"{path} is empty. Give a file with examples.")
 
     def below(delimiter: str, line: int, header: Sequence[str], **more: Any) -> Table:
+        if line and delimiter != "\t" and head[line - 1].count('"') % 2:  # A name with a line end.
+            end = next((i for i in range(line, len(head)) if head[i].count('"') % 2), line - 1)
+            header, line = first_fields("\n".join(head[line - 1 : end + 1]), delimiter), end + 1
         # R writes the rows' names, and no name above them.
         first = split[delimiter][line] if 0 < line < len(head) else []
         if len(first) == len(header) + 1 and head[line].startswith(f'"1"{delimiter}'):

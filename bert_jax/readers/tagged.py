@@ -1,10 +1,11 @@
 """Reads a tagger's data in whichever layout it has: CoNLL, lists of tokens, or character spans."""
 
+import dataclasses
 from collections.abc import Sequence
 
-from bert_jax import textfiles
 from bert_jax.errors import UserError
 from bert_jax.readers import spans
+from bert_jax.readers.columns import Wanted
 from bert_jax.readers.conll import Document, read_conll
 from bert_jax.readers.rows import Row, as_list, as_text
 from bert_jax.readers.tables import File, Table, format_of, open_table
@@ -14,33 +15,46 @@ _TAGS = ("ner_tags", "tags", "ner", "labels", "upos", "pos_tags")
 
 
 def read_tagged(
-    file: File, column: int | None, text: str, label: str, names: Sequence[str]
+    file: File, column: int | None, wanted: Wanted, names: Sequence[str]
 ) -> list[Document] | list[spans.Annotated]:
-    """The arguments are the keys of `ner`, and `column` is None where no tags are wanted."""
-    if format_of(file) == "text" and not file.path.name.lower().endswith(".csv"):
-        first = next(filter(str.strip, textfiles.read_lines(file.path, file.encoding)), "")
-        if not {"tokens", "ner_tags"} <= set(first.split()):
-            documents = read_conll(file, column)
-            return documents if column is None else _named(documents, names, needed=False)
+    """`column` is that of a CoNLL file's tags. `wanted.label` and it are None for no tags."""
 
-    def among(table: Table, given: str, usual: Sequence[str]) -> str:
+    def among(table: Table, given: str | None, *usual: str) -> str:
         return next((name for name in ([given] if given else usual) if table.has(name)), "")
 
-    table = open_table(file, lambda table: among(table, text, (*_TOKENS, *spans.TEXT_COLUMNS)))
-    words, tags = among(table, text, _TOKENS), among(table, label, _TAGS)
+    def found(table: Table) -> tuple[str, str, str, str]:
+        """The columns of tokens and tags, and of text and spans."""
+        texts, labels = wanted.usual.texts, wanted.usual.labels
+        return (
+            among(table, wanted.text, *texts, *_TOKENS),
+            among(table, wanted.label, *labels, *_TAGS),
+            among(table, wanted.text, *texts, *spans.TEXT_COLUMNS),
+            among(table, wanted.label, *labels, *spans.SPAN_COLUMNS),
+        )
+
+    is_text = format_of(file) == "text"
+    # A CoNLL file may well have the word "text", but not with the tag "spans".
+    is_sure = not is_text or wanted.text or file.path.suffix.lower() == ".csv"
+
+    def is_header(table: Table) -> bool:
+        words, tags, content, marked = found(table)
+        return bool(words and tags or content and marked or is_sure and (words or content))
+
+    table = open_table(file, is_header)
+    if is_text and not (table.has_header or wanted.text or wanted.label):
+        documents = read_conll(dataclasses.replace(file, encoding=table.encoding), column)
+        return documents if column is None else _named(documents, names, needed=False)
+    words, tags, content, marked = found(table)
     if words and _is_words(next(table.cells([words]))[1][0]):
         if column is None:
             return _read_tokens(table, [words])
         if tags:
             return _named(_read_tokens(table, [words, tags]), names, needed=True)
-    content, marked = (
-        among(table, text, spans.TEXT_COLUMNS),
-        among(table, label, spans.SPAN_COLUMNS),
-    )
     if content and (marked or column is None):
         return spans.read_spans(table, content, None if column is None else marked)
     raise table.lacks(
-        "text and spans, or tokens and ner_tags", "Name its columns with data.text and data.label."
+        "text and spans, or tokens and ner_tags",
+        "Name its columns with data.text and data.label. A CoNLL file takes data.column instead.",
     )
 
 

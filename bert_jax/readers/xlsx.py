@@ -1,6 +1,7 @@
 """The rows of a sheet of an Excel workbook. A formula gives the value that was saved with it."""
 
 import contextlib
+import logging
 import re
 import warnings
 import zipfile
@@ -15,6 +16,12 @@ from bert_jax.errors import UserError
 from bert_jax.readers.rows import Cells, check_unpacked, unpacked_limit
 
 MAX_ROWS = 2**20  # Excel's own.
+
+# Such as 000 or "T-"000, which shows the number 7 as an id.
+_ID_FORMAT = re.compile(r'("[^"]*"|\\.|[0 -])+')
+_EMPTY_FORMULA = re.compile(rb"</f>(<v ?/>|<v></v>)?</c>")
+
+_log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
@@ -34,6 +41,18 @@ def opened(path: epath.Path) -> Iterator[Any]:
             f"{path} is no .xlsx workbook, or is damaged ({str(error)[:200]}). Save it again, as "
             ".xlsx or CSV."
         ) from None
+
+
+def warn_of_empty_formulas(path: epath.Path) -> None:
+    """A library that writes a formula does not compute it."""
+    with path.open("rb") as stream, zipfile.ZipFile(stream) as archive:
+        sheets = [name for name in archive.namelist() if name.startswith("xl/worksheets/sheet")]
+        if any(_EMPTY_FORMULA.search(archive.open(name).read(2**22)) for name in sheets):
+            _log.warning(
+                "%s has formulas without a saved value, which are read as empty cells. To compute "
+                "them, open and save it in a spreadsheet.",
+                path,
+            )
 
 
 def read_rows(path: epath.Path, sheet: str) -> Cells:
@@ -58,6 +77,9 @@ def _value(cell: Any) -> Any:
     value = cell.value
     if isinstance(value, str):
         return unescape(value) if "_x" in value else value
-    if type(value) is int and re.fullmatch("00+", cell.number_format):  # An id such as 007.
-        return str(value).zfill(len(cell.number_format))
+    if type(value) is int and value >= 0 and _ID_FORMAT.fullmatch(form := cell.number_format):
+        parts = re.findall(r'"[^"]*"|\\?.', form)
+        if len(digits := str(value).zfill(parts.count("0"))) == parts.count("0") > 1:
+            each = iter(digits)
+            return "".join(next(each) if part == "0" else part.strip('"\\') for part in parts)
     return value

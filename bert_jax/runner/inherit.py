@@ -2,7 +2,7 @@
 
 from ml_collections import ConfigDict
 
-from bert_jax.config.key import is_given
+from bert_jax.config.key import as_default, is_given
 from bert_jax.config.tasks import TASKS
 from bert_jax.errors import UserError
 from bert_jax.heads.head import ANSWER_LENGTHS
@@ -26,7 +26,7 @@ def inherit_data(config: ConfigDict, trained: TrainingData) -> None:
         if key not in data or key in _NEVER or (has_files and key in _WITH_FILES):
             continue
         if key in _FILES or not is_given(data[key]):
-            data[key] = value
+            data[key] = as_default(value)
 
 
 def settle_data(config: ConfigDict, source: Source) -> None:

@@ -101,7 +101,9 @@ def _described(source: Source, theirs: dict[str, Any], kind: str) -> dict[str, A
         notes = {key: source.notes[key] for key in _KEPT_NOTES if key in source.notes}
         settings = {k: v for k, v in source.data.settings.items() if k not in _FILES}
         ours["notes"] = notes | source.thresholds.as_scores()
-        ours["head"] = {"label_columns": head.label_columns, "tags_pieces": head.tags_pieces}
+        ours["head"] = {
+            k: getattr(head, k) for k in ("text_columns", "label_columns", "tags_pieces")
+        }
         ours["data"] = {"task": source.data.task, "settings": settings}
     if kind == "ForQuestionAnswering":
         ours["windows"] = {key: getattr(head, key) for key in ANSWER_LENGTHS}

@@ -15,6 +15,7 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from bert_jax import paths
+from bert_jax.config.key import is_given
 from bert_jax.data.batching import Batcher
 from bert_jax.data.packing import Example, pad_rows, round_up, truncated
 from bert_jax.errors import UserError
@@ -27,6 +28,7 @@ from bert_jax.readers.labels import label_key
 from bert_jax.readers.rows import Row, Unlabelled
 from bert_jax.readers.tables import File
 from bert_jax.storage.source import Source
+from bert_jax.textfiles import encoding_of
 from bert_jax.training.task import Arrays, Evaluation, Metrics, Outline, Task
 
 STEMS = {"train": ("train",), "dev": ("dev", "val", "valid", "validation"), "test": ("test",)}
@@ -78,7 +80,10 @@ def with_test(
 
 
 def opened(config: ConfigDict, found: Sequence[epath.Path]) -> list[File]:
-    return [File(path, config.data.encoding, config.data.sheet) for path in found]
+    """The encoding of the model's training is not forced on a file that is Unicode."""
+    given, sheet = config.data.encoding, config.data.sheet
+    is_sure = is_given(given) or not given
+    return [File(path, given if is_sure else encoding_of(path, given), sheet) for path in found]
 
 
 def names_files(config: ConfigDict) -> bool:

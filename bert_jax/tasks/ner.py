@@ -13,15 +13,18 @@ import optax
 from etils import epath
 from ml_collections import ConfigDict
 
+from bert_jax.config.key import is_given
 from bert_jax.data.packing import row_length
 from bert_jax.errors import UserError
 from bert_jax.heads.head import Head
 from bert_jax.heads.kinds import model_of
 from bert_jax.model.encoder import Batch
 from bert_jax.model.heads import by_example
+from bert_jax.readers.columns import Columns, Wanted
 from bert_jax.readers.conll import read_tfds_conll
 from bert_jax.readers.labels import find_classes, read_names
 from bert_jax.readers.spans import Annotated
+from bert_jax.readers.tables import format_of
 from bert_jax.readers.tagged import read_tagged
 from bert_jax.scoring.entities import tags_of_model
 from bert_jax.storage.source import Source
@@ -53,7 +56,9 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
         if all(tag == "O" or tag[:2] in ("B-", "I-") for tag in tags):
             tags = ("O", *sorted({f"{p}-{tag[2:]}" for tag in tags if tag != "O" for p in "BI"}))
         labels = finetuning.labels_in_use(config, source, tags)
-        head = Head("tagger", labels, tags_pieces=bool(sentences[0].annotated))
+        text, label = ((name,) * bool(name) for name in (config.data.text, config.data.label))
+        pieces = bool(sentences[0].annotated)
+        head = Head("tagger", labels, text_columns=text, label_columns=label, tags_pieces=pieces)
 
     def make_test(labelled: bool) -> finetuning.Split:
         found = _read(config, source, "test", labelled)
@@ -129,9 +134,14 @@ def _read(
         return tagged_words.from_words(read_tfds_conll(split, column), tokenizer)
     patterns = [f"{stem}.*" for stem in finetuning.STEMS[split]]
     patterns += [f"*{part}*{end}" for part in _PARTS[split] for end in (".conllu", "")]
+    trained = Head() if config.mode == "train" else source.head
+    usual = Columns(trained.text_columns, trained.label_columns)
+    wanted = Wanted(data.text, "", data.label if labelled else None, usual)
     names, documents = read_names(data.label_names, data.encoding), []
     for file in finetuning.split_files(config, split, patterns, None if required else False):
-        found: Any = read_tagged(file, column, data.text, data.label, names)
+        if column and is_given(column) and format_of(file) != "text":
+            raise UserError(f"data.column is for CoNLL files. For {file}, set data.label.")
+        found: Any = read_tagged(file, column, wanted, names)
         if found and isinstance(found[0], Annotated):
             documents += tagged_words.from_spans(found, tokenizer, labelled)
         else:

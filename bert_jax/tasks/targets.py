@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 
 from bert_jax.errors import UserError
 from bert_jax.heads.head import Head
-from bert_jax.readers import labels, numbers
+from bert_jax.readers import label_sets, labels, numbers
 from bert_jax.readers.columns import Columns, Wanted, read_labelled_table
 from bert_jax.readers.rows import Row
 from bert_jax.storage.source import Source
@@ -77,21 +77,24 @@ class Tables:
             return Head("classifier", ("value",), target)
         names = self._names or self.labels * (len(self.labels) > 1)
         if not names and target == "labels":
-            names = labels.find_labels(train, data.separator)
+            names = label_sets.find_labels(train, data.separator)
         names = finetuning.labels_in_use(config, self._source, names or labels.find_classes(train))
         noun = "classes" if target == "class" else "labels, any number for each text"
         _log.info("%d %s: %s", len(names), noun, ", ".join(names[:20]))
         return Head("classifier", names, target)
 
     def _target(self, train: Sequence[Row]) -> str:
-        target, lists = self._config.data.target, len(self.labels) > 1 or labels.are_lists(train)
+        target, lists = (
+            self._config.data.target,
+            len(self.labels) > 1 or label_sets.are_lists(train),
+        )
         if target == "labels" or (lists and target == "auto"):
             return "labels"
         if len(self.labels) > 1:
             raise UserError(f"data.label names several columns, and data.target is {target}.")
         labels.check_present(train)
         if target == "auto":
-            labels.warn_of_lists(train)
+            label_sets.warn_of_lists(train)
             return "number" if not self._names and numbers.looks_numeric(train) else "class"
         return target
 
@@ -108,5 +111,5 @@ class Tables:
         named = {str(n): labels.label_key(name) for n, name in enumerate(self._names)}
         ids |= {n: keys[key] for n, key in named.items() if key in keys and n not in ids}
         if head.target == "labels":
-            return labels.label_matrix(rows, ids, data.separator)
+            return label_sets.label_matrix(rows, ids, data.separator)
         return labels.class_ids(rows, ids)

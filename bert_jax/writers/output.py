@@ -17,8 +17,12 @@ def opened(name: str | None) -> Iterator[Any]:
         if file.exists():
             raise UserError(f"{file} exists. Name another --output, or delete it.")
         partial = file.parent / f"{file.name}.partial"
-        with paths.writing(file), partial.open("wb") as stream:
-            yield stream
+        try:
+            with paths.writing(file), partial.open("wb") as stream:
+                yield stream
+        except UserError:
+            partial.unlink(missing_ok=True)
+            raise
         partial.replace(file)
         return
     try:

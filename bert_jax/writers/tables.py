@@ -84,7 +84,8 @@ def _distinct(names: Iterable[str]) -> list[str]:
 
 def _json_lines(stream: Any, table: Table, added: Added, rows: Rows) -> None:
     names = _distinct([*table.header, *added])
-    for row in rows:
+    for cells in rows:
+        row = [None if cell != cell else cell for cell in cells]  # JSON has no NaN.
         line = json.dumps(dict(zip(names, row, strict=True)), ensure_ascii=False, default=as_text)
         stream.write(line.encode(errors="backslashreplace") + b"\n")
 
@@ -96,28 +97,34 @@ def _parquet(stream: Any, table: Table, added: Added, rows: Rows) -> None:
 
     from bert_jax.readers import parquet
 
-    names = _distinct([*table.header, *added])
-    own = pa.schema([(name, pa.string()) for name in names[: len(table.header)]])
-    own = parquet.schema_of(table.path) if table.format == "parquet" else own
+    is_parquet, width = table.format == "parquet", len(table.header)
+    names = _distinct([*table.header, *added])[:width]
+    own = (
+        parquet.schema_of(table.path) if is_parquet else pa.schema((x, pa.string()) for x in names)
+    )
     kinds = {int: pa.int64(), float: pa.float64()}
     more = [pa.field(name, kinds.get(kind, pa.string())) for name, kind in added.items()]
-    schema = pa.schema(
-        [*own, *more], {k: v for k, v in (own.metadata or {}).items() if k == b"pandas"}
-    )
+    schema = pa.schema([*own, *more], own.metadata)
 
     def array(values: Iterable[Any], kind: Any) -> Any:
-        if kind == pa.string() or getattr(kind, "unit", "") == "ns":  # These were read as text.
-            texts = [
+        if kind == pa.string():
+            values = [
                 x if x is None else as_text(x).encode(errors="backslashreplace") for x in values
             ]
-            return pa.array(texts, pa.string()).cast(kind)
         return pa.array(values, kind)
 
     remaining = iter(rows)
+    batches = parquet.read_batches(table.path) if is_parquet else itertools.repeat(None)
     with pq.ParquetWriter(stream, schema) as writer:
-        while group := list(itertools.islice(remaining, _GROUP_ROWS)):
-            columns = list(map(array, zip(*group, strict=True), schema.types))
-            writer.write_table(pa.Table.from_arrays(columns, schema=schema))
+        for batch in batches:
+            kept = [] if batch is None else batch.columns
+            if not (
+                group := list(itertools.islice(remaining, len(batch) if kept else _GROUP_ROWS))
+            ):
+                break
+            columns = list(zip(*group, strict=True))[len(kept) :]
+            arrays = [*kept, *map(array, columns, schema.types[len(kept) :])]
+            writer.write_table(pa.Table.from_arrays(arrays, schema=schema))
 
 
 def _xlsx(stream: Any, table: Table, added: Added, rows: Rows) -> None:
