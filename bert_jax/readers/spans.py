@@ -61,12 +61,12 @@ def _span(row: Row, item: Any) -> Span:
     text, quoted = row.fields[0], None
     try:
         if isinstance(item, dict):
-            start, end = (item.get(key, item.get(f"{key}_offset")) for key in ("start", "end"))
+            offsets = [item.get(key, item.get(f"{key}_offset")) for key in ("start", "end")]
             label, quoted = item.get("label", item.get("type")), item.get("text")
         else:
-            start, end, label = item
+            *offsets, label = item
         # pandas writes 3.0, and some tools write "3".
-        start, end = (int(as_text(offset).removesuffix(".0")) for offset in (start, end))
+        start, end = (int(as_text(offset).removesuffix(".0")) for offset in offsets)
     except (ValueError, TypeError):
         label = None
     if not (isinstance(label, str | int) and str(label).strip()):

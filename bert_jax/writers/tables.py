@@ -119,7 +119,7 @@ def _parquet(stream: Any, table: Table, added: Added, rows: Rows) -> None:
         for batch in batches:
             kept = [] if batch is None else batch.columns
             if not (
-                group := list(itertools.islice(remaining, len(batch) if kept else _GROUP_ROWS))
+                group := list(itertools.islice(remaining, len(kept[0]) if kept else _GROUP_ROWS))
             ):
                 break
             columns = list(zip(*group, strict=True))[len(kept) :]
