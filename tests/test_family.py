@@ -116,6 +116,7 @@ def exports(tmp_path_factory, tokenizer, bytes_tokenizer):
         own = bytes_tokenizer if family == "roberta" else tokenizer
         shape = {"width": 16, "heads": 2, "vocab_size": len(own), "max_positions": 32}
         shape |= {"position_offset": own.pad_id + 1} if "roberta" in family else {}
+        shape |= {"position_offset": 2} if family == "mpnet" else {}
         shape |= {"embedding_width": 8} if family in ("albert", "electra") else {}
         config = preset("tiny", family=family, **shape)
         kinds = MODELS | ({"ForPreTraining": PretrainingModel} if family == "albert" else {})

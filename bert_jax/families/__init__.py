@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from bert_jax.families import albert, bert, distilbert, electra, roberta
+from bert_jax.families import albert, bert, distilbert, electra, modernbert, mpnet, roberta
 from bert_jax.families.family import Family
 from bert_jax.model.config import SIZES, EncoderConfig
 
@@ -13,6 +13,8 @@ _BUILT_IN = (
     albert.ALBERT,
     distilbert.DISTILBERT,
     electra.ELECTRA,
+    modernbert.MODERNBERT,
+    mpnet.MPNET,
 )
 FAMILIES = {family.name: family for family in _BUILT_IN}
 

@@ -43,7 +43,14 @@ class Family:
     modules: Mapping[str, str] = dataclasses.field(default_factory=dict)
     # What differs from that in a sequence classifier.
     classifier_modules: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    # What differs in any class with a pooler.
+    pooler_modules: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    # The ends of their names for modules that are several of ours, one after another, with the
+    # names that `modules` has for the parts.
+    fused: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     # A class with a head keeps the encoder's tensors under this name.
     prefix: str = ""
+    # Whether transformers reads its tokenizer from `tokenizer.json` alone.
+    needs_tokenizer_json: bool = False
     # Added to an export's `tokenizer_config.json`.
     tokenizer_settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)

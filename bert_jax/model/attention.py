@@ -8,12 +8,12 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.ad_checkpoint import checkpoint_name
 
-from bert_jax.model import kernels
+from bert_jax.model import kernels, softmax_attention
 from bert_jax.model.config import EncoderConfig, LayerKind
-from bert_jax.model.dropout import Seeds, dropout
-from bert_jax.model.layers import KEPT, dense, gather, precision
+from bert_jax.model.dropout import Seeds
+from bert_jax.model.layers import dense, gather
+from bert_jax.model.softmax_attention import Rules, Side
 
 
 class Attention(nn.Module):
@@ -26,87 +26,61 @@ class Attention(nn.Module):
         x_BxLxD: jax.Array,
         segments_BxL: jax.Array,
         positions_BxL: jax.Array,
+        bias_table: jax.Array | None,
         places_BxQ: jax.Array | None,
         seeds: Seeds,
     ) -> jax.Array:
-        c = self.config
+        c, kind, length = self.config, self.kind, x_BxLxD.shape[1]
+        is_inspected = self.is_mutable_collection("intermediates")
+        in_blocks = softmax_attention.skips_work(kind.window, length) and not is_inspected
+        # Blocks are of neighbouring queries, so there the places are picked afterwards.
+        early, late = (None, places_BxQ) if in_blocks else (places_BxQ, None)
 
         def project(name: str, x: jax.Array) -> jax.Array:
             return dense(c, c.width, name)(x).reshape(*x.shape[:2], c.heads, -1)
 
-        q_BxQxHxK = project("query", gather(x_BxLxD, places_BxQ))
+        q_BxQxHxK = project("query", gather(x_BxLxD, early))
         k_BxLxHxK = project("key", x_BxLxD)
         v_BxLxHxK = project("value", x_BxLxD)
-        positions_BxQ = gather(positions_BxL, places_BxQ)
-        if (self.kind.positions or c.positions) == "rotary":
-            q_BxQxHxK = _rotate(q_BxQxHxK, positions_BxQ)
-            k_BxLxHxK = _rotate(k_BxLxHxK, positions_BxL)
+        positions_BxQ = gather(positions_BxL, early)
+        if (kind.positions or c.positions) == "rotary":
+            q_BxQxHxK = _rotate(q_BxQxHxK, positions_BxQ, kind.rope_theta)
+            k_BxLxHxK = _rotate(k_BxLxHxK, positions_BxL, kind.rope_theta)
         q_BxQxHxK *= (c.width // c.heads) ** -0.5
 
-        # Padding is a segment like any other, so every query has a key and no row gives NaN.
-        segments_BxQ = gather(segments_BxL, places_BxQ)
-        visible_Bx1xQxL = segments_BxQ[:, None, :, None] == segments_BxL[:, None, None]
-        ahead_Bx1xQxL = positions_BxL[:, None, None] - positions_BxQ[:, None, :, None]
-        visible_Bx1xQxL &= kernels.in_sight(c.direction, self.kind.window, ahead_Bx1xQxL)
-
-        inputs = q_BxQxHxK, k_BxLxHxK, v_BxLxHxK
-        if places_BxQ is None and kernels.apply_to(c, x_BxLxD.shape[1], seeds is not None):
-            y_BxQxHxK = kernels.attend(c, *inputs, segments_BxL, visible_Bx1xQxL, self.kind.window)
+        queries = Side(q_BxQxHxK, gather(segments_BxL, early), positions_BxQ)
+        inputs = (
+            Rules(c, kind, bias_table, seeds),
+            queries,
+            Side(k_BxLxHxK, segments_BxL, positions_BxL),
+        )
+        # cuDNN gets a mask of all the pairs, and would compute them all.
+        is_fused = kernels.apply_to(c, length, seeds is not None) and not (
+            in_blocks and c.kernel == "cudnn"
+        )
+        if early is None and is_fused:
+            visible_Bx1xQxL = softmax_attention.visible(*inputs)
+            y_BxQxHxK = kernels.attend(
+                c, q_BxQxHxK, k_BxLxHxK, v_BxLxHxK, segments_BxL, visible_Bx1xQxL, kind.window
+            )
+        elif in_blocks:
+            y_BxQxHxK = softmax_attention.local(*inputs, v_BxLxHxK)
+        elif softmax_attention.is_large(q_BxQxHxK.shape[1], length) and not is_inspected:
+            y_BxQxHxK = softmax_attention.chunked(*inputs, v_BxLxHxK)
         else:
-            y_BxQxHxK = self._plain(*inputs, visible_Bx1xQxL, ahead_Bx1xQxL, seeds)
-        return dense(c, c.width, "output")(y_BxQxHxK.reshape(*segments_BxQ.shape, c.width))
-
-    @nn.nowrap
-    def _plain(
-        self,
-        q_BxQxHxK: jax.Array,
-        k_BxLxHxK: jax.Array,
-        v_BxLxHxK: jax.Array,
-        visible_Bx1xQxL: jax.Array,
-        ahead_Bx1xQxL: jax.Array,
-        seeds: Seeds,
-    ) -> jax.Array:
-        c = self.config
-        scores_BxHxQxL = jnp.einsum(
-            "bqhk,blhk->bhql",
-            q_BxQxHxK,
-            k_BxLxHxK,
-            precision=precision(c),
-            preferred_element_type=jnp.float32,
-        )
-        if (self.kind.positions or c.positions) == "alibi":
-            scores_BxHxQxL -= _alibi_slopes(c.heads)[:, None, None] * jnp.abs(ahead_Bx1xQxL)
-        scores_BxHxQxL = jnp.where(visible_Bx1xQxL, scores_BxHxQxL, -1e30)
-        top_BxHxQ = checkpoint_name(jax.lax.stop_gradient(scores_BxHxQxL).max(-1), KEPT)
-        # The TPU compiler (libtpu 0.0.42) can crash where it fuses that matmul with the next one.
-        scores_BxHxQxL = jax.lax.platform_dependent(
-            scores_BxHxQxL, tpu=jax.lax.optimization_barrier, default=lambda x: x
-        )
-
-        # The softmax divides last, after the values are summed. Its gradient then sums over
-        # [Q, K], and needs no pass of its own over [Q, L].
-        exp_BxHxQxL = jnp.exp(scores_BxHxQxL - top_BxHxQ[..., None])
-        total_BxHxQx1 = checkpoint_name(exp_BxHxQxL.sum(-1), KEPT)[..., None]
-        if self.is_mutable_collection("intermediates"):
-            self.sow("intermediates", "weights", exp_BxHxQxL / total_BxHxQx1)
-        exp_BxHxQxL = dropout(exp_BxHxQxL, c.attention_dropout, seeds).astype(c.dtype)
-        y_BxQxHxK = jnp.einsum("bhql,blhk->bqhk", exp_BxHxQxL, v_BxLxHxK, precision=precision(c))
-        return (checkpoint_name(y_BxQxHxK, KEPT) / total_BxHxQx1.swapaxes(1, 2)).astype(c.dtype)
+            y_BxQxHxK, weights_BxHxQxL = softmax_attention.dense(*inputs, v_BxLxHxK)
+            if is_inspected:
+                self.sow("intermediates", "weights", weights_BxHxQxL)
+        y_BxQxHxK = gather(y_BxQxHxK, late)
+        return dense(c, c.width, "output")(y_BxQxHxK.reshape(*y_BxQxHxK.shape[:2], c.width))
 
 
-def _rotate(x_BxLxHxK: jax.Array, positions_BxL: jax.Array) -> jax.Array:
+def _rotate(x_BxLxHxK: jax.Array, positions_BxL: jax.Array, theta: float) -> jax.Array:
     """Rotary positions (Su et al. 2021), pairing each head's first half with its second."""
     half = x_BxLxHxK.shape[-1] // 2
-    frequencies = (10_000 ** -(np.arange(half) / half)).astype(np.float32)
+    # Rounded as transformers does, since a position in the thousands magnifies the last bit.
+    frequencies = 1 / (theta ** (np.arange(half) / half)).astype(np.float32)
     angles = positions_BxL[:, :, None, None] * frequencies
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     a, b = jnp.split(x_BxLxHxK, 2, axis=-1)
     return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], -1).astype(x_BxLxHxK.dtype)
-
-
-def _alibi_slopes(heads: int) -> np.ndarray:
-    """ALiBi's geometric slopes (Press et al. 2021), from 1 down.
-
-    The published series gives two heads 1/16 and 1/256, too flat to point at a neighbour.
-    """
-    return (max(2 ** (-8 / heads), 0.25) ** np.arange(heads)).astype(np.float32)

@@ -40,6 +40,8 @@ class LayerKind:
     positions: str = ""
     # A token attends to this many positions on either side. 0: to its whole example.
     window: int = 0
+    # The base of the rotary positions' wavelengths.
+    rope_theta: float = 10_000.0
 
     def __post_init__(self) -> None:
         _check_choice("norm", self.norm, ("post", "pre"))
@@ -82,7 +84,8 @@ class EncoderConfig:
     positions: str = "learned"
     gelu: str = "erf"
     norm_epsilon: float = 1e-12
-    # "tanh", DistilBERT's "relu" or ELECTRA's "gelu".
+    # "tanh", DistilBERT's "relu", ELECTRA's "gelu", or ModernBERT's "transform", which is built as
+    # the first half of the MLM head is, starts from it, and comes before the token heads too.
     pooler: str = "tanh"
     # The layers whose states the heads read, side by side; 0 is the embeddings. Empty: the last.
     read_layers: tuple[int, ...] = ()
@@ -112,6 +115,16 @@ class EncoderConfig:
     final_norm: bool = False
     # The MLM head has an output table of its own, in place of the token embeddings.
     own_decoder: bool = False
+    # Without it, only attention knows the positions.
+    position_table: bool = True
+    # Whether the dense layers and LayerNorms have biases. A head's last layer always has one.
+    biases: bool = True
+    # Whether the first layer normalises before its attention. The embeddings just have been.
+    first_norm: bool = True
+    # The rows of a table of biases by distance, which all layers add to their scores (MPNet).
+    relative_buckets: int = 0
+    # What a classifier reads: the state at "cls", or the "mean" of an example's states.
+    summary: str = "cls"
 
     def __post_init__(self) -> None:
         # JSON gives lists and dicts.
@@ -119,6 +132,7 @@ class EncoderConfig:
         object.__setattr__(self, "layer_kinds", tuple(kinds))
         object.__setattr__(self, "read_layers", tuple(self.read_layers))
         _check_choice("positions", self.positions, POSITIONS)
+        _check_choice("summary", self.summary, ("cls", "mean"))
         _check_choice("gelu", self.gelu, GELUS)
         _check_choice("direction", self.direction, DIRECTIONS)
         if not self.layer_kinds or (self.shared_layers and len(self.layer_kinds) > 1):

@@ -31,11 +31,14 @@ def fold(seeds: Seeds, site: int) -> Seeds:
     return None if seeds is None else _mix(seeds + np.uint32((site + 1) * _GOLDEN % 2**32))
 
 
-def dropout(x: jax.Array, rate: float, seeds: Seeds) -> jax.Array:
-    """Zeroes each element of `x`, whose first axis is the rows, with probability `rate`."""
+def dropout(x: jax.Array, rate: float, seeds: Seeds, index: jax.Array | None = None) -> jax.Array:
+    """Zeroes each element of `x`, whose first axis is the rows, with probability `rate`.
+
+    If `x` is a part of a larger array, `index` has each element's index in a row of that one.
+    """
     if seeds is None or rate == 0:
         return x
-    keep = _bits(seeds, x.shape[1:]) >= np.uint32(rate * 2**32)
+    keep = _bits(seeds, x.shape[1:], index) >= np.uint32(rate * 2**32)
     # bfloat16 would round 1/0.9 by 0.16%, which would bias every activation.
     return jnp.where(keep, x.astype(jnp.float32) * (1 / (1 - rate)), 0).astype(x.dtype)
 
@@ -45,9 +48,10 @@ def uniform(seeds: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return ((_bits(seeds, shape) >> 9).astype(jnp.float32) + 0.5) * 2.0**-23
 
 
-def _bits(seeds: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+def _bits(seeds: jax.Array, shape: tuple[int, ...], index: jax.Array | None = None) -> jax.Array:
     """Read only the high bits: they need no last shift to be well mixed."""
-    index = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+    if index is None:
+        index = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
     first, second = (seeds[:, i].reshape((-1,) + (1,) * index.ndim) for i in range(2))
     bits = index + first
     bits = (bits ^ (bits >> 16)) * _FIRST

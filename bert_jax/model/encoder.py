@@ -32,6 +32,7 @@ FINAL_NORMS = ("final_norm", "reverse_final_norm")
 class Layer(nn.Module):
     config: EncoderConfig
     kind: LayerKind = LayerKind()
+    is_first: bool = False
 
     @nn.compact
     def __call__(
@@ -39,6 +40,7 @@ class Layer(nn.Module):
         x_BxLxD: jax.Array,
         segments_BxL: jax.Array,
         positions_BxL: jax.Array,
+        bias_table: jax.Array | None,
         places_BxQ: jax.Array | None,
         seeds: Seeds,
     ) -> jax.Array:
@@ -47,10 +49,10 @@ class Layer(nn.Module):
         def norm(where: str, name: str, x: jax.Array) -> jax.Array:
             return layer_norm(c, name)(x) if self.kind.norm == where else x
 
-        context = segments_BxL, positions_BxL, places_BxQ
-        y_BxQxD = Attention(c, self.kind, name="attention")(
-            norm("pre", "attention_norm", x_BxLxD), *context, fold(seeds, 0)
-        )
+        context = segments_BxL, positions_BxL, bias_table, places_BxQ
+        is_normal = self.is_first and not c.first_norm
+        y_BxLxD = x_BxLxD if is_normal else norm("pre", "attention_norm", x_BxLxD)
+        y_BxQxD = Attention(c, self.kind, name="attention")(y_BxLxD, *context, fold(seeds, 0))
         y_BxQxD = dropout(y_BxQxD, c.dropout, fold(seeds, 1))
         x_BxQxD = norm("post", "attention_norm", gather(x_BxLxD, places_BxQ) + y_BxQxD)
 
@@ -81,13 +83,18 @@ class Encoder(nn.Module):
         x = self._embed("tokens", c.vocab_size, batch["token_ids"])
         if c.type_count:  # With one type, as in RoBERTa, sentence B has it too.
             x += self._embed("types", c.type_count, batch["type_ids"] % c.type_count)
-        offset = c.position_offset
-        x += self._embed("positions", c.max_positions + offset, batch["positions"] + offset)
+        if c.position_table:
+            offset = c.position_offset
+            x += self._embed("positions", c.max_positions + offset, batch["positions"] + offset)
         x = dropout(layer_norm(c, "embedding_norm")(x), c.dropout, fold(seeds, 0))
         if c.embedding_width:
             x = dense(c, c.width, "embedding_projection")(x)
 
-        context, read = (batch["segment_ids"], batch["positions"]), []
+        bias_table = None
+        if c.relative_buckets:
+            table = nn.Embed(c.relative_buckets, c.heads, embedding_init=INIT, name="relative_bias")
+            bias_table = table.embedding
+        context, read = (batch["segment_ids"], batch["positions"], bias_table), []
         for number, (direction, names) in enumerate(c.stacks.items()):
             own_seeds = [fold(seeds, number * c.layers + i + 1) for i in range(c.layers)]
             one_way = dataclasses.replace(c, direction=direction)
@@ -115,35 +122,48 @@ class Encoder(nn.Module):
         c: EncoderConfig,
         names: Sequence[str],
         x: jax.Array,
-        context: tuple[jax.Array, jax.Array],
+        context: tuple[jax.Array, jax.Array, jax.Array | None],
         places: jax.Array | None,
         seeds: Sequence[Seeds],
     ) -> list[jax.Array]:
         """The embeddings, and each layer's states. Layers of one name have one set of weights."""
-        states = [x]
-        # The loop takes whole turns of the kinds of layer, and never the last layer.
-        turns = (c.layers - 1) // len(c.layer_kinds)
+        states, layer = [x], nn.remat(Layer) if c.remat else Layer
+        modules: dict[str, nn.Module] = {}
+
+        def unroll(stop: int) -> None:
+            for i in range(len(states) - 1, stop):
+                if names[i] not in modules:
+                    modules[names[i]] = layer(c, c.kind_of(i), i == 0, name=names[i])
+                its_places = places if i == c.layers - 1 else None
+                states.append(modules[names[i]](states[-1], *context, its_places, seeds[i]))
+
+        # The loop takes whole turns of the kinds of layer. It never takes the last layer, nor a
+        # first one that has fewer weights than the rest.
+        first, period = int(not c.first_norm), len(c.layer_kinds)
+        turns = (c.layers - 1 - first) // period
         if c.scan and turns > 1 and not self.is_initializing():
-            looped = turns * len(c.layer_kinds)
-            weights = [self.variables["params"][name] for name in names[:looped]]
-            states += _scanned(c, weights, x, context, seeds[:looped])
-        done, layer = len(states) - 1, nn.remat(Layer) if c.remat else Layer
-        kinds = {names[i]: c.kind_of(i) for i in range(done, c.layers)}
-        modules = {name: layer(c, kind, name=name) for name, kind in kinds.items()}
-        for i in range(done, c.layers):
-            its_places = places if i == c.layers - 1 else None
-            states.append(modules[names[i]](states[-1], *context, its_places, seeds[i]))
+            unroll(first)
+            looped = slice(first, first + turns * period)
+            weights = [self.variables["params"][name] for name in names[looped]]
+            kinds = [c.kind_of(first + i) for i in range(period)]
+            states.extend(_scanned(c, kinds, weights, states[-1], context, seeds[looped]))
+        unroll(c.layers)
         return states
 
 
 def _scanned(
-    c: EncoderConfig, weights: Sequence[Params], x: jax.Array, context: Any, seeds: Sequence[Seeds]
+    c: EncoderConfig,
+    kinds: Sequence[LayerKind],
+    weights: Sequence[Params],
+    x: jax.Array,
+    context: Any,
+    seeds: Sequence[Seeds],
 ) -> list[jax.Array]:
     """The weights are stacked only here, so that they are stored and updated by layer."""
 
     def turn(x: jax.Array, layers: Any) -> Any:
         states = []
-        for kind, (own, its_seeds) in zip(c.layer_kinds, layers, strict=True):
+        for kind, (own, its_seeds) in zip(kinds, layers, strict=True):
             layer: Any = Layer(c, kind, parent=None)
             x = layer.apply({"params": own or weights[0]}, x, *context, None, its_seeds)
             states.append(x)
@@ -157,7 +177,7 @@ def _scanned(
     )
     step = jax.checkpoint(turn, prevent_cse=False, policy=None if c.remat else kept)
     each = [(None if c.shared_layers else w, s) for w, s in zip(weights, seeds, strict=True)]
-    period = len(c.layer_kinds)
+    period = len(kinds)
     turns = [each[first : first + period] for first in range(0, len(each), period)]
     stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *turns)
     x, states = jax.lax.scan(step, x, stacked, len(turns))

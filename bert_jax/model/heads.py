@@ -14,13 +14,27 @@ from bert_jax.model.encoder import Batch, Encoder
 from bert_jax.model.layers import INIT, dense, gather, gelu, layer_norm, precision
 
 
+def _transformed(config: EncoderConfig, x: jax.Array, width: int) -> jax.Array:
+    return layer_norm(config, "norm")(gelu(config, dense(config, width, "transform")(x)))
+
+
+class Transform(nn.Module):
+    """The pooler of that name."""
+
+    config: EncoderConfig
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return _transformed(self.config, x, self.config.width)
+
+
 class MaskedLMHead(nn.Module):
     config: EncoderConfig
 
     @nn.compact
     def __call__(self, x_BxPxD: jax.Array, table_VxD: jax.Array) -> jax.Array:
         c, width = self.config, table_VxD.shape[1]
-        x_BxPxD = layer_norm(c, "norm")(gelu(c, dense(c, width, "transform")(x_BxPxD)))
+        x_BxPxD = _transformed(c, x_BxPxD, width)
         if c.own_decoder:
             table_VxD = self.param("decoder", INIT, table_VxD.shape)
         # With the vocabulary first, the backward pass transposes nothing of the logits' size.
@@ -36,6 +50,8 @@ class MaskedLMHead(nn.Module):
 
 def pool(config: EncoderConfig, cls_BxExD: jax.Array) -> jax.Array:
     """The pooler. Call it inside a compact module, which gets its weights as `pooler`."""
+    if config.pooler == "transform":
+        return Transform(config, name="pooler")(cls_BxExD)
     x_BxExD = dense(config, config.width, "pooler")(cls_BxExD)
     if config.pooler == "gelu":
         return gelu(config, x_BxExD)
@@ -43,11 +59,14 @@ def pool(config: EncoderConfig, cls_BxExD: jax.Array) -> jax.Array:
 
 
 def summaries(encoder: Encoder, batch: Batch, seeds: Seeds) -> jax.Array:
-    """[B, E, D]: each example's state at [CLS]. From left to right, only its last token sees it."""
+    """[B, E, D]: each example's mean, or its state at [CLS], or from left to right at its end."""
     first_BxE, stacks = batch["cls_places"], encoder.config.stacks
+    own_BxExL = batch["segment_ids"][:, None] == jnp.arange(1, first_BxE.shape[1] + 1)[:, None]
+    if encoder.config.summary == "mean":
+        shares_BxExL = own_BxExL / jnp.maximum(own_BxExL.sum(-1, keepdims=True), 1)
+        return jnp.matmul(shares_BxExL, encoder(batch, seeds), precision="highest")
     if "left_to_right" not in stacks:
         return encoder(batch, seeds, first_BxE)
-    own_BxExL = batch["segment_ids"][:, None] == jnp.arange(1, first_BxE.shape[1] + 1)[:, None]
     last_BxE = first_BxE + jnp.maximum(own_BxExL.sum(-1) - 1, 0)
     if len(stacks) == 1:
         return encoder(batch, seeds, last_BxE)
@@ -82,7 +101,7 @@ class PretrainingModel(nn.Module):
             encoder(batch, seeds, places), [batch["mlm_places"].shape[1]], axis=1
         )
         mlm_VxN = MaskedLMHead(c, name="mlm")(masked_BxPxD, encoder.token_table())
-        nsp_BxEx2 = dense(c, 2, "nsp")(pool(c, cls_BxExD))
+        nsp_BxEx2 = dense(c, 2, "nsp", bias=True)(pool(c, cls_BxExD))
         return mlm_VxN, nsp_BxEx2.astype(jnp.float32)
 
 
@@ -99,7 +118,7 @@ class Classifier(nn.Module):
         c = self.config
         cls_BxExD = summaries(Encoder(c, name="encoder"), batch, fold(seeds, 0))
         pooled_BxExD = dropout(pool(c, cls_BxExD), c.dropout, fold(seeds, 1))
-        return dense(c, self.classes, self.head)(pooled_BxExD).astype(jnp.float32)
+        return dense(c, self.classes, self.head, bias=True)(pooled_BxExD).astype(jnp.float32)
 
 
 class TokenClassifier(nn.Module):
@@ -113,9 +132,11 @@ class TokenClassifier(nn.Module):
     def __call__(self, batch: Batch, seeds: Seeds = None) -> jax.Array:
         c = self.config
         x_BxLxD = Encoder(c, name="encoder")(batch, fold(seeds, 0))
+        if c.pooler == "transform":
+            x_BxLxD = pool(c, x_BxLxD)
         if self.head != "span":  # The original's SQuAD head has no dropout.
             x_BxLxD = dropout(x_BxLxD, c.dropout, fold(seeds, 1))
-        return dense(c, self.classes, self.head)(x_BxLxD).astype(jnp.float32)
+        return dense(c, self.classes, self.head, bias=True)(x_BxLxD).astype(jnp.float32)
 
 
 def by_example(x_BxLxC: jax.Array, batch: Batch) -> tuple[jax.Array, jax.Array]:

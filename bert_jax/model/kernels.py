@@ -22,8 +22,9 @@ def in_sight(direction: str, window: int, ahead: Any) -> Any:
 
 
 def allowed(config: EncoderConfig, training: bool) -> bool:
-    """Neither kernel has dropout, and neither is given ALiBi's bias."""
-    return not ("alibi" in config.attention_positions or training and config.attention_dropout)
+    """Neither kernel has dropout, and neither is given a bias."""
+    has_bias = "alibi" in config.attention_positions or config.relative_buckets
+    return not (has_bias or training and config.attention_dropout)
 
 
 def apply_to(config: EncoderConfig, length: int, training: bool) -> bool:
@@ -48,9 +49,16 @@ def attend(
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
     length = segments_BxL.shape[1]
-    ahead_LxL = np.arange(length) - np.arange(length)[:, None]
-    seen_LxL = in_sight(config.direction, window, ahead_LxL)
-    mask = splash.NumpyMask(np.ones_like(ahead_LxL, bool) & seen_LxL)
+    # It skips the blocks that the mask hides.
+    left, right = (
+        0 if config.direction == x else window or None for x in ("right_to_left", "left_to_right")
+    )
+    shape = length, length
+    mask = (
+        splash.FullMask(shape)
+        if left is right is None
+        else splash.LocalMask(shape, (left, right), 0)
+    )
     blocks = ("q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute")
     sizes: dict[str, Any] = {f"block_{name}": int(np.gcd(length, 512)) for name in blocks}
     kernel = splash.make_splash_mha_single_device(

@@ -18,10 +18,12 @@ def precision(config: EncoderConfig) -> str | None:
     return "highest" if config.dtype == "float32" else None
 
 
-def dense(config: EncoderConfig, width: int, name: str) -> nn.Dense:
+def dense(config: EncoderConfig, width: int, name: str, bias: bool = False) -> nn.Dense:
+    """With `bias`, it has one whatever the config says."""
     on_cpu = (config.platform or jax.default_backend()) == "cpu"
     return nn.Dense(
         width,
+        use_bias=bias or config.biases,
         dtype=config.dtype,
         precision=precision(config),
         kernel_init=INIT,
@@ -42,7 +44,11 @@ def _flat_matmul(x: jax.Array, kernel: jax.Array, _: Any, precision: Any) -> jax
 def layer_norm(config: EncoderConfig, name: str) -> nn.LayerNorm:
     # The one-pass variance cancels to nothing on a large, nearly constant input.
     return nn.LayerNorm(
-        epsilon=config.norm_epsilon, use_fast_variance=False, dtype=config.dtype, name=name
+        epsilon=config.norm_epsilon,
+        use_fast_variance=False,
+        use_bias=config.biases,
+        dtype=config.dtype,
+        name=name,
     )
 
 

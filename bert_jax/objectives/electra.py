@@ -49,7 +49,7 @@ class Detector(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         c = self.config
         x = gelu(c, dense(c, c.width, "transform")(x))
-        return dense(c, 1, "output")(x)[..., 0].astype(jnp.float32)
+        return dense(c, 1, "output", bias=True)(x)[..., 0].astype(jnp.float32)
 
 
 class Electra(nn.Module):

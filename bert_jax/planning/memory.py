@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.extend
-import numpy as np
 from jax.sharding import AbstractMesh
 
 from bert_jax.model import kernels
@@ -30,7 +29,7 @@ def chip_memory(
 ) -> dict[str, int]:
     """The bytes by what they hold. `state` is abstract, and `batch` gives the rows' shapes."""
     c, length = task.encoder, batch["token_ids"].shape[1]
-    size = np.dtype(jax.numpy.dtype(c.dtype)).itemsize
+    size = jax.numpy.dtype(c.dtype).itemsize
     mesh: Any = AbstractMesh((1, fsdp), devices.AXES)
     shardings = jax.tree.leaves(devices.state_shardings(mesh, state))
     stored = sum(

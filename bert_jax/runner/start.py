@@ -140,6 +140,8 @@ def given_params(
 ) -> tuple[Params, list[str]]:
     """The source's weights for a task, and the heads to draw. Only training may draw any."""
     found = source.read_params()
+    if source.config.pooler == "transform" and "mlm" in found and "pooler" not in found:
+        found["pooler"] = {name: found["mlm"][name] for name in ("transform", "norm")}
     for head in [name for name in expected if name in found and _is_labelled(name)]:
         numbered = source.labels == tuple(map(str, range(len(labels))))  # So a source has no names.
         if source.labels != labels and not numbered:

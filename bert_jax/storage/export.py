@@ -14,8 +14,10 @@ from bert_jax.storage import huggingface, sentence_transformers
 from bert_jax.storage.huggingface_config import their_config
 from bert_jax.storage.locations import WEIGHTS_FILE
 from bert_jax.storage.source import Source, checked_params
-from bert_jax.storage.tensor_names import Names, classifier_of
+from bert_jax.storage.tensor_names import Names
 from bert_jax.text.settings import REWRITTEN
+from bert_jax.text.subwords import JSON_FILE, SPECIAL
+from bert_jax.text.wordpiece import SPECIAL_TOKENS, WordPiece
 
 _KEPT_NOTES = ("max_length", "context", "text_columns")
 # Keys under `data` that name the files of one machine.
@@ -52,7 +54,7 @@ def export(source: Source, output: paths.PathLike, encoder_only: bool = False) -
     params = {part: found[part] for part in ("encoder", *parts)}
     if "classifier" in params and source.head.target == "number":
         params["classifier"] = _in_own_units(params["classifier"], source.head)
-    tensors = Names(family, classifier_of(parts)).theirs(params, prefixed=kind != "Model")
+    tensors = Names(family, parts).theirs(params, prefixed=kind != "Model")
 
     with paths.exclusive(folder), paths.writing(folder):
         if any(not path.name.startswith(".") for path in folder.iterdir()):
@@ -63,6 +65,10 @@ def export(source: Source, output: paths.PathLike, encoder_only: bool = False) -
         settings.setdefault("model_max_length", config.max_positions)
         if config.type_count < 2:
             settings["model_input_names"] = ["input_ids", "attention_mask"]
+        if family.needs_tokenizer_json and isinstance(source.tokenizer, WordPiece):
+            paths.write_text(folder / JSON_FILE, source.tokenizer.as_json())
+            roles = zip(SPECIAL, SPECIAL_TOKENS, strict=True)
+            settings |= {f"{role}_token": x for role, x in roles if x in source.tokenizer.vocab}
         source.tokenizer.save(folder, **{**settings, **family.tokenizer_settings})
         for name, file in source.given.files.items():
             (folder / name).parent.mkdir(exist_ok=True)
@@ -89,7 +95,8 @@ def _described(source: Source, theirs: dict[str, Any], kind: str) -> dict[str, A
     head, given = source.head, dict(source.given.config)
     for key in "torch_dtype", "tokenizer_class":
         given.pop(key, None)
-    described = {"pad_token_id": source.tokenizer.pad_id, **given, **theirs, "dtype": "float32"}
+    own = {key: value for key, value in theirs.items() if value is not None or key not in given}
+    described = {"pad_token_id": source.tokenizer.pad_id, **given, **own, "dtype": "float32"}
     described["architectures"] = [family_of(source.config).class_name + kind]
     if kind.endswith("Classification") and source.labels and not given:
         described["id2label"] = dict(enumerate(source.labels))

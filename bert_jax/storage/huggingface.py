@@ -19,7 +19,7 @@ from bert_jax.storage.huggingface_config import encoder_config, unknown_keys
 from bert_jax.storage.locations import WEIGHTS_FILE
 from bert_jax.storage.source import Given, Source, TrainingData
 from bert_jax.storage.tensor_files import read_tensors, tensor_names
-from bert_jax.storage.tensor_names import Names, classifier_of
+from bert_jax.storage.tensor_names import Names
 from bert_jax.text.files import read_tokenizer
 from bert_jax.text.settings import read_settings, warn_of_unknown
 
@@ -49,7 +49,7 @@ def read_source(name: str, folder: epath.Path, lowercase: bool | None) -> Source
     warn_of_unknown(file, unknown_keys(theirs, config))
     family, class_name = family_of(config), (theirs.get("architectures") or [""])[0]
     parts = next((parts for end, parts in family.classes if class_name.endswith(end)), ())
-    names, files = Names(family, classifier_of(parts)), _weight_files(name, folder)
+    names, files = Names(family, parts), _weight_files(name, folder)
     stored = [tensor for each in files for tensor in tensor_names(each)]
     unused = _unused(name, stored, names)
     config = dataclasses.replace(config, own_decoder=_has_own_decoder(files, stored, names))

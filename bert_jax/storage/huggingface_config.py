@@ -59,7 +59,7 @@ def encoder_config(theirs: dict[str, Any], file: epath.Path | str) -> EncoderCon
         fields["own_decoder"] = not theirs.get("tie_word_embeddings", True)
         return EncoderConfig(family=family.name, gelu=gelu, **fields)
     except (KeyError, ValueError, TypeError) as error:
-        raise UserError(f"{file} does not describe a BERT: {error!r}. Correct it.") from None
+        raise UserError(f"{file} does not describe a model that bert_jax has: {error!r}.") from None
 
 
 def their_config(config: EncoderConfig) -> dict[str, Any]:
@@ -78,8 +78,11 @@ def their_config(config: EncoderConfig) -> dict[str, Any]:
     theirs[family.activation_key] = [*names, *family.activations][0]
     theirs["tie_word_embeddings"] = not config.own_decoder
 
-    back = encoder_config(theirs, "The export").architecture()
-    for key, own in config.architecture().items():
+    def by_layer(c: EncoderConfig) -> dict[str, Any]:
+        return c.architecture() | {"layer_kinds": list(map(c.kind_of, range(c.layers)))}
+
+    back = by_layer(encoder_config(theirs, "The export"))
+    for key, own in by_layer(config).items():
         if own != back[key] and key not in _NOT_EXPORTED:
             raise UserError(
                 f"This model has model.{key}={own}, and transformers' {family.class_name} has only "

@@ -1,7 +1,7 @@
 """Translates between our parameter paths and transformers' tensor names, by a family's table."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 from flax import traverse_util
@@ -9,27 +9,28 @@ from flax import traverse_util
 from bert_jax.families.family import Family
 from bert_jax.model.encoder import Params
 
-_TABLES = ("encoder/tokens", "encoder/types", "encoder/positions")
-
-
-def classifier_of(parts: Iterable[str]) -> str:
-    """Which of these heads transformers would keep as `classifier`, if any."""
-    return next((part for part in parts if part in ("classifier", "chooser", "tagger")), "")
+_TABLES = ("encoder/tokens", "encoder/types", "encoder/positions", "encoder/relative_bias")
 
 
 class Names:
-    def __init__(self, family: Family, head: str) -> None:
-        """`head` is which of our heads the model's `classifier` is, or "" if that is not known."""
-        self._prefix = f"{family.prefix}."
-        self._theirs = {**family.modules, head or "classifier": "classifier"}
-        if head == "classifier":
-            self._theirs |= family.classifier_modules
+    def __init__(self, family: Family, parts: Collection[str]) -> None:
+        """`parts` are those of the model's class beside the encoder, where that is known."""
+        self._prefix, self._fused = f"{family.prefix}.", family.fused
+        # transformers keeps any of these heads as `classifier`.
+        head = next((part for part in parts if part in ("classifier", "chooser", "tagger")), "")
+        own = {} if "span" in parts else {head or "classifier": "classifier"}
+        self._theirs = {**family.modules, **own}
+        self._theirs |= family.classifier_modules if head == "classifier" else {}
+        self._theirs |= family.pooler_modules if "pooler" in parts else {}
         self._ours = {theirs: ours for ours, theirs in self._theirs.items()}
         self.decoder = f"{self._theirs.get('mlm/decoder')}.weight"
         self._decoder_bias = f"{self._theirs.get('mlm/decoder')}.bias"
 
     def ours(self, tensors: Mapping[str, np.ndarray]) -> Params:
-        params = {}
+        params, tensors = {}, dict(tensors)
+        for name in list(tensors):
+            if parts := self._parts(name):
+                tensors |= zip(parts, np.array_split(tensors.pop(name), len(parts)), strict=True)
         # Of a head's two biases the decoder's is in use, but in ALBERT's release it is all zeros.
         for name, tensor in sorted(tensors.items(), key=lambda item: item[0] == self._decoder_bias):
             if (path := self.our_path(name)) and (path not in params or tensor.any()):
@@ -47,9 +48,17 @@ class Names:
             tensors[name] = np.ascontiguousarray(
                 leaf.T if path.endswith("kernel") else leaf, "float32"
             )
+        for whole, (first, *_) in self._fused.items():
+            for name in [x.replace(f"{first}.", f"{whole}.") for x in tensors if f"{first}." in x]:
+                tensors[name] = np.concatenate([tensors.pop(part) for part in self._parts(name)])
         if "decoder" in params.get("mlm", {}):
             tensors[self._decoder_bias] = tensors[self.their_name("mlm/bias")].copy()
         return tensors
+
+    def _parts(self, name: str) -> list[str]:
+        """The names of a fused tensor's parts. Any other has none."""
+        whole = next((whole for whole in self._fused if f"{whole}." in name), "")
+        return [name.replace(f"{whole}.", f"{part}.") for part in self._fused.get(whole, ())]
 
     def is_in_encoder(self, name: str) -> bool:
         own = {
@@ -63,6 +72,7 @@ class Names:
         """None for a tensor that is no parameter of ours, such as a buffer."""
         if name in (self.decoder, self._decoder_bias):
             return "mlm/decoder" if name == self.decoder else "mlm/bias"
+        name = next(iter(self._parts(name)), name)
         module, _, leaf = name.removeprefix(self._prefix).rpartition(".")
         path = _look_up(module, self._ours)
         if path is not None and leaf in ("bias", "beta"):
@@ -81,6 +91,6 @@ class Names:
 
 
 def _look_up(module: str, table: Mapping[str, str]) -> str | None:
-    layer = re.search(r"(?<=layer[._])\d+", module)
+    layer = re.search(r"((?<=layer[._])|(?<=^layers\.))\d+", module)
     found = table.get(module.replace(layer[0], "#", 1) if layer else module)
     return found and found.replace("#", layer[0] if layer else "0")

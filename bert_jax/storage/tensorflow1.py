@@ -42,7 +42,7 @@ def read_source(name: str, prefix: epath.Path, lowercase: bool | None) -> Source
             f"{folder} has no {CONFIG_FILE}. Copy it there, with the model's vocab.txt."
         )
     config = encoder_config(paths.read_json(folder / CONFIG_FILE), folder / CONFIG_FILE)
-    tensors, names = _read_tensors(prefix), Names(BERT, "classifier")
+    tensors, names = _read_tensors(prefix), Names(BERT, ["classifier"])
     labels = tuple(map(str, range(len(tensors.get("classifier.bias", ())))))
     tokenizer = read_tokenizer(folder, lowercase)
     return Source(

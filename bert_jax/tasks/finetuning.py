@@ -205,7 +205,8 @@ def make_task(
         return {"loss": total_and_count}, {"output": output}
 
     def flops(batch: Batch) -> jax.Array:
-        read = jnp.sum(batch["segment_ids"].max(1)) if isinstance(model, Classifier) else None
+        reads_one = isinstance(model, Classifier) and model.config.summary == "cls"
+        read = jnp.sum(batch["segment_ids"].max(1)) if reads_one else None
         return model_flops(model.config, batch, read=read)
 
     def score(name: str, means: dict[str, float], outputs: Arrays) -> dict[str, float]:

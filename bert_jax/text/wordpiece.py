@@ -88,6 +88,15 @@ class WordPiece(Tokenizer):
         content = "\n".join([str(self.lowercase), str(self.strip_accents), *self.vocab])
         return hashlib.sha256(content.encode()).hexdigest()
 
+    def as_json(self) -> str:
+        """The text of a `tokenizer.json` for it."""
+        whole = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        whole.add_special_tokens([token for token in SPECIAL_TOKENS if token in self.vocab])
+        ends = ("[SEP]", self.sep_id), ("[CLS]", self.cls_id)
+        whole.post_processor = tokenizers.processors.BertProcessing(*ends)
+        whole.decoder = tokenizers.decoders.WordPiece()
+        return whole.to_str()
+
     def save(self, folder: epath.Path, **settings: Any) -> None:
         paths.write_text(folder / VOCAB_FILE, "".join(f"{token}\n" for token in self.vocab))
         own = {
