@@ -17,7 +17,7 @@ def _kind(theirs: Json, layer_type: str) -> LayerKind:
     if rope.get("rope_type", "default") != "default" or rope.keys() - {"rope_type", "rope_theta"}:
         raise ValueError(f"rope_parameters has {rope}, and bert_jax has only a rope_theta")
     key, usual = _THETAS[layer_type]
-    theta = rope.get("rope_theta", theirs.get(key, usual))
+    theta = rope.get("rope_theta") or theirs.get(key) or usual
     window = theirs.get("local_attention", 128) // 2 if layer_type == _LOCAL else 0
     return LayerKind("pre", "gated", "rotary", window, float(theta))
 
