@@ -17,6 +17,7 @@ from bert_jax.data.packing import Example, lay_out
 from bert_jax.runner.inherit import settle_data
 from bert_jax.storage import checkpoints
 from bert_jax.storage.lookup import open_source
+from bert_jax.storage.source import expected_params
 
 REFERENCE = pathlib.Path(__file__).parent / "reference"
 WORDS = ["cat", "dog", "sat", "ran", "the", "on", "a", "mat", "log", "by"]
@@ -65,6 +66,18 @@ def assert_gradients_close(actual, desired, share=1e-3):
             assert np.linalg.norm(
                 np.subtract(np.asarray(a), np.asarray(d))
             ) <= share * np.linalg.norm(d), name
+
+
+def random_params(model):
+    rng = np.random.default_rng(0)
+    return jax.tree.map(lambda x: rng.normal(0, 0.4, x.shape).astype("f4"), expected_params(model))
+
+
+def abstract(tree, shardings):
+    def leaf(x, sharding):
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+    return jax.tree.map(leaf, tree, jax.tree.broadcast(shardings, tree))
 
 
 def expected():

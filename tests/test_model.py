@@ -15,6 +15,7 @@ from bert_jax.model.dropout import dropout, fold, row_seeds
 from bert_jax.model.encoder import Encoder
 from bert_jax.model.heads import Classifier, PretrainingModel, TokenClassifier, by_example
 from bert_jax.model.layers import layer_norm
+from bert_jax.model.patterns import Layout
 from bert_jax.storage.lookup import open_source
 from bert_jax.storage.tensor_names import Names
 from bert_jax.tasks import pretrain
@@ -128,9 +129,9 @@ def test_relative_positions_see_distances_only(positions):
     module, x = attention.Attention(config), np.random.RandomState(0).randn(1, 8, 16)
     segments, places = np.ones((1, 8), int), np.arange(8)[None]
     params = jax.tree.map(
-        lambda w: 20 * w, module.init(jax.random.key(0), x, segments, places, None, None)
+        lambda w: 20 * w, module.init(jax.random.key(0), x, Layout(segments, places), None, None)
     )
-    at = jax.jit(lambda places: module.apply(params, x, segments, places, None, None))
+    at = jax.jit(lambda places: module.apply(params, x, Layout(segments, places), None, None))
     np.testing.assert_allclose(at(places), at(places + 37), atol=1e-4)
     assert np.abs(at(places) - at(2 * places)).max() > 0.1
 
@@ -138,7 +139,7 @@ def test_relative_positions_see_distances_only(positions):
 def test_rotary_is_multiplication_by_a_complex_phase():
     x = np.random.RandomState(0).randn(1, 5, 1, 4).astype(np.float32)
     turned = (x[..., :2] + 1j * x[..., 2:]) * np.exp(1j * np.arange(5)[:, None, None] * [1, 0.01])
-    ours = attention._rotate(jnp.asarray(x), jnp.arange(5)[None])
+    ours = attention._rotate(jnp.asarray(x), jnp.arange(5)[None], 10_000)
     np.testing.assert_allclose(ours, np.concatenate([turned.real, turned.imag], -1), atol=1e-5)
 
 

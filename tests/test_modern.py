@@ -1,42 +1,55 @@
-"""ModernBERT and MPNet against transformers, and long rows against dense attention."""
+"""ModernBERT, MPNet, Longformer and BigBird: against transformers, and through the product."""
 
 import dataclasses
 import os
 import pathlib
+import re
 import subprocess
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import REFERENCE, assert_gradients_close, assert_trees_close, configure
+from jax.sharding import AbstractMesh, AxisType
+from safetensors.numpy import load_file
+from support import (
+    REFERENCE,
+    abstract,
+    assert_gradients_close,
+    assert_trees_close,
+    configure,
+    random_params,
+)
 
 import bert_jax
+from bert_jax import paths
+from bert_jax.config import checked
 from bert_jax.data.packing import Example, lay_out
 from bert_jax.families import family_of, preset
-from bert_jax.model import softmax_attention
-from bert_jax.model.config import EncoderConfig, LayerKind
+from bert_jax.heads.head import ObjectiveState
 from bert_jax.model.dropout import row_seeds
 from bert_jax.model.encoder import Encoder
 from bert_jax.model.heads import Classifier, MaskedLM, TokenClassifier
-from bert_jax.model.softmax_attention import Rules, Side
+from bert_jax.model.roles import trainable
+from bert_jax.planning.outline import outline, source_on_tpu
+from bert_jax.runner import settings
 from bert_jax.runner.start import given_params
+from bert_jax.runtime import devices
+from bert_jax.storage.locations import open_tokenizer
 from bert_jax.storage.lookup import open_source
 from bert_jax.storage.source import Source, expected_params
 from bert_jax.storage.tensor_names import Names
+from bert_jax.tasks import pretrain
+from bert_jax.training import step
 
+STORED = pathlib.Path(__file__).parent / "stored" / "805c30d" / "data"
 MODELS = {
     "MaskedLM": MaskedLM,
     "SequenceClassification": lambda c: Classifier(c, 2),
     "MultipleChoice": lambda c: Classifier(c, 1, "chooser"),
     "TokenClassification": lambda c: TokenClassifier(c, 2, "tagger"),
-    "QuestionAnswering": lambda c: TokenClassifier(c, 2, "span"),
+    "QuestionAnswering": lambda c: TokenClassifier(c, 2, "span", 2),
 }
-
-
-def random_params(model):
-    rng = np.random.default_rng(0)
-    return jax.tree.map(lambda x: rng.normal(0, 0.4, x.shape).astype("f4"), expected_params(model))
 
 
 @pytest.mark.slow
@@ -46,76 +59,46 @@ def test_random_models_match_transformers_in_every_head_and_in_gradients(tmp_pat
     script = pathlib.Path(__file__).with_name("peer_families.py")
     subprocess.run([peer, script, tmp_path, REFERENCE / "pretraining/vocab.txt"], check=True)
     theirs, folders = np.load(tmp_path / "theirs.npz"), sorted(tmp_path.glob("*-*"))
-    assert len(folders) == 12
+    assert len(folders) == 26
     for folder in folders:
         source, head = open_source(folder), folder.name.partition("-")[2]
-        ids = [theirs[f"{folder.name}/{n}/ids"] for n in (7, 403)]
+        ids = [theirs[f"{folder.name}/{n}/ids"] for n in (9, 403)]
         batch = lay_out([Example(x, len(x)) for x in ids], [[0, 1]], 420, 2)
         model, params = MODELS[head](source.config), source.read_params()
 
         def loss(params, model=model, batch=batch, head=head):
-            logits = model.apply({"params": params}, batch | {"mlm_places": np.arange(410)[None]})
-            logits = logits.T if head == "MaskedLM" else logits[0, :410]
+            logits = model.apply({"params": params}, batch | {"mlm_places": np.arange(412)[None]})
+            logits = logits.T if head == "MaskedLM" else logits[0, :412]
             return jnp.sin(logits).sum(), logits
 
-        # One head is enough for the gradients of the encoder that they share.
-        with_gradient = jax.grad(loss, has_aux=True) if head == "MaskedLM" else loss
-        gradient, logits = jax.jit(with_gradient)(params)
-        known = np.concatenate([theirs[f"{folder.name}/{n}/logits"].ravel() for n in (7, 403)])
-        np.testing.assert_allclose(np.ravel(logits), known, atol=2e-4, err_msg=folder.name)
-        if head == "MaskedLM":
-            ours = Names(family_of(source.config), ["mlm"]).theirs(gradient, prefixed=True)
+        # One head is enough for the encoder's gradients. Longformer's MLM has no global tokens.
+        name = folder.name.partition("-")[0]
+        has_gradient = head == ("SequenceClassification" if name == "longformer" else "MaskedLM")
+        gradient, logits = jax.jit(jax.grad(loss, has_aux=True) if has_gradient else loss)(params)
+        known = np.concatenate([theirs[f"{folder.name}/{n}/logits"].ravel() for n in (9, 403)])
+        read = known > -1e5  # BigBird's head masks the question.
+        np.testing.assert_allclose(np.ravel(logits)[read], known[read], 0, 2e-4, True, folder.name)
+        if has_gradient:
+            parts = set(params) - {"encoder"}
+            ours = Names(family_of(source.config), parts).theirs(gradient, prefixed=True)
             wanted = {
                 k.split("/")[2]: theirs[k] for k in theirs if k.startswith(f"{folder.name}/grad")
             }
-            wanted = {k: v for k, v in wanted.items() if not k.endswith("attn.k.bias")}
+            # Softmax cancels a key's bias, and the last layer's own keys reach no global token.
+            wanted = {
+                k: v
+                for k, v in wanted.items()
+                if abs(v).max() > 1e-5 and not re.search(r"\.k(ey|ey_global)?\.bias", k)
+            }
             assert_gradients_close({key: ours[key] for key in wanted}, wanted, 2e-4)
-
-
-@pytest.mark.parametrize(
-    ("form", "window", "direction"),
-    [("local", 5, "both"), ("local", 70, "left_to_right"), ("chunked", 0, "both")],
-)
-def test_blocks_and_chunks_give_the_dense_result_with_its_dropout(form, window, direction):
-    config = EncoderConfig(width=8, heads=2, direction=direction, attention_dropout=0.3)
-    batch = lay_out([Example(np.ones(n, int), n) for n in (200, 90, 3)], [[0, 1], [2]], 301, 2)
-    layout, rng = (batch["segment_ids"], batch["positions"]), np.random.default_rng(0)
-    inputs = [*rng.normal(size=(3, 2, 301, 2, 4)), rng.normal(size=(32, 2))]
-
-    def run(attend):
-        def loss(inputs):
-            q, k, v, table = inputs
-            rules = Rules(config, LayerKind(window=window), table, row_seeds(0, 0, 2))
-            y = attend(
-                rules, Side(q, *map(jnp.asarray, layout)), Side(k, *map(jnp.asarray, layout)), v
-            )
-            y = y * (layout[0] > 0)[..., None, None]
-            return jnp.sin(y).sum(), y
-
-        return jax.jit(jax.grad(loss, has_aux=True))(inputs)
-
-    found, dense = (
-        run(getattr(softmax_attention, form)),
-        run(lambda *x: softmax_attention.dense(*x)[0]),
-    )
-    assert_gradients_close(found, dense, 1e-5)
-
-
-def test_a_local_layers_work_and_any_layers_memory_are_linear_in_the_length():
-    def cost(window, length):
-        kinds = (LayerKind(window=window),)
-        model = Encoder(
-            preset("tiny", layers=1, width=16, vocab_size=8, max_positions=8192, layer_kinds=kinds)
-        )
-        batch = lay_out([Example(np.ones(length, int), length)], [[0]], length, 1)
-        gradient = jax.jit(jax.grad(lambda p, b: jnp.sin(model.apply({"params": p}, b)).sum()))
-        compiled = gradient.lower(expected_params(model), batch).compile()
-        return np.array(
-            [compiled.cost_analysis()["flops"], compiled.memory_analysis().temp_size_in_bytes]
-        )
-
-    assert (cost(64, 8192) < 1.3 * 4 * cost(64, 2048)).all()
-    assert cost(0, 8192)[1] < 1.3 * 4 * cost(0, 2048)[1]
+        bert_jax.export(folder, tmp_path / "exports" / folder.name)
+        back = load_file(tmp_path / "exports" / folder.name / "model.safetensors")
+        given = load_file(folder / "model.safetensors")
+        assert given.keys() - back.keys() <= {
+            "cls.predictions.decoder.bias",
+            "lm_head.decoder.bias",
+        }
+        assert back.keys() <= given.keys(), folder.name
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -147,28 +130,88 @@ def test_modernberts_task_heads_start_from_its_pre_trained_head(tokenizer):
     assert (given["pooler"]["transform"]["kernel"] == params["mlm"]["transform"]["kernel"]).all()
 
 
-@pytest.mark.parametrize(("family", "kernel"), [("modernbert", "splash"), ("mpnet", "")])
-def test_the_gradient_lowers_for_a_tpu_at_8192_tokens(family, kernel):
-    config = preset(
-        "tiny", family=family, layers=3, max_positions=8192, kernel=kernel, platform="tpu"
+@pytest.mark.parametrize(
+    ("family", "spec", "fused"),
+    [
+        ("modernbert", "roberta", True),
+        *(
+            pytest.param(*each, marks=pytest.mark.slow)
+            for each in [
+                ("mpnet", "classify", False),
+                ("longformer", "ner", True),
+                ("longformer", "squad", False),
+                ("big_bird", "classify", False),
+            ]
+        ),
+    ],
+)
+def test_the_train_step_lowers_for_16_tpu_devices_at_8192_tokens(family, spec, fused):
+    keys = {"model.family": family, "model.layers": 3, "model.max_positions": 8192}
+    keys |= {"vocab": REFERENCE / "pretraining", "data.max_length": 8192}
+    keys |= {"model.attention_dropout": 0, "train.batch_size": 16, "train.accumulation": 1}
+    config = checked(configure(spec, keys | ({"data.raw_text": True} if spec == "roberta" else {})))
+    task, (batch,) = outline(config, source_on_tpu(config), 16)
+    assert batch["token_ids"].shape == (16, 8192)
+    mesh = AbstractMesh((1, 16), devices.AXES, (AxisType.Auto,) * 2)
+    state = step.abstract_state(task, optimizer := settings.optimizer(config, task))
+    state = abstract(state, devices.state_shardings(mesh, state))
+    train_step = jax.export.export(
+        step.make_train_step(task, optimizer, mesh, state, 0, 1), platforms=["tpu"]
     )
-    model = Encoder(config)
-    shapes = expected_params(Encoder(dataclasses.replace(config, kernel="")))
-    batch = lay_out([Example(np.ones(8192, int), 1)], [[0]], 8192, 1)
-    gradient = jax.jit(jax.grad(lambda p, b: jnp.sin(model.apply({"params": p}, b)).sum()))
-    text = jax.export.export(gradient, platforms=["tpu"])(shapes, batch).mlir_module()
-    assert ("tpu_custom_call" in text) == bool(kernel)
-    assert "8192x8192xf32" not in text
+    exported = train_step(state, abstract(batch, devices.by_rows(mesh)))
+    text = exported.mlir_module()
+    assert exported.nr_devices == 16 and ("tpu_custom_call" in text) == fused
+    assert not re.search(r"8192x8192x(f32|bf16)", text)
+
+
+@pytest.mark.parametrize("name", ["mlm", "span", "electra", "lm", "distil"])
+def test_modernbert_has_a_gradient_for_every_weight_under_each_objective(
+    name, pretraining, tokenizer, tmp_path
+):
+    direction = "left_to_right" if name == "lm" else "both"
+    shape = preset("tiny", family="modernbert", width=16, vocab_size=64, direction=direction)
+    source = Source("own", shape, tokenizer, objective=ObjectiveState(teacher=shape))
+    config = checked(configure("tiny_cpu", pretraining | {"objective.name": name}))
+    task = pretrain.build(config, source, paths.absolute(tmp_path))
+    batch, rng = next(iter(task.batches(0))), np.random.default_rng(0)
+    params = jax.tree.map(lambda x: rng.normal(0, 0.4, x.shape), step.abstract_params(task))
+
+    def loss(own):
+        metrics, _ = task.apply(params | own, batch, row_seeds(0, 0, 8))
+        return sum(metrics[key][0] for key in task.losses)
+
+    gradient = jax.jit(jax.grad(loss))(trainable(params, shape))
+    assert all(0 < abs(leaf).max() < np.inf for leaf in jax.tree.leaves(gradient))
 
 
 @pytest.mark.slow
-def test_modernbert_pre_trains_fine_tunes_and_comes_back_from_its_export(pretraining, tmp_path):
-    keys = {"model.family": "modernbert", "model.layers": 2, "train.steps": 2}
-    bert_jax.run(configure("tiny_cpu", pretraining | keys), tmp_path / "mlm")
-    (file := tmp_path / "tags").write_text("a B-X\nb O\n\nc O\n")
-    keys = {"init": tmp_path / "mlm", "data.train": file, "data.dev": file, "train.steps": 2}
-    bert_jax.run(configure("ner", keys), tmp_path / "ner")
-    assert bert_jax.export(tmp_path / "ner", tmp_path / "out") == "ModernBertForTokenClassification"
-    trained, exported = (bert_jax.load(tmp_path / name) for name in ("ner", "out"))
-    assert_trees_close(exported.params, trained.params, atol=0)
-    assert exported.attention("a b").weights.shape == (2, 1, 4, 4)
+@pytest.mark.parametrize(
+    ("family", "spec", "exported"),
+    [
+        ("modernbert", "ner", "ModernBertForTokenClassification"),
+        ("longformer", "squad", "LongformerForQuestionAnswering"),
+        ("big_bird", "squad", "BigBirdForQuestionAnswering"),
+    ],
+)
+def test_a_family_fine_tunes_and_predicts_the_same_from_its_export(
+    family, spec, exported, tmp_path
+):
+    file = STORED / ("tags.conll" if spec == "ner" else "xquad/xquad.en.json")
+    keys = {"vocab": REFERENCE / "pretraining", "data.train": file, "data.dev": file}
+    keys |= {"model.family": family, "model.layers": 2, "model.width": 16, "train.steps": 2}
+    bert_jax.run(configure(spec, keys | {"train.batch_size": 4}), tmp_path / "run")
+    assert bert_jax.export(tmp_path / "run", tmp_path / "out") == exported
+    trained, back = (bert_jax.load(tmp_path / name) for name in ("run", "out"))
+    assert_trees_close(back.params, trained.params, atol=0)
+    given = ["a cat" if spec == "ner" else ("who", "a cat sat")]
+    assert back.predict(given) == trained.predict(given)
+    assert back.attention("a b").weights.shape == (2, 1, 4, 4)
+
+
+@pytest.mark.slow
+def test_modernberts_tokenizer_gives_split_words_their_leading_space(hub):
+    tokenizer = open_tokenizer("answerdotai/ModernBERT-base")
+    words = ["Angela", "Merkel", "visited", "Paris"]
+    ids = [i for word in tokenizer.word_ids(words) for i in word]
+    assert ids == tokenizer.tokenize(" " + " ".join(words)).ids[1:-1]
+    assert tokenizer.vocab[ids[-1]] == "ĠParis"

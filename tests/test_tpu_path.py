@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 from jax.sharding import AbstractMesh, AxisType
-from support import configure
+from support import abstract, configure
 
 from bert_jax import UserError
 from bert_jax.config import checked
@@ -76,13 +76,6 @@ def test_fsdp_stays_inside_a_slice_or_a_node(chips):
     check_every_divisor(chips, len(chips) // 2)
     with pytest.raises(UserError, match=f"mesh.fsdp is {len(chips)}.* of a slice or node"):
         devices.make_mesh(len(chips), chips)
-
-
-def abstract(tree, shardings):
-    def leaf(x, sharding):
-        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
-
-    return jax.tree.map(leaf, tree, jax.tree.broadcast(shardings, tree))
 
 
 @pytest.mark.parametrize(

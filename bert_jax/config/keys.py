@@ -28,7 +28,8 @@ COMMON = (
     Key("model.heads", int, "Attention heads. If unset, one for every 64 of the width.",
         range=(1, 1024)),
     Key("model.mlp_width", int, "If unset, four times the width.", range=(1, 262144)),
-    Key("model.max_positions", int, "The longest input. If unset, 512.", range=(8, 65536)),
+    Key("model.max_positions", int, "The longest input. If unset, 512, or the family's own.",
+        range=(8, 65536)),
     Key("model.positions", "learned", "`rotary` and `alibi` act inside attention, in addition to "
         "the learned table. transformers cannot load them.", choices=POSITIONS),
     Key("model.gelu", "erf", "The exact form, as in BERT's release, or the approximation.",

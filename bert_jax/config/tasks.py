@@ -37,6 +37,11 @@ PRETRAINING = (
     Key("optimizer.phase_warmups", (), "With those, each phase's share of warmup steps.", BRANCH),
     Key("model.add_tokens", "", "Words to add to the vocabulary of `init`: a file with one on each "
         "line, or a comma-separated list."),
+    Key("model.lengthen", False, "Gives `init` `data.max_length` positions, as `longer` does."),
+    Key("model.rope_theta", float, "With that, the new base of global rotary layers. If unset, it "
+        "grows with the length to the power 4/3.", range=(1, 1e12)),
+    Key("model.window", 0, "With that, makes a Longformer whose tokens see this many on either "
+        "side.", range=(0, 65536)),
 
     Key("data.embedded", False, "If no data is named, trains on Python's documentation."),
     Key("data.redraw_masks", False, "Draws the training masks at read time. The held-out masks "
@@ -133,6 +138,11 @@ _CLASSIFY = (
         choices=("auto", "point", "comma")),
     _LABEL_NAMES,
     _CLASS_WEIGHTS,
+    Key("data.long_texts", "head", "What is read of a text over `data.max_length`: its start, its "
+        "start and its end, or all of it in windows, whose logits are averaged.",
+        choices=("head", "head_tail", "windows")),
+    Key("data.max_windows", 16, "For `windows`, how many of them a text has at most.",
+        range=(1, 4096)),
     Key("data.dev_share", 0.1, "Without a dev file, the share of each class to hold out.",
         range=_DEV_SHARE),
 )

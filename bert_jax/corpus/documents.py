@@ -11,6 +11,7 @@ from bert_jax.corpus.layouts import Reading
 
 # A longer document is cut into parts, so that books mix well with articles.
 MAX_DOCUMENT_CHARACTERS = cleaning.MAX_SENTENCE_CHARACTERS
+_TOKENS_FOR_EACH_SIZE = 1024
 
 # Its sentences.
 Document = list[str]
@@ -31,11 +32,13 @@ def read_documents(
                 yield from parts(cleaning.sentences(raw, reading.language, counts))
 
 
-def parts(sentences: Iterable[str]) -> Iterator[Document]:
+def parts(sentences: Iterable[str], row_length: int = 0) -> Iterator[Document]:
+    """For long rows the parts are larger, so that most of a book's rows are full."""
+    most = MAX_DOCUMENT_CHARACTERS * max(1, row_length // _TOKENS_FOR_EACH_SIZE)
     part: Document = []
     size = 0
     for sentence in sentences:
-        if part and size + len(sentence) > MAX_DOCUMENT_CHARACTERS:
+        if part and size + len(sentence) > most:
             yield part
             part, size = [], 0
         part.append(sentence)

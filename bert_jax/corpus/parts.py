@@ -28,7 +28,7 @@ Chunk = list[tuple[int, Raw]]
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Part:
-    """A document, or up to 50,000 characters of one."""
+    """A document, or a stretch of a long one."""
 
     # Seeded hashes of its own text and of its document's, in hexadecimal. They order the corpus.
     key: str
@@ -120,7 +120,7 @@ def tokenize_chunk(chunk: Chunk, tokenizer: Tokenizer, recipe: Recipe) -> tuple[
     parts, tally = [], Tally(counts, sizes)
     for (source, _), document in zip(chunk, cleaned, strict=True):
         document_key, tokens = key(document), 0
-        for text in documents.parts(document):
+        for text in documents.parts(document, max(recipe.max_lengths)):
             if not (sentences := [ids for ids in (next(tokenized) for _ in text) if ids]):
                 counts["dropped: documents without a printable character"] += 1
                 continue

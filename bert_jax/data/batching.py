@@ -30,6 +30,7 @@ class Batcher:
         """
         self._examples, self._labels = examples, labels
         self._batch_size, self._seed, self._group = batch_size, seed, group
+        self._most_rows = batch_size
         self._lengths = np.array([len(e.ids) for e in examples]).reshape(-1, group).sum(1)
         self._row_length = row_length(int(self._lengths.max()))
         self._slots = min(slots, batch_size, self._row_length // int(self._lengths.min()))
@@ -55,7 +56,7 @@ class Batcher:
         for indices in self._draws(start):
             rows = self._pack(indices)
             while sizes[-1] < len(rows):
-                sizes.append(min(2 * sizes[-1], self._batch_size))
+                sizes.append(min(2 * sizes[-1], self._most_rows))
             yield self._batch(rows, next(size for size in sizes if size >= len(rows)))
 
     def evaluation(self, parts: int = 1) -> Iterator[dict[str, np.ndarray]]:
@@ -80,7 +81,7 @@ class Batcher:
         """The two batch heights to compile: one that nearly always fits, and the best below it."""
         sample = itertools.islice(self._draws(0), _SAMPLED_BATCHES)
         needed = np.array([len(self._pack(indices)) for indices in sample])
-        top = min(int(needed.max()) + 1, self._batch_size)
+        top = min(int(needed.max()) + 1, self._most_rows)
         usual = min(np.unique(needed), key=lambda size: np.where(needed <= size, size, top).sum())
         saved = (top - usual) * np.mean(needed <= usual) * self._row_length
         return sorted({int(usual), top}) if saved >= worth else [top]

@@ -143,8 +143,8 @@ def pad_rows(batch: dict[str, np.ndarray], rows: int) -> dict[str, np.ndarray]:
 
 
 def row_length(longest: int) -> int:
-    """The length of the rows for a set of labelled examples."""
-    return round_up(longest, 16)
+    """For a set of labelled examples. Long rows suit the tiles of fused attention."""
+    return round_up(longest, 16 if longest <= 512 else 128)
 
 
 def round_up(number: int, multiple: int) -> int:

@@ -2,7 +2,17 @@
 
 from typing import Any
 
-from bert_jax.families import albert, bert, distilbert, electra, modernbert, mpnet, roberta
+from bert_jax.families import (
+    albert,
+    bert,
+    bigbird,
+    distilbert,
+    electra,
+    longformer,
+    modernbert,
+    mpnet,
+    roberta,
+)
 from bert_jax.families.family import Family
 from bert_jax.model.config import SIZES, EncoderConfig
 
@@ -15,6 +25,8 @@ _BUILT_IN = (
     electra.ELECTRA,
     modernbert.MODERNBERT,
     mpnet.MPNET,
+    longformer.LONGFORMER,
+    bigbird.BIGBIRD,
 )
 FAMILIES = {family.name: family for family in _BUILT_IN}
 

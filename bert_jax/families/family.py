@@ -45,6 +45,8 @@ class Family:
     classifier_modules: Mapping[str, str] = dataclasses.field(default_factory=dict)
     # What differs in any class with a pooler.
     pooler_modules: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    # The classes that hold the encoder's pooler, and never use it.
+    idle_poolers: Collection[str] = ()
     # The ends of their names for modules that are several of ours, one after another, with the
     # names that `modules` has for the parts.
     fused: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)

@@ -7,6 +7,7 @@ from typing import Any
 from bert_jax.model.config import EncoderConfig
 
 ANSWER_LENGTHS = ("stride", "max_question_length", "max_answer_length")
+LONG_TEXTS = ("long_texts", "max_windows")
 _NOTED = ("max_length", "context", "text_columns", "target_mean", "target_spread")
 
 
@@ -58,7 +59,9 @@ class Head:
     # A tagger that learnt from spans tags each piece of a script that has no spaces.
     tags_pieces: bool = False
     pooling: Pooling = Pooling()
-    # The rest are in tokens, and mean what the keys of those names under `data` do.
+    # The rest mean what the keys of those names under `data` do.
+    long_texts: str = "head"
+    max_windows: int = 16
     max_length: int | None = None
     context: int | None = None
     stride: int = 128
@@ -124,15 +127,18 @@ class Thresholds:
 
 @dataclasses.dataclass(frozen=True)
 class ObjectiveState:
-    """The shapes of the networks that pre-training keeps beside the encoder."""
+    """What pre-training keeps beside the encoder, such as the shapes of its other networks."""
 
     teacher: EncoderConfig | None = None
     generator_share: float | None = None
+    # The positions that the model had before this run gave it more.
+    earlier_limit: int | None = None
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "ObjectiveState":
         teacher = stored.get("teacher")
-        return cls(EncoderConfig(**teacher) if teacher else None, stored.get("generator_share"))
+        rest = stored.get("generator_share"), stored.get("earlier_limit")
+        return cls(EncoderConfig(**teacher) if teacher else None, *rest)
 
     def to_json(self) -> dict[str, Any]:
         values = vars(self) | {"teacher": self.teacher and self.teacher.architecture()}

@@ -34,7 +34,7 @@ def _by_example(config: EncoderConfig, head: Head) -> nn.Module:
 
 
 def _by_token(config: EncoderConfig, head: Head) -> nn.Module:
-    return TokenClassifier(config, len(head.labels) or 2, head.kind)
+    return TokenClassifier(config, len(head.labels) or 2, head.kind, head.max_question_length)
 
 
 # Where a model has several, `predict` takes the first.

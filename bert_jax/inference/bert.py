@@ -70,7 +70,7 @@ class Bert:
         return float(softmax(heads.logits(self._engine, "nsp", [(first, second)])[0])[0])
 
     def classify(self, texts: Iterable[Text], max_length: int | None = None) -> list[Prediction]:
-        """By default it reads as many tokens as the model did in training.
+        """By default it takes a long text as the model did in training, and as many tokens.
 
         A multi-label model's results also have `labels`: those that reach their thresholds.
         """

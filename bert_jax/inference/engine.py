@@ -11,7 +11,8 @@ import flax.linen as nn
 import jax
 import numpy as np
 
-from bert_jax.data.packing import Example, lay_out, pack, pad_rows, truncated
+from bert_jax.data.long_texts import fitted
+from bert_jax.data.packing import Example, lay_out, pack, pad_rows
 from bert_jax.errors import UserError
 from bert_jax.heads.head import Head
 from bert_jax.heads.kinds import HEADS
@@ -82,24 +83,27 @@ class Engine:
 
     def examples(self, texts: Iterable[Text], max_length: int) -> list[Example]:
         """A long text is truncated with a warning, a pair from the end of its longer side."""
+        return [example for (example,) in self.windows(texts, max_length, Head())]
+
+    def windows(self, texts: Iterable[Text], max_length: int, head: Head) -> list[list[Example]]:
+        """For each text one example, or several if the head reads a long text in windows."""
         sides = [checked(t if isinstance(t, tuple | list) else [t]) for t in listed(texts)]
         pieces = iter(self.tokenizer.piece_ids([side for both in sides for side in both]))
-        examples, count = [], 0
+        examples, count, way = [], 0, head.long_texts
         for number, both in enumerate(sides):
             if len(both) not in (1, 2):
                 raise UserError(
                     f"Text {number} has {len(both)} parts, which this model cannot take."
                 )
             a, b = next(pieces), next(pieces) if len(both) == 2 else None
-            example, is_cut = truncated(self.tokenizer, a, b, max_length)
-            examples.append(example)
+            own, is_cut = fitted(self.tokenizer, a, b, max_length, way, head.max_windows)
+            examples.append(own)
             count += is_cut
         if count:
             self.truncated += count
+            size = f"{head.max_windows} windows of " * (way == "windows") + str(max_length)
             warnings.warn(
-                f"{count} text(s) were truncated to {max_length} tokens.",
-                Truncated,
-                stacklevel=4,
+                f"{count} text(s) were truncated to {size} tokens.", Truncated, stacklevel=5
             )
         return examples
 
@@ -165,12 +169,14 @@ def power_of_two(least: int) -> int:
 
 
 def batches(examples: Sequence[Example]) -> Iterator[dict[str, np.ndarray]]:
-    """Their sides are powers of two, so that few shapes are ever compiled."""
+    """Few shapes are ever compiled: powers of two, and for long rows the lengths between them."""
     sizes = [len(example.ids) for example in examples]
     shared = min(_SHARED_LENGTH, power_of_two(max(32, sum(sizes))))
     by_length = collections.defaultdict(list)
     for index, size in enumerate(sizes):
-        by_length[max(shared, power_of_two(size))].append(index)
+        length = max(shared, power_of_two(size))
+        is_between = _TOKENS_IN_BATCH < size <= length * 3 // 4
+        by_length[length * 3 // 4 if is_between else length].append(index)
     for length, indices in by_length.items():
         slots = length // 8 if length == shared else 1
         rows = [

@@ -78,10 +78,13 @@ def logits(
 ) -> np.ndarray:
     """[texts, outputs], of a head that gives one output for each text."""
     head = engine.head(kind)
-    examples = engine.examples(texts, engine.length(max_length))
-    if not examples:
+    windows = engine.windows(texts, engine.length(max_length), head)
+    if not windows:
         return np.zeros((0, len(head.labels) or 1), np.float32)
-    return engine.by_example(model_of(engine.head_config, head), examples)
+    found = engine.by_example(model_of(engine.head_config, head), list(itertools.chain(*windows)))
+    if len(found) == len(windows):
+        return found
+    return np.stack([x.mean(0) for x in np.split(found, np.cumsum(list(map(len, windows)))[:-1])])
 
 
 def decoded(
@@ -140,14 +143,16 @@ def answer(
     threshold = (
         engine.source.thresholds.null_threshold if null_threshold is None else null_threshold
     )
-    length = min(head.max_length or _ANSWER_LENGTH, engine.config.max_positions)
+    length, stride = min(head.max_length or _ANSWER_LENGTH, engine.length()), head.stride
+    if not head.max_length and engine.length() > 512:  # A model for long inputs, from elsewhere.
+        length, stride = engine.length(), engine.length() * stride // _ANSWER_LENGTH
     longest = head.max_question_length
     if length <= longest + tokenizer.specials(2):  # A model too short for the usual lengths.
         longest = length // 2
     questions = engine.examples(checked(q for q, _ in pairs), longest + 2)
     contexts = [spans.tokenize_context(tokenizer, text) for text in checked(c for _, c in pairs)]
     windows = [
-        spans.make_windows(tokenizer, question.ids[1:-1].tolist(), context, length, head.stride)
+        spans.make_windows(tokenizer, question.ids[1:-1].tolist(), context, length, stride)
         for question, context in zip(questions, contexts, strict=True)
     ]
     model = model_of(engine.head_config, head)

@@ -1,19 +1,22 @@
 """Self-attention within the examples that share a row.
 
 Shapes: B rows, L row length, Q queries (L, or the places that a head reads), D width, H heads,
-K width of a head.
+K width of a head, G global tokens.
 """
+
+import dataclasses
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bert_jax.model import kernels, softmax_attention
+from bert_jax.model import kernels, patterns, softmax_attention
 from bert_jax.model.config import EncoderConfig, LayerKind
-from bert_jax.model.dropout import Seeds
+from bert_jax.model.dropout import Seeds, fold
 from bert_jax.model.layers import dense, gather
-from bert_jax.model.softmax_attention import Rules, Side
+from bert_jax.model.patterns import Layout, Side
+from bert_jax.model.softmax_attention import Rules
 
 
 class Attention(nn.Module):
@@ -22,57 +25,85 @@ class Attention(nn.Module):
 
     @nn.compact
     def __call__(
-        self,
-        x_BxLxD: jax.Array,
-        segments_BxL: jax.Array,
-        positions_BxL: jax.Array,
-        bias_table: jax.Array | None,
-        places_BxQ: jax.Array | None,
-        seeds: Seeds,
+        self, x_BxLxD: jax.Array, layout: Layout, places_BxQ: jax.Array | None, seeds: Seeds
     ) -> jax.Array:
         c, kind, length = self.config, self.kind, x_BxLxD.shape[1]
+        layout = layout if kind.global_weights else layout._replace(global_places=None)
+        globals_BxG = layout.global_places
         is_inspected = self.is_mutable_collection("intermediates")
-        in_blocks = softmax_attention.skips_work(kind.window, length) and not is_inspected
-        # Blocks are of neighbouring queries, so there the places are picked afterwards.
-        early, late = (None, places_BxQ) if in_blocks else (places_BxQ, None)
-
-        def project(name: str, x: jax.Array) -> jax.Array:
-            return dense(c, c.width, name)(x).reshape(*x.shape[:2], c.heads, -1)
-
-        q_BxQxHxK = project("query", gather(x_BxLxD, early))
-        k_BxLxHxK = project("key", x_BxLxD)
-        v_BxLxHxK = project("value", x_BxLxD)
-        positions_BxQ = gather(positions_BxL, early)
-        if (kind.positions or c.positions) == "rotary":
-            q_BxQxHxK = _rotate(q_BxQxHxK, positions_BxQ, kind.rope_theta)
-            k_BxLxHxK = _rotate(k_BxLxHxK, positions_BxL, kind.rope_theta)
-        q_BxQxHxK *= (c.width // c.heads) ** -0.5
-
-        queries = Side(q_BxQxHxK, gather(segments_BxL, early), positions_BxQ)
-        inputs = (
-            Rules(c, kind, bias_table, seeds),
-            queries,
-            Side(k_BxLxHxK, segments_BxL, positions_BxL),
+        in_blocks = not is_inspected and softmax_attention.keys_in_blocks(
+            kind,
+            length,
+            length if layout.starts is None else layout.starts.shape[1],
+            0 if globals_BxG is None else globals_BxG.shape[1],
         )
-        # cuDNN gets a mask of all the pairs, and would compute them all.
-        is_fused = kernels.apply_to(c, length, seeds is not None) and not (
-            in_blocks and c.kernel == "cudnn"
-        )
-        if early is None and is_fused:
-            visible_Bx1xQxL = softmax_attention.visible(*inputs)
-            y_BxQxHxK = kernels.attend(
-                c, q_BxQxHxK, k_BxLxHxK, v_BxLxHxK, segments_BxL, visible_Bx1xQxL, kind.window
+        # Blocks and global tokens go by a query's index, so there the places are picked afterwards.
+        by_index = in_blocks or globals_BxG is not None
+        early, late = (None, places_BxQ) if by_index else (places_BxQ, None)
+
+        rules = Rules(c, kind, layout, seeds)
+        queries, keys, v_BxLxHxK = self._projected(x_BxLxD, layout, early)
+        if kind.block and length > kind.dense_length:
+            lengths_BxL = patterns.example_lengths(layout.segments, layout.positions)
+            picks = patterns.random_blocks(kind, layout.positions, lengths_BxL, fold(seeds, 0))
+            queries = queries._replace(
+                lengths=gather(lengths_BxL, early), picks=gather(picks, early)
             )
+        if globals_BxG is not None:
+            nowhere_BxL = jnp.zeros(layout.segments.shape, bool)
+            keys = keys._replace(
+                is_global=softmax_attention.replaced(nowhere_BxL, globals_BxG, jnp.bool(True))
+            )
+
+        # cuDNN has a window only to the left. Given a mask, it would compute all the pairs.
+        is_fused = kernels.apply_to(c, length, seeds is not None) and not (
+            in_blocks and c.kernel == "cudnn" or globals_BxG is not None
+        )
+        weights_BxHxQxL = None
+        if early is None and is_fused:
+            visible_Bx1xQxL = patterns.readings(c.direction, kind, queries, keys)
+            vectors = queries.vectors, keys.vectors, v_BxLxHxK
+            y_BxQxHxK = kernels.attend(c, *vectors, layout.segments, visible_Bx1xQxL, kind.window)
         elif in_blocks:
-            y_BxQxHxK = softmax_attention.local(*inputs, v_BxLxHxK)
-        elif softmax_attention.is_large(q_BxQxHxK.shape[1], length) and not is_inspected:
-            y_BxQxHxK = softmax_attention.chunked(*inputs, v_BxLxHxK)
+            attend = softmax_attention.block_sparse if kind.block else softmax_attention.local
+            y_BxQxHxK = attend(rules, queries, keys, v_BxLxHxK)
+        elif softmax_attention.is_large(queries.segments.shape[1], length) and not is_inspected:
+            y_BxQxHxK = softmax_attention.chunked(rules, queries, keys, v_BxLxHxK)
         else:
-            y_BxQxHxK, weights_BxHxQxL = softmax_attention.dense(*inputs, v_BxLxHxK)
-            if is_inspected:
-                self.sow("intermediates", "weights", weights_BxHxQxL)
+            y_BxQxHxK, weights_BxHxQxL = softmax_attention.dense(rules, queries, keys, v_BxLxHxK)
+
+        if globals_BxG is not None:
+            whole = dataclasses.replace(kind, window=0, global_weights=False)
+            inputs = self._projected(x_BxLxD, layout, globals_BxG, "global_")
+            own = softmax_attention.chunked(Rules(c, whole, layout, fold(seeds, 1)), *inputs)
+            y_BxQxHxK = softmax_attention.replaced(y_BxQxHxK, globals_BxG, own)
+        elif kind.global_weights and self.is_initializing():
+            self._projected(x_BxLxD, layout, None, "global_")  # Later heads will use them.
+        if is_inspected:
+            self.sow("intermediates", "weights", weights_BxHxQxL)
         y_BxQxHxK = gather(y_BxQxHxK, late)
         return dense(c, c.width, "output")(y_BxQxHxK.reshape(*y_BxQxHxK.shape[:2], c.width))
+
+    @nn.nowrap
+    def _projected(
+        self, x_BxLxD: jax.Array, layout: Layout, places_BxQ: jax.Array | None, prefix: str = ""
+    ) -> tuple[Side, Side, jax.Array]:
+        """The queries at these places, all the keys, and all the values."""
+        c, kind = self.config, self.kind
+
+        def project(name: str, x: jax.Array) -> jax.Array:
+            return dense(c, c.width, prefix + name)(x).reshape(*x.shape[:2], c.heads, -1)
+
+        q_BxQxHxK = project("query", gather(x_BxLxD, places_BxQ))
+        k_BxLxHxK = project("key", x_BxLxD)
+        v_BxLxHxK = project("value", x_BxLxD)
+        positions_BxQ = gather(layout.positions, places_BxQ)
+        if (kind.positions or c.positions) == "rotary":
+            q_BxQxHxK = _rotate(q_BxQxHxK, positions_BxQ, kind.rope_theta)
+            k_BxLxHxK = _rotate(k_BxLxHxK, layout.positions, kind.rope_theta)
+        q_BxQxHxK *= (c.width // c.heads) ** -0.5
+        queries = Side(q_BxQxHxK, gather(layout.segments, places_BxQ), positions_BxQ)
+        return queries, Side(k_BxLxHxK, layout.segments, layout.positions), v_BxLxHxK
 
 
 def _rotate(x_BxLxHxK: jax.Array, positions_BxL: jax.Array, theta: float) -> jax.Array:

@@ -42,13 +42,28 @@ class LayerKind:
     window: int = 0
     # The base of the rotary positions' wavelengths.
     rope_theta: float = 10_000.0
+    # Beside a window, the batch's global tokens see and are seen by their whole example. They
+    # have queries, keys and values of their own for what they see (Longformer).
+    global_weights: bool = False
+    # In blocks of this many tokens, each reads the first, the last, its two neighbours and
+    # `random_blocks` others, and the first and last read all (BigBird). 0: no blocks.
+    block: int = 0
+    random_blocks: int = 0
 
     def __post_init__(self) -> None:
         _check_choice("norm", self.norm, ("post", "pre"))
         _check_choice("mlp", self.mlp, ("plain", "gated"))
         _check_choice("positions", self.positions, ("", *POSITIONS))
-        if self.window < 0:
-            raise ValueError(f"window is {self.window}, not 0 or more")
+        for name in "window", "block", "random_blocks":
+            if getattr(self, name) < 0:
+                raise ValueError(f"{name} is {getattr(self, name)}, not 0 or more")
+        if self.block and self.window or self.global_weights and not self.window:
+            raise ValueError("global_weights needs a window, and block needs none")
+
+    @property
+    def dense_length(self) -> int:
+        """In an example of up to this many tokens, all blocks read each other."""
+        return (5 + 2 * self.random_blocks) * self.block
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,6 +140,10 @@ class EncoderConfig:
     relative_buckets: int = 0
     # What a classifier reads: the state at "cls", or the "mean" of an example's states.
     summary: str = "cls"
+    # The pooler of a sequence classifier, where it differs from that of the other heads.
+    classifier_pooler: str = ""
+    # The question-answering head starts with an MLP, and gives the context type 1 (BigBird).
+    span_mlp: bool = False
 
     def __post_init__(self) -> None:
         # JSON gives lists and dicts.
@@ -137,6 +156,8 @@ class EncoderConfig:
         _check_choice("direction", self.direction, DIRECTIONS)
         if not self.layer_kinds or (self.shared_layers and len(self.layer_kinds) > 1):
             raise ValueError("layer_kinds needs one kind or more, and only one if they are shared")
+        if self.direction != "both" and any(k.block or k.global_weights for k in self.layer_kinds):
+            raise ValueError("global tokens and blocks need the direction both")
         if self.heads < 1 or self.width % self.heads:
             raise ValueError(f"width {self.width} does not divide into {self.heads} heads")
         if "rotary" in self.attention_positions and self.width // self.heads % 2:

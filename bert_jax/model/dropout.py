@@ -34,7 +34,7 @@ def fold(seeds: Seeds, site: int) -> Seeds:
 def dropout(x: jax.Array, rate: float, seeds: Seeds, index: jax.Array | None = None) -> jax.Array:
     """Zeroes each element of `x`, whose first axis is the rows, with probability `rate`.
 
-    If `x` is a part of a larger array, `index` has each element's index in a row of that one.
+    If `x` is a part of a larger array, `index` has each element's index in its row of that one.
     """
     if seeds is None or rate == 0:
         return x
@@ -51,8 +51,8 @@ def uniform(seeds: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 def _bits(seeds: jax.Array, shape: tuple[int, ...], index: jax.Array | None = None) -> jax.Array:
     """Read only the high bits: they need no last shift to be well mixed."""
     if index is None:
-        index = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
-    first, second = (seeds[:, i].reshape((-1,) + (1,) * index.ndim) for i in range(2))
+        index = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(1, *shape)
+    first, second = (seeds[:, i].reshape((-1,) + (1,) * len(shape)) for i in range(2))
     bits = index + first
     bits = (bits ^ (bits >> 16)) * _FIRST
     return (bits ^ (bits >> 15) ^ second) * _SECOND

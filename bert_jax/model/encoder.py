@@ -15,12 +15,15 @@ from bert_jax.model.attention import Attention
 from bert_jax.model.config import EncoderConfig, LayerKind
 from bert_jax.model.dropout import Seeds, dropout, fold
 from bert_jax.model.layers import INIT, KEPT, dense, gather, gelu, layer_norm
+from bert_jax.model.patterns import Layout
 
 # Arrays of one shape for each key, with the rows first. The encoder reads four, each [B, L]:
 #   token_ids
 #   type_ids     0 for sentence A, 1 for sentence B
 #   positions    counted from the start of each example
 #   segment_ids  0 for padding, 1..n for the examples packed in the row
+# It may also have `global_places`, [B, G] indices of Longformer's global tokens with L in empty
+# slots, and `cls_places`, whose width bounds a row's examples so that BigBird can skip work.
 # Tasks add labels, weights and the places that their heads read. A row of zeros counts for nothing.
 Batch = Mapping[str, Any]
 Params = dict[str, Any]
@@ -36,23 +39,17 @@ class Layer(nn.Module):
 
     @nn.compact
     def __call__(
-        self,
-        x_BxLxD: jax.Array,
-        segments_BxL: jax.Array,
-        positions_BxL: jax.Array,
-        bias_table: jax.Array | None,
-        places_BxQ: jax.Array | None,
-        seeds: Seeds,
+        self, x_BxLxD: jax.Array, layout: Layout, places_BxQ: jax.Array | None, seeds: Seeds
     ) -> jax.Array:
         c = self.config
 
         def norm(where: str, name: str, x: jax.Array) -> jax.Array:
             return layer_norm(c, name)(x) if self.kind.norm == where else x
 
-        context = segments_BxL, positions_BxL, bias_table, places_BxQ
         is_normal = self.is_first and not c.first_norm
         y_BxLxD = x_BxLxD if is_normal else norm("pre", "attention_norm", x_BxLxD)
-        y_BxQxD = Attention(c, self.kind, name="attention")(y_BxLxD, *context, fold(seeds, 0))
+        attention = Attention(c, self.kind, name="attention")
+        y_BxQxD = attention(y_BxLxD, layout, places_BxQ, fold(seeds, 0))
         y_BxQxD = dropout(y_BxQxD, c.dropout, fold(seeds, 1))
         x_BxQxD = norm("post", "attention_norm", gather(x_BxLxD, places_BxQ) + y_BxQxD)
 
@@ -94,11 +91,12 @@ class Encoder(nn.Module):
         if c.relative_buckets:
             table = nn.Embed(c.relative_buckets, c.heads, embedding_init=INIT, name="relative_bias")
             bias_table = table.embedding
-        context, read = (batch["segment_ids"], batch["positions"], bias_table), []
+        optional = batch.get("global_places"), batch.get("cls_places")
+        layout, read = Layout(batch["segment_ids"], batch["positions"], *optional, bias_table), []
         for number, (direction, names) in enumerate(c.stacks.items()):
             own_seeds = [fold(seeds, number * c.layers + i + 1) for i in range(c.layers)]
             one_way = dataclasses.replace(c, direction=direction)
-            states = self._stack(one_way, names, x, context, places, own_seeds)
+            states = self._stack(one_way, names, x, layout, places, own_seeds)
             if c.final_norm:
                 states[-1] = layer_norm(c, FINAL_NORMS[number])(states[-1])
             for i in c.read_layers or (c.layers,):
@@ -122,7 +120,7 @@ class Encoder(nn.Module):
         c: EncoderConfig,
         names: Sequence[str],
         x: jax.Array,
-        context: tuple[jax.Array, jax.Array, jax.Array | None],
+        layout: Layout,
         places: jax.Array | None,
         seeds: Sequence[Seeds],
     ) -> list[jax.Array]:
@@ -135,7 +133,7 @@ class Encoder(nn.Module):
                 if names[i] not in modules:
                     modules[names[i]] = layer(c, c.kind_of(i), i == 0, name=names[i])
                 its_places = places if i == c.layers - 1 else None
-                states.append(modules[names[i]](states[-1], *context, its_places, seeds[i]))
+                states.append(modules[names[i]](states[-1], layout, its_places, seeds[i]))
 
         # The loop takes whole turns of the kinds of layer. It never takes the last layer, nor a
         # first one that has fewer weights than the rest.
@@ -146,7 +144,7 @@ class Encoder(nn.Module):
             looped = slice(first, first + turns * period)
             weights = [self.variables["params"][name] for name in names[looped]]
             kinds = [c.kind_of(first + i) for i in range(period)]
-            states.extend(_scanned(c, kinds, weights, states[-1], context, seeds[looped]))
+            states.extend(_scanned(c, kinds, weights, states[-1], layout, seeds[looped]))
         unroll(c.layers)
         return states
 
@@ -156,7 +154,7 @@ def _scanned(
     kinds: Sequence[LayerKind],
     weights: Sequence[Params],
     x: jax.Array,
-    context: Any,
+    layout: Layout,
     seeds: Sequence[Seeds],
 ) -> list[jax.Array]:
     """The weights are stacked only here, so that they are stored and updated by layer."""
@@ -165,7 +163,7 @@ def _scanned(
         states = []
         for kind, (own, its_seeds) in zip(kinds, layers, strict=True):
             layer: Any = Layer(c, kind, parent=None)
-            x = layer.apply({"params": own or weights[0]}, x, *context, None, its_seeds)
+            x = layer.apply({"params": own or weights[0]}, x, layout, None, its_seeds)
             states.append(x)
         return x, states if c.read_layers else None
 

@@ -23,7 +23,9 @@ def model_flops(
     for layer in range(c.layers):
         kind, share = c.kind_of(layer), last_share if layer == c.layers - 1 else 1.0
         # A token pairs with itself, and both ways with each earlier token that it can see.
-        earlier = jnp.minimum(batch["positions"], kind.window or c.max_positions)
+        # A block reads 5 others and the random ones, and is read by the two outer ones.
+        reach = kind.window or (7 + kind.random_blocks) * kind.block // 2 or c.max_positions
+        earlier = jnp.minimum(batch["positions"], reach)
         pairs = jnp.sum(real * (2 * earlier + 1))
         mlp = (3 if kind.mlp == "gated" else 2) * c.mlp_width
         # Keys and values are needed at every position, and the rest only where it is read.

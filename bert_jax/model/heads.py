@@ -8,6 +8,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from bert_jax.model import patterns
 from bert_jax.model.config import EncoderConfig
 from bert_jax.model.dropout import Seeds, dropout, fold
 from bert_jax.model.encoder import Batch, Encoder
@@ -48,14 +49,14 @@ class MaskedLMHead(nn.Module):
         return logits_VxN + self.param("bias", nn.initializers.zeros, (c.vocab_size,))[:, None]
 
 
-def pool(config: EncoderConfig, cls_BxExD: jax.Array) -> jax.Array:
+def pool(config: EncoderConfig, cls_BxExD: jax.Array, kind: str = "") -> jax.Array:
     """The pooler. Call it inside a compact module, which gets its weights as `pooler`."""
-    if config.pooler == "transform":
+    if (kind := kind or config.pooler) == "transform":
         return Transform(config, name="pooler")(cls_BxExD)
     x_BxExD = dense(config, config.width, "pooler")(cls_BxExD)
-    if config.pooler == "gelu":
+    if kind == "gelu":
         return gelu(config, x_BxExD)
-    return jax.nn.relu(x_BxExD) if config.pooler == "relu" else jnp.tanh(x_BxExD)
+    return jax.nn.relu(x_BxExD) if kind == "relu" else jnp.tanh(x_BxExD)
 
 
 def summaries(encoder: Encoder, batch: Batch, seeds: Seeds) -> jax.Array:
@@ -116,9 +117,22 @@ class Classifier(nn.Module):
     @nn.compact
     def __call__(self, batch: Batch, seeds: Seeds = None) -> jax.Array:
         c = self.config
+        which, most = ("second", 0) if self.head == "chooser" else ("first", 1)
+        batch = patterns.with_global_tokens(c, batch, which, most)
         cls_BxExD = summaries(Encoder(c, name="encoder"), batch, fold(seeds, 0))
-        pooled_BxExD = dropout(pool(c, cls_BxExD), c.dropout, fold(seeds, 1))
+        pooled_BxExD = pool(c, cls_BxExD, c.classifier_pooler * (self.head == "classifier"))
+        pooled_BxExD = dropout(pooled_BxExD, c.dropout, fold(seeds, 1))
         return dense(c, self.classes, self.head, bias=True)(pooled_BxExD).astype(jnp.float32)
+
+
+class SpanMLP(nn.Module):
+    config: EncoderConfig
+
+    @nn.compact
+    def __call__(self, x: jax.Array, seeds: Seeds) -> jax.Array:
+        c = self.config
+        y = dense(c, c.width, "mlp_out")(gelu(c, dense(c, c.mlp_width, "mlp_in")(x)))
+        return layer_norm(c, "norm")(x + dropout(y, c.dropout, seeds))
 
 
 class TokenClassifier(nn.Module):
@@ -127,11 +141,20 @@ class TokenClassifier(nn.Module):
     config: EncoderConfig
     classes: int
     head: str
+    # The most tokens of a question, if that is known. It bounds the work on global tokens.
+    question_length: int = 0
 
     @nn.compact
     def __call__(self, batch: Batch, seeds: Seeds = None) -> jax.Array:
-        c = self.config
+        c, has_mlp = self.config, self.config.span_mlp and self.head == "span"
+        if self.head == "span":
+            most = self.question_length and self.question_length + 1
+            batch = patterns.with_global_tokens(c, batch, "question", most)
+        if has_mlp:
+            batch = {**batch, "type_ids": (patterns.past_first_text(batch) > 0).astype(jnp.int32)}
         x_BxLxD = Encoder(c, name="encoder")(batch, fold(seeds, 0))
+        if has_mlp:
+            x_BxLxD = SpanMLP(c, name="span_mlp")(x_BxLxD, fold(seeds, 1))
         if c.pooler == "transform":
             x_BxLxD = pool(c, x_BxLxD)
         if self.head != "span":  # The original's SQuAD head has no dropout.

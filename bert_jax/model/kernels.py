@@ -15,16 +15,11 @@ from bert_jax.model.layers import KEPT
 _TILES = {"splash": 128, "interpreted": 128, "cudnn": 2}
 
 
-def in_sight(direction: str, window: int, ahead: Any) -> Any:
-    """Whether a query may read a key of its own example that is `ahead` positions after it."""
-    seen = {"both": True, "left_to_right": ahead <= 0, "right_to_left": ahead >= 0}[direction]
-    return seen & (abs(ahead) <= window) if window else seen
-
-
 def allowed(config: EncoderConfig, training: bool) -> bool:
-    """Neither kernel has dropout, and neither is given a bias."""
+    """Neither kernel has dropout, and neither is given a bias or BigBird's blocks."""
     has_bias = "alibi" in config.attention_positions or config.relative_buckets
-    return not (has_bias or training and config.attention_dropout)
+    has_blocks = any(kind.block for kind in config.layer_kinds)
+    return not (has_bias or has_blocks or training and config.attention_dropout)
 
 
 def apply_to(config: EncoderConfig, length: int, training: bool) -> bool:

@@ -1,8 +1,9 @@
-"""Attention without a fused kernel: dense, in chunks of queries, or in blocks along a window.
+"""Attention without a fused kernel: dense, in chunks of queries, or in blocks that skip work.
 
-All three give the same result, with the same dropout.
+All forms give the dense one's result, with the same dropout.
 
-Shapes: B rows, L keys, Q queries, H heads, K width of a head, N blocks or chunks.
+Shapes: B rows, L keys, Q queries, H heads, K width of a head, N blocks or chunks, S keys that a
+block meets.
 """
 
 from typing import NamedTuple
@@ -12,10 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
-from bert_jax.model import kernels
+from bert_jax.model import patterns
 from bert_jax.model.config import EncoderConfig, LayerKind
 from bert_jax.model.dropout import Seeds, dropout
-from bert_jax.model.layers import KEPT, precision
+from bert_jax.model.layers import KEPT, gather, precision
+from bert_jax.model.patterns import Layout, Side
 
 # Queries in a block of local attention, and in a chunk of global attention.
 _BLOCK, _CHUNK = 64, 256
@@ -24,46 +26,35 @@ _MOST_DENSE_PAIRS = 1024**2
 _MOST_RELATIVE_DISTANCE = 128
 
 
-class Side(NamedTuple):
-    """The queries, which come scaled, or the keys. In blocks, each has an axis N after B."""
-
-    vectors: jax.Array
-    segments: jax.Array
-    positions: jax.Array
-
-
 class Rules(NamedTuple):
     config: EncoderConfig
     kind: LayerKind
-    # [buckets, H], or None.
-    bias_table: jax.Array | None
+    layout: Layout
     seeds: Seeds
 
 
-def skips_work(window: int, length: int) -> bool:
-    """Whether blocks would compute at most half of the pairs."""
-    return bool(window) and 2 * (_BLOCK + 2 * window) <= length
+def keys_in_blocks(kind: LayerKind, length: int, slots: int = 1, global_tokens: int = 0) -> int:
+    """The keys that blocks compute for each token, or 0 if that is over half of all keys."""
+    keys = _BLOCK + 2 * kind.window + global_tokens if kind.window else 0
+    if kind.block:
+        keys = _block_count(kind, length, slots) * kind.block * kind.dense_length // length
+    return keys if 2 * keys <= length else 0
+
+
+def keys_held(kind: LayerKind, length: int) -> int:
+    """For each token of a row, the scores that a layer holds at one time."""
+    return keys_in_blocks(kind, length) or (_CHUNK if is_large(length, length) else length)
 
 
 def is_large(queries: int, keys: int) -> bool:
     return queries > _CHUNK and queries * keys > _MOST_DENSE_PAIRS
 
 
-def _ahead(queries: Side, keys: Side) -> jax.Array:
-    return keys.positions[..., None, None, :] - queries.positions[..., None, :, None]
-
-
-def visible(rules: Rules, queries: Side, keys: Side) -> jax.Array:
-    """[B, 1, Q, L]. Padding is a segment like any other, so no query lacks a key or gives NaN."""
-    same = queries.segments[..., None, :, None] == keys.segments[..., None, None, :]
-    return same & kernels.in_sight(rules.config.direction, rules.kind.window, _ahead(queries, keys))
-
-
 def dense(
     rules: Rules, queries: Side, keys: Side, v_BxLxHxK: jax.Array, index: jax.Array | None = None
 ) -> tuple[jax.Array, jax.Array]:
     """Gives [B, Q, H, K], and the weights. `index` is dropout's, for a part of the pairs."""
-    c = rules.config
+    c, ahead_Bx1xQxL = rules.config, patterns.ahead(queries, keys)
     scores_BxHxQxL = jnp.einsum(
         "...qhk,...lhk->...hql",
         queries.vectors,
@@ -72,10 +63,13 @@ def dense(
         preferred_element_type=jnp.float32,
     )
     if (rules.kind.positions or c.positions) == "alibi":
-        scores_BxHxQxL -= _alibi_slopes(c.heads)[:, None, None] * jnp.abs(_ahead(queries, keys))
-    if rules.bias_table is not None:
-        scores_BxHxQxL += _relative_bias(rules.bias_table, _ahead(queries, keys)[..., 0, :, :])
-    scores_BxHxQxL = jnp.where(visible(rules, queries, keys), scores_BxHxQxL, -1e30)
+        scores_BxHxQxL -= _alibi_slopes(c.heads)[:, None, None] * jnp.abs(ahead_Bx1xQxL)
+    if (table := rules.layout.bias_table) is not None:
+        scores_BxHxQxL += _relative_bias(table, ahead_Bx1xQxL[..., 0, :, :])
+    readings_Bx1xQxL = patterns.readings(c.direction, rules.kind, queries, keys)
+    if queries.picks is not None:
+        scores_BxHxQxL += jnp.log(jnp.maximum(readings_Bx1xQxL, 1))
+    scores_BxHxQxL = jnp.where(readings_Bx1xQxL, scores_BxHxQxL, -1e30)
     top_BxHxQ = checkpoint_name(jax.lax.stop_gradient(scores_BxHxQxL).max(-1), KEPT)
     # The TPU compiler (libtpu 0.0.42) can crash where it fuses that matmul with the next one.
     scores_BxHxQxL = jax.lax.platform_dependent(
@@ -92,34 +86,94 @@ def dense(
     return y_BxQxHxK.astype(c.dtype), exp_BxHxQxL / total_BxHxQx1
 
 
-def chunked(rules: Rules, queries: Side, keys: Side, v_BxLxHxK: jax.Array) -> jax.Array:
-    """Holds the scores of one chunk of queries at a time, forwards and backwards."""
+def chunked(
+    rules: Rules, queries: Side, keys: Side, v_BxLxHxK: jax.Array, at_BxQ: jax.Array | None = None
+) -> jax.Array:
+    """Holds the scores of one chunk of queries at a time, forwards and backwards.
+
+    With `at_BxQ`, it computes only the queries at those indices.
+    """
     count, length = queries.segments.shape[1], keys.segments.shape[1]
-    at_NxQ = _in_runs(count, _CHUNK)
+    at_BxQ = jnp.arange(count)[None] if at_BxQ is None else at_BxQ
 
-    @jax.checkpoint
-    def chunk(at_Q: jax.Array) -> jax.Array:
-        own = Side(*(x[:, at_Q] for x in queries))
-        index = _pair_index(rules, at_Q, jnp.arange(length), count, length)
-        return dense(rules, own, keys, v_BxLxHxK, index)[0]
+    def chunk(at_BxQ: jax.Array) -> jax.Array:
+        index = _pair_index(rules, at_BxQ, jnp.arange(length)[None], count, length)
+        return dense(rules, queries.at(at_BxQ), keys, v_BxLxHxK, index)[0]
 
-    return _joined(jax.lax.map(chunk, at_NxQ).swapaxes(0, 1), count)
+    if not is_large(size := at_BxQ.shape[1], length):
+        return chunk(at_BxQ)
+    at_NxBxQ = at_BxQ[:, _in_runs(size, _CHUNK)].swapaxes(0, 1)
+    return _joined(jax.lax.map(jax.checkpoint(chunk), at_NxBxQ).swapaxes(0, 1))[:, :size]
 
 
 def local(rules: Rules, queries: Side, keys: Side, v_BxLxHxK: jax.Array) -> jax.Array:
-    """Each block of queries meets only the keys within its window, so the work is linear in L."""
+    """Each block of queries meets only the keys within its window, and the global ones."""
     window, length = rules.kind.window, keys.segments.shape[1]
-    at_NxQ = _in_runs(length, _BLOCK)
-    near_NxL = at_NxQ[:, :1] + np.arange(-window, _BLOCK + window)
-    # Keys past the row's ends are of no segment.
-    segments = jnp.where(
-        (near_NxL >= 0) & (near_NxL < length), keys.segments[:, near_NxL % length], -1
+    at_BxNxQ = jnp.asarray(_in_runs(length, _BLOCK))[None]
+    near_BxNxS = at_BxNxQ[..., :1] + np.arange(-window, _BLOCK + window)
+    if (far_BxG := rules.layout.global_places) is not None:
+        far_BxNxG = jnp.repeat(far_BxG[:, None], at_BxNxQ.shape[1], 1)
+        # A global key counts once.
+        is_global_BxNxS = keys.at(near_BxNxS).is_global
+        assert is_global_BxNxS is not None
+        near_BxNxS = jnp.where(is_global_BxNxS, length, near_BxNxS)
+        near_BxNxS = jnp.concatenate([near_BxNxS, far_BxNxG], -1)
+    return _in_blocks(rules, queries, keys, v_BxLxHxK, at_BxNxQ, near_BxNxS)[:, :length]
+
+
+def block_sparse(rules: Rules, queries: Side, keys: Side, v_BxLxHxK: jax.Array) -> jax.Array:
+    """Each block of an example meets a few of its blocks. Its first and last meet all of them."""
+    kind, size, (_, length) = rules.kind, rules.kind.block, keys.segments.shape
+    assert rules.layout.starts is not None and queries.lengths is not None
+    slots, offsets_BxL = rules.layout.starts.shape[1], queries.positions % size
+    begins_BxL = (offsets_BxL == 0) & (queries.segments > 0)
+    begins_BxN = patterns.places_of(begins_BxL, _block_count(kind, length, slots))
+
+    first = queries.at(begins_BxN)
+    assert first.lengths is not None and first.picks is not None
+    own, last = (x[..., None] // size for x in (first.positions, first.lengths - 1))
+    # An example that is too short to be sparse has at most as many blocks as there are places.
+    all_M = np.arange(kind.dense_length // size)
+    met_BxNxM = jnp.concatenate([0 * own, last, own + np.arange(-1, 2), first.picks], -1)
+    met_BxNxM = jnp.pad(met_BxNxM, [(0, 0), (0, 0), (0, len(all_M) - met_BxNxM.shape[2])])
+    met_BxNxM = jnp.where(first.lengths[..., None] > kind.dense_length, met_BxNxM, all_M)
+    # `readings` counts a block that is there twice.
+    repeats = jnp.tril(met_BxNxM[..., None] == met_BxNxM[..., None, :], -1).any(-1)
+    met_BxNxM = jnp.where(repeats, length, begins_BxN[..., None] + (met_BxNxM - own) * size)
+    met_BxNxS = (met_BxNxM[..., None] + np.arange(size)).reshape(*begins_BxN.shape, -1)
+    y = _in_blocks(
+        rules, queries, keys, v_BxLxHxK, begins_BxN[..., None] + np.arange(size), met_BxNxS
     )
-    near_NxL %= length
-    near = Side(keys.vectors[:, near_NxL], segments, keys.positions[:, near_NxL])
-    own = Side(*(x[:, at_NxQ] for x in queries))
-    index = _pair_index(rules, jnp.asarray(at_NxQ), jnp.asarray(near_NxL), length, length)
-    return _joined(dense(rules, own, near, v_BxLxHxK[:, near_NxL], index)[0], length)
+    y_BxLxHxK = gather(y, (jnp.cumsum(begins_BxL, 1) - 1) * size + offsets_BxL)
+
+    own_BxL, last_BxL = queries.positions // size, (queries.lengths - 1) // size
+    outer_BxL = ((own_BxL == 0) | (own_BxL == last_BxL)) & (queries.lengths > kind.dense_length)
+    outer_BxG = patterns.places_of(outer_BxL, 2 * size * min(slots, length // kind.dense_length))
+    return replaced(y_BxLxHxK, outer_BxG, chunked(rules, queries, keys, v_BxLxHxK, outer_BxG))
+
+
+def replaced(y_BxLxZ: jax.Array, places_BxG: jax.Array, by_BxGxZ: jax.Array) -> jax.Array:
+    """An index past the row replaces nothing."""
+    return y_BxLxZ.at[jnp.arange(len(y_BxLxZ))[:, None], places_BxG].set(by_BxGxZ, mode="drop")
+
+
+def _block_count(kind: LayerKind, length: int, slots: int) -> int:
+    """Every example but the last may leave one partly filled."""
+    return -(-length // kind.block) + slots - 1
+
+
+def _in_blocks(
+    rules: Rules,
+    queries: Side,
+    keys: Side,
+    v_BxLxHxK: jax.Array,
+    at_BxNxQ: jax.Array,
+    met_BxNxS: jax.Array,
+) -> jax.Array:
+    length = keys.segments.shape[1]
+    index = _pair_index(rules, at_BxNxQ, met_BxNxS, length, length)
+    values = keys._replace(vectors=v_BxLxHxK).at(met_BxNxS).vectors
+    return _joined(dense(rules, queries.at(at_BxNxQ), keys.at(met_BxNxS), values, index)[0])
 
 
 def _in_runs(count: int, size: int) -> np.ndarray:
@@ -127,18 +181,17 @@ def _in_runs(count: int, size: int) -> np.ndarray:
     return np.minimum(np.arange(-(-count // size) * size), count - 1).reshape(-1, size)
 
 
-def _joined(y_BxNxQxHxK: jax.Array, count: int) -> jax.Array:
-    return y_BxNxQxHxK.reshape(len(y_BxNxQxHxK), -1, *y_BxNxQxHxK.shape[3:])[:, :count]
+def _joined(y_BxNxQxHxK: jax.Array) -> jax.Array:
+    return y_BxNxQxHxK.reshape(len(y_BxNxQxHxK), -1, *y_BxNxQxHxK.shape[3:])
 
 
 def _pair_index(
-    rules: Rules, at_Q: jax.Array, at_L: jax.Array, queries: int, keys: int
+    rules: Rules, at_BxQ: jax.Array, at_BxL: jax.Array, queries: int, keys: int
 ) -> jax.Array:
-    """Where these pairs lie in the dense [H, Q, L] scores, modulo 2^32."""
-    head, at_Q, at_L = (x.astype(jnp.uint32) for x in (jnp.arange(rules.config.heads), at_Q, at_L))
-    return (head[:, None, None] * queries + at_Q[..., None, :, None]) * keys + at_L[
-        ..., None, None, :
-    ]
+    """Where these pairs lie in a row's dense [H, Q, L] scores, modulo 2^32."""
+    head = jnp.arange(rules.config.heads, dtype=jnp.uint32)[:, None, None]
+    row = head * queries + at_BxQ.astype(jnp.uint32)[..., None, :, None]
+    return row * keys + at_BxL.astype(jnp.uint32)[..., None, None, :]
 
 
 def _relative_bias(table: jax.Array, ahead_BxQxL: jax.Array) -> jax.Array:

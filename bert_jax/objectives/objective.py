@@ -75,7 +75,12 @@ def mlm_metrics(setting: Setting, logits_VxN: jax.Array, batch: Batch) -> Metric
     # Kept and random tokens can be copied or spotted. Only [MASK] shows use of the context.
     shown = jnp.take_along_axis(batch["token_ids"], batch["mlm_places"], 1)
     masked = weights * (shown == setting.source.tokenizer.mask_id)
-    return {
+    by_place = {}
+    if limit := setting.source.objective.earlier_limit:
+        is_past = jnp.take_along_axis(batch["positions"], batch["mlm_places"], 1) >= limit
+        for name, own in ("before_limit", masked * ~is_past), ("past_limit", masked * is_past):
+            by_place[f"{name}_loss"] = token_metrics(name, logits_VxN, labels, own)[f"{name}_loss"]
+    return by_place | {
         **token_metrics("mlm", logits_VxN, labels, weights),
         "mask_loss": token_metrics("mask", logits_VxN, labels, masked)["mask_loss"],
         **unigram_metrics(setting, labels, masked),

@@ -1,6 +1,7 @@
 """A chip's memory in a train step, by arithmetic. docs/results.md compares it with the compiler."""
 
 import math
+import statistics
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax
 import jax.extend
 from jax.sharding import AbstractMesh
 
-from bert_jax.model import kernels
+from bert_jax.model import kernels, softmax_attention
 from bert_jax.model.roles import roles, trainable
 from bert_jax.runtime import devices
 from bert_jax.training.step import State
@@ -50,9 +51,12 @@ def chip_memory(
     gradients = in_use(trained) * (1 if c.scan else 0.25) + tree_bytes(trained) * (accumulation > 1)
 
     fused = kernels.apply_to(c, length, training=True)
-    scores = c.heads * (_BYTES_OF_SPLASH_SUM if fused else _BYTES_OF_SCORE * length)
-    matmuls = size * (7 * c.width + c.mlp_width)
-    whole_layer = size * (7 * c.width + 2 * c.mlp_width) + scores
+    kinds = [c.kind_of(layer) for layer in range(c.layers)]
+    keys = statistics.fmean(softmax_attention.keys_held(kind, length) for kind in kinds)
+    scores = c.heads * (_BYTES_OF_SPLASH_SUM if fused else _BYTES_OF_SCORE * keys)
+    mlp_width = c.mlp_width * statistics.fmean(1 + (kind.mlp == "gated") for kind in kinds)
+    matmuls = size * (7 * c.width + mlp_width)
+    whole_layer = size * (7 * c.width + 2 * mlp_width) + scores
     kept = size * c.width if c.remat else matmuls if c.scan else whole_layer
     # The layer that is being differentiated has its values, and their gradients in float32.
     layers = (0 if c.frozen else c.layers * len(c.stacks)) * kept + 3 * whole_layer * (

@@ -42,5 +42,6 @@ def settle_data(config: ConfigDict, source: Source) -> None:
     if config.data.max_length > source.config.max_positions:
         raise UserError(
             f"data.max_length is {config.data.max_length}, and {source.name} has only "
-            f"{source.config.max_positions} positions. Lower it."
+            f"{source.config.max_positions} positions. Lower it, or see "
+            "docs/how-to/long-documents.md."
         )

@@ -15,6 +15,7 @@ from bert_jax.heads.kinds import HEADS
 from bert_jax.model.encoder import Params
 from bert_jax.runner import settings
 from bert_jax.runner.added_tokens import with_tokens
+from bert_jax.runner.lengthen import lengthened
 from bert_jax.runner.student import student_of, with_teacher
 from bert_jax.storage.locations import open_tokenizer
 from bert_jax.storage.lookup import open_source
@@ -35,11 +36,16 @@ _log = logging.getLogger(__name__)
 
 def initial_source(config: ConfigDict, fallback: Tokenizer | None = None) -> Source:
     """Random weights get the `fallback` tokenizer where the config leads to none."""
+    for key in "rope_theta", "window":
+        if config.model.get(key) and not config.model.lengthen:
+            raise UserError(f"model.{key} goes with model.lengthen. Use the longer config.")
     if not (name := config.get("objective", {}).get("teacher")):
         return _named_or_random(config, fallback)
     teacher = open_source(name, config.lowercase)
     if config.init:
         return with_teacher(_named_or_random(config, fallback), teacher)
+    if config.model.lengthen:
+        raise UserError("A student has its teacher's positions. Remove model.lengthen.")
     if config.model.add_tokens:
         raise UserError("A student has its teacher's vocabulary. Remove model.add_tokens.")
     student = student_of(teacher, config.model.layers)
@@ -59,12 +65,17 @@ def _warn_of_unused(config: ConfigDict, source: Source, giver: str) -> None:
 
 
 def _named_or_random(config: ConfigDict, fallback: Tokenizer | None) -> Source:
+    model = config.model
     if config.init:
         source = open_source(config.init, config.lowercase)
         if config.vocab and open_tokenizer(config.vocab).vocab != source.tokenizer.vocab:
             raise UserError(f"vocab differs from the vocabulary of {config.init}. Remove vocab.")
         _warn_of_unused(config, source, "init")
-        return with_tokens(source, config.model.get("add_tokens", ""), config.data.encoding)
+        if model.get("lengthen"):
+            source = lengthened(source, config.data.max_length, model.rope_theta, model.window)
+        return with_tokens(source, model.get("add_tokens", ""), config.data.encoding)
+    if model.get("lengthen"):
+        raise UserError("There is no model to make longer. Set init.")
     if config.model.get("add_tokens"):
         raise UserError("model.add_tokens adds to the vocabulary of init. Set init.")
     if config.mode != "train":

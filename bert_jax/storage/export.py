@@ -3,12 +3,13 @@
 import logging
 from typing import Any
 
+import numpy as np
 import safetensors.numpy
 
 from bert_jax import paths
 from bert_jax.errors import UserError
 from bert_jax.families import family_of
-from bert_jax.heads.head import ANSWER_LENGTHS, Head, Pooling
+from bert_jax.heads.head import ANSWER_LENGTHS, LONG_TEXTS, Head, Pooling
 from bert_jax.model.encoder import Params
 from bert_jax.storage import huggingface, sentence_transformers
 from bert_jax.storage.huggingface_config import their_config
@@ -51,10 +52,19 @@ def export(source: Source, output: paths.PathLike, encoder_only: bool = False) -
             f"The head of {source.name} reads the layers {config.read_layers} (model.read_layers), "
             "and those of transformers read only the last. Export with --encoder-only."
         )
+    if source.head.long_texts != "head" and kind != "Model":
+        _log.warning(
+            "It was trained with data.long_texts=%s. bert_jax follows that in the export too, and "
+            "transformers only truncates.",
+            source.head.long_texts,
+        )
     params = {part: found[part] for part in ("encoder", *parts)}
     if "classifier" in params and source.head.target == "number":
         params["classifier"] = _in_own_units(params["classifier"], source.head)
     tensors = Names(family, parts).theirs(params, prefixed=kind != "Model")
+    if kind in family.idle_poolers:  # Without it, transformers would report missing weights.
+        idle = {"kernel": np.eye(config.width), "bias": np.zeros(config.width)}
+        tensors |= Names(family, ()).theirs({"pooler": idle}, prefixed=True)
 
     with paths.exclusive(folder), paths.writing(folder):
         if any(not path.name.startswith(".") for path in folder.iterdir()):
@@ -96,7 +106,9 @@ def _described(source: Source, theirs: dict[str, Any], kind: str) -> dict[str, A
     for key in "torch_dtype", "tokenizer_class":
         given.pop(key, None)
     own = {key: value for key, value in theirs.items() if value is not None or key not in given}
-    described = {"pad_token_id": source.tokenizer.pad_id, **given, **own, "dtype": "float32"}
+    # Longformer and BigBird find the end of a question by the id of [SEP].
+    ids = {"pad_token_id": source.tokenizer.pad_id, "sep_token_id": source.tokenizer.sep_id}
+    described = {**ids, **given, **own, "dtype": "float32"}
     described["architectures"] = [family_of(source.config).class_name + kind]
     if kind.endswith("Classification") and source.labels and not given:
         described["id2label"] = dict(enumerate(source.labels))
@@ -109,7 +121,8 @@ def _described(source: Source, theirs: dict[str, Any], kind: str) -> dict[str, A
         settings = {k: v for k, v in source.data.settings.items() if k not in _FILES}
         ours["notes"] = notes | source.thresholds.as_scores()
         ours["head"] = {
-            k: getattr(head, k) for k in ("text_columns", "label_columns", "tags_pieces")
+            k: getattr(head, k)
+            for k in ("text_columns", "label_columns", "tags_pieces", *LONG_TEXTS)
         }
         ours["data"] = {"task": source.data.task, "settings": settings}
     if kind == "ForQuestionAnswering":

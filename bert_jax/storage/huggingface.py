@@ -95,7 +95,9 @@ def read_source(name: str, folder: epath.Path, lowercase: bool | None) -> Source
 
 def _unused(name: str, stored: Sequence[str], names: Names) -> tuple[str, ...]:
     """A head with a layer that bert_jax lacks would give wrong results, so all of it is unused."""
-    unknown = [each for each in stored if not (names.our_path(each) or _BUFFERS.search(each))]
+    unknown = [
+        x for x in stored if not (names.our_path(x) or names.is_idle(x) or _BUFFERS.search(x))
+    ]
     if inside := list(filter(names.is_in_encoder, unknown)):
         raise UserError(
             f"{name} has the weight {inside[0]}, for which bert_jax's encoder has no place. "

@@ -23,6 +23,9 @@ class Names:
         self._theirs |= family.classifier_modules if head == "classifier" else {}
         self._theirs |= family.pooler_modules if "pooler" in parts else {}
         self._ours = {theirs: ours for ours, theirs in self._theirs.items()}
+        # A classifier with a pooler of its own may still hold the encoder's.
+        pooler = family.modules.get("pooler")
+        self._idle = () if pooler in self._ours else (f"{pooler}.weight", f"{pooler}.bias")
         self.decoder = f"{self._theirs.get('mlm/decoder')}.weight"
         self._decoder_bias = f"{self._theirs.get('mlm/decoder')}.bias"
 
@@ -59,6 +62,9 @@ class Names:
         """The names of a fused tensor's parts. Any other has none."""
         whole = next((whole for whole in self._fused if f"{whole}." in name), "")
         return [name.replace(f"{whole}.", f"{part}.") for part in self._fused.get(whole, ())]
+
+    def is_idle(self, name: str) -> bool:
+        return name.removeprefix(self._prefix) in self._idle
 
     def is_in_encoder(self, name: str) -> bool:
         own = {

@@ -40,7 +40,7 @@ def prepared(
     if not 8 <= data.max_length <= source.config.max_positions:
         raise UserError(
             f"data.max_length is {data.max_length}. Set it from 8 to the model's "
-            f"{source.config.max_positions} positions."
+            f"{source.config.max_positions} positions, or use the longer config."
         )
     if any(f"{workdir}/".startswith(f"{data[key]}/") for key in ("dir", "train") if data[key]):
         raise UserError(f"The workdir {workdir} lies in the folder of the text. Name another.")

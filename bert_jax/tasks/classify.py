@@ -39,9 +39,10 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
     trained = held_out.digests(_texts(rows["train"])) if "train" in rows else None
     # Training tunes them on each checkpoint's dev scores, which come before its test scores.
     thresholds = Thresholds() if config.mode == "train" else source.thresholds
+    in_windows = config.data.long_texts == "windows"
 
     def make_split(split: str, rows: list[Row], labelled: bool = True) -> finetuning.Split:
-        examples, truncated = finetuning.tokenize_rows(config, source, rows, len(tables.texts))
+        windows, truncated = finetuning.tokenize_windows(config, source, rows, len(tables.texts))
         blank = np.zeros((len(rows), len(head.labels)), bool)
         gold = tables.gold(rows, head) if labelled else blank
         if labelled and split != "train":
@@ -62,7 +63,11 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
         targets = gold if labelled or head.target == "labels" else np.zeros(len(rows), np.int32)
         if head.target == "number":
             targets = ((targets - head.target_mean) / head.target_spread).astype(np.float32)
-        return finetuning.Split(examples, targets, score, int(truncated.sum()))
+        counts = np.array(list(map(len, windows))) if in_windows else None
+        examples = list(itertools.chain(*windows))
+        return finetuning.Split(
+            examples, targets, score, int(truncated.sum()), window_counts=counts
+        )
 
     splits = finetuning.with_test(
         config,
@@ -73,13 +78,15 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
     labels = splits["train"].labels if "train" in splits else None
     weights = class_weights(config.train.class_weights, head.labels, labels)
     loss: Any = losses.label_sets if head.target == "labels" else losses.classes
+    loss = losses.number if head.target == "number" else functools.partial(loss, weights=weights)
     task = finetuning.make_task(
         config,
         model_of(source.config, head),
-        losses.number if head.target == "number" else functools.partial(loss, weights=weights),
+        functools.partial(losses.over_windows, loss) if in_windows else loss,
         splits,
         "pearson" if head.target == "number" else "f1",
         head=head,
+        whole_batch=in_windows,
         trivial_loss=0 if labels is None else losses.trivial(labels, weights),
     )
     return dataclasses.replace(task, trained_texts=trained)
@@ -87,6 +94,11 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
 
 def outline(config: ConfigDict, source: Source, device_count: int) -> Outline:
     """The number of classes makes no difference to speak of."""
+    if config.data.long_texts == "windows":
+        raise UserError(
+            "With data.long_texts=windows the size of a batch depends on the texts. Remove it, "
+            "and multiply train.batch_size by their usual number of windows."
+        )
     model = Classifier(source.config, 3)
     make = functools.partial(finetuning.make_task, config, model, losses.classes, best_by="")
     return finetuning.outline(config, device_count, np.zeros((), np.int32), make)

@@ -17,9 +17,10 @@ from ml_collections import ConfigDict
 from bert_jax import paths
 from bert_jax.config.key import is_given
 from bert_jax.data.batching import Batcher
-from bert_jax.data.packing import Example, pad_rows, round_up, truncated
+from bert_jax.data.long_texts import WindowBatcher, fitted
+from bert_jax.data.packing import Example, pad_rows, round_up
 from bert_jax.errors import UserError
-from bert_jax.heads.head import ANSWER_LENGTHS, Head
+from bert_jax.heads.head import ANSWER_LENGTHS, LONG_TEXTS, Head
 from bert_jax.model.dropout import Seeds
 from bert_jax.model.encoder import Batch, Params
 from bert_jax.model.flops import model_flops
@@ -52,6 +53,8 @@ class Split:
     truncated: int = 0
     # A test split with labels: any mode scores it, and training does so once, at its end.
     is_scored_test: bool = False
+    # If `examples` are windows, how many each text has. The labels and outputs are the texts'.
+    window_counts: np.ndarray | None = None
 
 
 def wanted_splits(config: ConfigDict) -> tuple[str, ...]:
@@ -131,7 +134,7 @@ def labels_in_use(config: ConfigDict, source: Source, own: Sequence[str]) -> tup
 
 
 def with_lengths(config: ConfigDict, head: Head) -> Head:
-    keys = [key for key in ("max_length", "context", *ANSWER_LENGTHS) if key in config.data]
+    keys = set(config.data.keys()) & {"max_length", "context", *ANSWER_LENGTHS, *LONG_TEXTS}
     return dataclasses.replace(head, **{key: config.data[key] for key in keys})
 
 
@@ -147,7 +150,15 @@ def tokenize_rows(
     config: ConfigDict, source: Source, rows: Sequence[Row], texts: int
 ) -> tuple[list[Example], np.ndarray]:
     """Examples of each row's first one or two fields, and which of them were truncated."""
-    examples, too_long = [], np.zeros(len(rows), bool)
+    windows, too_long = tokenize_windows(config, source, rows, texts)
+    return [example for (example,) in windows], too_long
+
+
+def tokenize_windows(
+    config: ConfigDict, source: Source, rows: Sequence[Row], texts: int
+) -> tuple[list[list[Example]], np.ndarray]:
+    """The same, with several examples for a row if `data.long_texts` asks for windows."""
+    examples, too_long, head = [], np.zeros(len(rows), bool), with_lengths(config, Head())
     if (length := config.data.max_length) - source.tokenizer.specials(texts) < texts:
         raise UserError("data.max_length leaves no room for the texts. Raise it.")
     for start in range(0, len(rows), 4096):
@@ -156,8 +167,9 @@ def tokenize_rows(
         for i, (row, a, b) in enumerate(zip(chunk, sides[0], sides[-1], strict=True), start):
             if not (a and b):
                 raise row.error("a text is empty. Correct or remove the line.")
-            example, too_long[i] = truncated(source.tokenizer, a, b if texts == 2 else None, length)
-            examples.append(example)
+            pair, way = b if texts == 2 else None, head.long_texts
+            own, too_long[i] = fitted(source.tokenizer, a, pair, length, way, head.max_windows)
+            examples.append(own)
     return examples, too_long
 
 
@@ -183,10 +195,14 @@ def make_task(
     """
     train = config.train
     slots = slots if config.data.pack else 1
-    batchers = {
-        name: Batcher(split.examples, split.labels, train.batch_size, slots, config.seed, group)
-        for name, split in splits.items()
-    }
+
+    def batcher(split: Split) -> Batcher:
+        rest = split.labels, train.batch_size, slots, config.seed
+        if split.window_counts is None:
+            return Batcher(split.examples, *rest, group)
+        return WindowBatcher(split.examples, split.window_counts, *rest)
+
+    batchers = {name: batcher(split) for name, split in splits.items()}
     for name, split in splits.items():
         _log.info(f"{name}: {len(batchers[name]):,} examples, {split.truncated:,} truncated.")
 

@@ -1,5 +1,7 @@
 """The losses of the tasks that give each example its labels. Their output is the logits."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -36,6 +38,14 @@ def number(logits: jax.Array, batch: Batch) -> Loss:
     """Squared error."""
     losses = optax.squared_error(logits[..., 0], batch["labels"])
     return weighted(losses, batch["example_weights"]), logits
+
+
+def over_windows(loss: Callable[[jax.Array, Batch], Loss], logits: jax.Array, batch: Batch) -> Loss:
+    """That loss, of the mean of the logits of each text's windows, in whichever rows they are."""
+    numbers = batch["text_numbers"]
+    sums = jnp.zeros((numbers.size + 1, logits.shape[-1])).at[numbers].add(logits)
+    counts = jnp.zeros(numbers.size + 1).at[numbers].add(1)
+    return loss(sums[numbers] / counts[numbers][..., None], batch)
 
 
 def trivial(labels: np.ndarray, weights: Weights = None) -> float:

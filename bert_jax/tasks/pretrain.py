@@ -1,5 +1,6 @@
 """Pre-training: joins records to an objective."""
 
+import dataclasses
 import functools
 import importlib
 import logging
@@ -112,6 +113,10 @@ def _task(
     unigram = None if found.token_counts is None else _log_frequencies(found.token_counts, source)
     pairs = pretrain_records.pair_labels(config, found)
     reader = pretrain_records.reader(config, source, found)
+    limit = source.objective.earlier_limit if config.model.lengthen else None
+    source = dataclasses.replace(
+        source, objective=dataclasses.replace(source.objective, earlier_limit=limit)
+    )
     setting = Setting(Options(**config.objective), source, pairs, unigram, has_nsp_head)
     module = importlib.import_module(f"bert_jax.objectives.{config.objective.name}")
     objective = module.make(setting)
@@ -148,7 +153,7 @@ def _task(
         host_batches=functools.partial(reader.training, phases),
         evaluations=evaluations,
         fingerprint=found.fingerprint,
-        objective=objective.state,
+        objective=dataclasses.replace(objective.state, earlier_limit=limit),
         initialise=initialise,
         work=lambda step: sum(phase.tokens_until(step) for phase in phases),
         phase_ends=tuple(phase.last for phase in phases),

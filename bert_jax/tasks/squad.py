@@ -68,7 +68,7 @@ def outline(config: ConfigDict, source: Source, device_count: int) -> Outline:
 
 
 def make_task(config: ConfigDict, source: Source, splits: Mapping[str, finetuning.Split]) -> Task:
-    model = model_of(source.config, head := Head("span"))
+    model = model_of(source.config, head := finetuning.with_lengths(config, Head("span")))
     return finetuning.make_task(config, model, _loss, splits, "f1", slots=8, head=head)
 
 

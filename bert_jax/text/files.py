@@ -32,7 +32,7 @@ _UNIGRAM_CLASSES = ("XLMRoberta", "Albert", "Camembert", "BigBird")
 # These run tokenizer.json as it is.
 _PLAIN_CLASSES = ("PreTrained", "TokenizersBackend")
 _CLASS_OF_MODEL = {"roberta": "Roberta", "xlm-roberta": "XLMRoberta", "albert": "Albert"}
-_CLASS_OF_MODEL |= {"mpnet": "MPNet"}
+_CLASS_OF_MODEL |= {"mpnet": "MPNet", "longformer": "Roberta", "big_bird": "BigBird"}
 _CLASS_OF_MODEL |= dict.fromkeys(("bert", "distilbert", "electra"), "Bert")
 _CASING = {"do_lower_case": "lowercase", "strip_accents": "strip_accents"}
 _CASING |= {"tokenize_chinese_chars": "handle_chinese_chars"}

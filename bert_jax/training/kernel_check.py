@@ -14,6 +14,7 @@ from bert_jax.data.packing import segment_layout
 from bert_jax.model import kernels
 from bert_jax.model.attention import Attention
 from bert_jax.model.config import EncoderConfig
+from bert_jax.model.patterns import Layout
 from bert_jax.runtime import hosts
 
 _KERNELS = {"tpu": "splash", "gpu": "cudnn"}
@@ -57,7 +58,8 @@ def difference(config: EncoderConfig, length: int) -> float:
     """Between the two paths on packed rows, in the output or in the input's gradient."""
     ends = np.array([[0.3, 0.35, 0.9], [1, 1, 1], [0, 0, 0]]) * length
     segments = (1 + (np.arange(length)[:, None] >= ends[:, None]).sum(-1)) % 4
-    context = segments, segment_layout(segments, 3)["positions"], None, None, None
+    arrays = segments, segment_layout(segments, 3)["positions"]
+    context = Layout(*map(jnp.asarray, arrays)), None, None
     # Large inputs give sharp weights, in which a wrong mask or scale shows.
     size = 70 / config.width**0.5
     x, slope = np.random.default_rng(0).normal(0, size, (2, *segments.shape, config.width))

@@ -1,0 +1,141 @@
+"""Which keys a query reads: its example's, within a window, with global tokens, or by blocks.
+
+Shapes: B rows, L row length, Q queries, E example slots in a row, G global tokens in a row,
+N blocks in a row, R random blocks.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from bert_jax.model.config import EncoderConfig, LayerKind
+from bert_jax.model.dropout import Seeds, uniform
+from bert_jax.model.layers import gather
+
+
+class Layout(NamedTuple):
+    """What all layers know of a batch's rows."""
+
+    segments: jax.Array
+    positions: jax.Array
+    # [B, G] indices of the global tokens, with L in empty slots.
+    global_places: jax.Array | None = None
+    # [B, E] indices at which the examples start.
+    starts: jax.Array | None = None
+    # [buckets, heads] biases by distance.
+    bias_table: jax.Array | None = None
+
+
+class Side(NamedTuple):
+    """The queries, which come scaled, or the keys. In blocks, each has an axis N after B."""
+
+    vectors: jax.Array
+    segments: jax.Array
+    positions: jax.Array
+    # Keys only: whether it is seen from outside the window.
+    is_global: jax.Array | None = None
+    # Block-sparse queries only: the length of its example, and [B, Q, R] random blocks.
+    lengths: jax.Array | None = None
+    picks: jax.Array | None = None
+
+    def at(self, places: jax.Array | None) -> "Side":
+        """The tokens at [B or 1, ...] indices. Those outside the row belong to no segment."""
+        if places is None:
+            return self
+        flat = places.reshape(len(places), -1)
+        own = jax.tree.map(
+            lambda x: gather(x, flat).reshape(len(x), *places.shape[1:], *x.shape[2:]), self
+        )
+        inside = (places >= 0) & (places < self.segments.shape[1])
+        return own._replace(segments=jnp.where(inside, own.segments, -1))
+
+
+def ahead(queries: Side, keys: Side) -> jax.Array:
+    return keys.positions[..., None, None, :] - queries.positions[..., None, :, None]
+
+
+def readings(direction: str, kind: LayerKind, queries: Side, keys: Side) -> jax.Array:
+    """[B, 1, Q, L]: whether a query reads a key, or in a block-sparse layer how often.
+
+    Padding is a segment like any other, so no query lacks a key or gives NaN.
+    """
+    seen = queries.segments[..., None, :, None] == keys.segments[..., None, None, :]
+    distance = ahead(queries, keys)
+    if direction != "both":
+        seen &= distance <= 0 if direction == "left_to_right" else distance >= 0
+    if kind.window:
+        near = abs(distance) <= kind.window
+        seen &= near if keys.is_global is None else near | keys.is_global[..., None, None, :]
+    if queries.lengths is None or queries.picks is None:
+        return seen
+    own, block = queries.positions // kind.block, (keys.positions // kind.block)[..., None, :]
+    last = (queries.lengths - 1) // kind.block
+    count = (block == 0) | (block == last[..., None]) | (abs(block - own[..., None]) <= 1)
+    for pick in jnp.unstack(queries.picks, axis=-1):
+        count += (block == pick[..., None]).astype(jnp.int32)
+    reads_all = (own == 0) | (own == last) | (queries.lengths <= kind.dense_length)
+    return seen * jnp.where(reads_all[..., None], 1, count)[..., None, :, :]
+
+
+def example_lengths(segments_BxL: jax.Array, positions_BxL: jax.Array) -> jax.Array:
+    """For each token, that of its example."""
+    length = segments_BxL.shape[1]
+    ends_BxL = jnp.diff(segments_BxL, axis=1, append=-1) != 0
+    last_BxL = jax.lax.cummin(jnp.where(ends_BxL, jnp.arange(length), length), 1, reverse=True)
+    return gather(positions_BxL, last_BxL) + 1
+
+
+def random_blocks(
+    kind: LayerKind, positions_BxL: jax.Array, lengths_BxL: jax.Array, seeds: Seeds
+) -> jax.Array:
+    """[B, L, R]. Without seeds each is the first block, as in transformers' evaluation.
+
+    In training a block draws among those that it does not read anyway.
+    """
+    rows, length = positions_BxL.shape
+    if seeds is None:
+        return jnp.zeros((rows, length, kind.random_blocks), jnp.int32)
+    draws = uniform(seeds, (length, kind.random_blocks))
+    draws = gather(draws, jnp.arange(length) - positions_BxL % kind.block)
+    own, last = (x[..., None] // kind.block for x in (positions_BxL, lengths_BxL - 1))
+    before, after = jnp.maximum(own - 2, 0), jnp.maximum(last - own - 2, 0)
+    pick = (draws * (before + after)).astype(jnp.int32)
+    return jnp.where(pick < before, 1 + pick, own + 2 + pick - before)
+
+
+def places_of(flags_BxL: jax.Array, most: int) -> jax.Array:
+    """[B, most]: the indices of each row's flags, and then L."""
+    length = flags_BxL.shape[1]
+    return jax.vmap(lambda x: jnp.flatnonzero(x, size=min(most, length), fill_value=length))(
+        flags_BxL
+    )
+
+
+def past_first_text(batch: Mapping[str, Any]) -> jax.Array:
+    """[B, L]: how far each token lies after its example's first [SEP], which itself has 0."""
+    ids, segments, positions = (batch[k] for k in ("token_ids", "segment_ids", "positions"))
+    length = ids.shape[1]
+    starts = jnp.arange(length) - positions
+    # Every example ends with [SEP]. Token types would not do, since RoBERTa has only one.
+    is_sep = ids == gather(ids, starts + example_lengths(segments, positions) - 1)
+    next_sep = jax.lax.cummin(jnp.where(is_sep, jnp.arange(length), length), 1, reverse=True)
+    return jnp.arange(length) - gather(next_sep, starts)
+
+
+def with_global_tokens(
+    config: EncoderConfig, batch: Mapping[str, Any], which: str, most: int = 0
+) -> Mapping[str, Any]:
+    """For an encoder with such tokens: each example's "first" token, "question" or "second" text.
+
+    An example has `most` of them at most, or with 0 any number. A batch's own choice stays.
+    """
+    if "global_places" in batch or not any(kind.global_weights for kind in config.layer_kinds):
+        return batch
+    if which == "first":
+        flags = batch["positions"] == 0
+    else:
+        flags = past_first_text(batch) < 0 if which == "question" else past_first_text(batch) > 1
+    most = most * batch["cls_places"].shape[1] or flags.shape[1]
+    return {**batch, "global_places": places_of(flags & (batch["segment_ids"] > 0), most)}
