@@ -14,25 +14,7 @@ from speed import turns
 from bert_jax.readers.tables import Table
 from bert_jax.writers.tables import writer_for
 
-WORDS = [
-    "my",
-    "card",
-    "has",
-    "not",
-    "come",
-    "yet",
-    "how",
-    "do",
-    "I",
-    "top",
-    "up",
-    "why",
-    "was",
-    "the",
-    "payment",
-    "declined",
-    "fee",
-]
+TEXT = "my card has not come yet how do I top up why was the payment declined fee"
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("model", help="a classifier")
@@ -45,7 +27,7 @@ for kind in args.formats:
     for count in args.rows:
         with tempfile.TemporaryDirectory() as scratch:
             file, rng = pathlib.Path(scratch, f"in.{kind}"), random.Random(0)
-            rows = ([f"{i:07}", " ".join(rng.choices(WORDS, k=6))] for i in range(count))
+            rows = ([f"{i:07}", " ".join(rng.choices(TEXT.split(), k=6))] for i in range(count))
             with file.open("wb") as stream:
                 writer_for(file.name)(
                     stream, Table(file, "text", ("id", "text"), list, ""), {}, rows

@@ -3,10 +3,12 @@
 import jax
 import numpy as np
 import pytest
+from reference import modern
 from support import REFERENCE, configure
 
 import bert_jax
 from bert_jax.data.packing import Example, lay_out
+from bert_jax.model.encoder import Encoder
 from bert_jax.model.heads import PretrainingModel
 
 BASE = "google-bert/bert-base-uncased"
@@ -49,3 +51,25 @@ def test_the_fine_tuned_distilbert_gets_794_of_872(real_data, tmp_path):
     settings = {"init": model, "mode": "eval", "data.dir": real_data / "glue"}
     dev = bert_jax.run(configure("glue:sst2", settings), tmp_path)["dev"]
     assert dev["accuracy"] == pytest.approx(100 * 794 / 872)
+
+
+def test_modernbert_matches_transformers_alone_and_packed():
+    bert, known = bert_jax.load(modern.MODERNBERT), np.load(REFERENCE / "modern.npz")
+    ids = [bert.tokenize(text).ids for text in modern.TEXTS]
+    assert ids == [known[f"{i}/ids"].tolist() for i in range(3)]
+    batch = lay_out([Example(np.array(x), len(x)) for x in ids], [[0, 1, 2]], 2560, 3)
+    (row,) = jax.jit(Encoder(bert.config).apply)({"params": bert.params["encoder"]}, batch)
+    packed = [row[batch["segment_ids"][0] == i + 1] for i in range(3)]
+    for i, states in [*enumerate(packed), *enumerate(bert.encode(modern.TEXTS[1:2]), 1)]:
+        errors = np.abs(states[:, :: modern.EVERY] - known[f"{i}/states"])
+        # On the longest text, transformers' own eager and SDPA attention differ by 3e-3.
+        assert errors.max() < (1e-2 if i == 2 else 1e-3) and errors.mean() < 2e-5
+    (found,) = bert.fill_mask(modern.GAP, 3)
+    assert [c.token for c in found] == [bert.tokenizer.spelling(i) for i in known["gap_ids"]]
+    np.testing.assert_allclose([c.score for c in found], known["gap_scores"], atol=1e-4)
+
+
+def test_all_mpnet_matches_sentence_transformers():
+    with pytest.warns(match="truncated to 384"):
+        found = bert_jax.load(modern.MPNET).embed(modern.TEXTS)
+    np.testing.assert_allclose(found, np.load(REFERENCE / "modern.npz")["vectors"], atol=1e-4)

@@ -39,7 +39,7 @@ add("--peer-python")
 parser.epilog = f"Works: {', '.join(works.ALL)}."
 args = parser.parse_args()
 for name in args.works:
-    if not getattr(args, needed := "text" if "pretrain" in name or "first" in name else "glue"):
+    if not getattr(args, needed := "glue" if name.startswith(("finetune", "encode")) else "text"):
         parser.error(f"{name} needs --{needed}")
 if args.settings != ["none"]:
     args.peer_python = args.peer_python or peer_python()

@@ -6,11 +6,13 @@ import sys
 import tempfile
 
 import jax
+import numpy as np
 import turns
 
 import bert_jax
 from bert_jax import paths
 from bert_jax.config import checked, with_flags
+from bert_jax.model.flops import model_flops
 from bert_jax.runner import settings
 from bert_jax.runner.start import initial_source, starting_params, with_run_settings
 from bert_jax.runtime import devices, hardware
@@ -21,13 +23,12 @@ from bert_jax.training.prefetch import on_devices
 
 def encode(model, file):
     bert, texts = bert_jax.load(model), json.loads(pathlib.Path(file).read_text())
-    c = bert.config
+    positions = np.concatenate([np.arange(len(bert.tokenize(text).ids)) for text in texts])
+    row = {"segment_ids": np.ones_like(positions), "positions": positions}
+    flops = float(model_flops(bert.config, row)) / 3  # Forwards only.
 
     def work(_):
-        sizes = [len(states) for states in bert.encode(texts)]
-        each = 2 * c.width * (4 * c.width + 2 * c.mlp_width)
-        flops = c.layers * sum(n * (each + 4 * c.width * n) for n in sizes)
-        return {"tokens": sum(sizes), "flops": flops}
+        return {"tokens": sum(map(len, bert.encode(texts))), "flops": flops}
 
     serve(work, "float32")
 

@@ -1,5 +1,7 @@
 """What makes transformers faster, for the peers' scripts."""
 
+import functools
+
 import torch
 
 
@@ -21,12 +23,21 @@ class OneDNNLinear(torch.autograd.Function):
         return product(grad, weight.T), product(grad.flatten(0, -2).T, x.flatten(0, -2).T)
 
 
+def use_onednn(model):
+    def forward(layer, x):
+        y = OneDNNLinear.apply(x, layer.weight)
+        return y if layer.bias is None else y + layer.bias
+
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.forward = functools.partial(forward, layer)
+
+
 def trainer(model, how, loss_of, rate):
     """Gives the function that takes one step on a batch, and its optimizer."""
     optimizer = torch.optim.AdamW(model.train().parameters(), rate, eps=1e-6, fused=True)
-    for layer in model.modules():
-        if "onednn" in how and isinstance(layer, torch.nn.Linear):
-            layer.forward = lambda x, own=layer: OneDNNLinear.apply(x, own.weight) + own.bias
+    if "onednn" in how:
+        use_onednn(model)
     loss_of = torch.compile(loss_of) if "compiled" in how else loss_of
 
     def step(batch):

@@ -22,6 +22,7 @@ from bert_jax.storage.locations import open_tokenizer
 HERE = pathlib.Path(__file__).parent
 TINY = "google/bert_uncased_L-2_H-128_A-2"
 BASE = os.environ.get("BERT_BASE", "google-bert/bert-base-uncased")  # Or a folder with it.
+MODERNBERT = "answerdotai/ModernBERT-base"
 MAIN = [sys.executable, "-m", "bert_jax.main"]
 # bert_jax has glibc keep freed memory. "+malloc" gives the peer the same.
 MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
@@ -58,13 +59,13 @@ def peer_sides(args, script, settings, *arguments):
     }
 
 
-def records(args, length):
+def records(args, length, vocab=BASE, nsp=True):
     """Our packed records, and the same examples one to a row, as an array file for the peer."""
     folder = args.scratch / str(length)
     if not folder.exists():
-        tokenizer = open_tokenizer(BASE)
+        tokenizer = open_tokenizer(vocab)
         for name, packed in (("packed", True), ("plain", False)):
-            prepare(args.text, tokenizer, folder / name, Recipe((length,), 1, 0, packed))
+            prepare(args.text, tokenizer, folder / name, Recipe((length,), 1, 0, packed, nsp=nsp))
         split = manifest.read_manifest(paths.absolute(folder / "plain"), tokenizer).train[0]
         rows = next(tfrecords.read_in_order([split.shards[0].path], split.shape, 8192))
         np.savez(folder / "plain.npz", **rows)
@@ -129,6 +130,28 @@ def encode(args):
     return turns.table(turns.alternate(sides, 1, min(args.turns, 3), 1))
 
 
+def encode_long(length, args):
+    """One text of exactly this many tokens."""
+    text = pathlib.Path(args.text[0]).read_text(encoding="utf-8")[: 20 * length]
+    end = open_tokenizer(MODERNBERT).tokenize(text).offsets[length - 2][1]
+    (file := args.scratch / "texts.json").write_text(json.dumps([text[:end]]))
+    sides = {"bert_jax": ([sys.executable, HERE / "ours.py", "encode", MODERNBERT, file], {})}
+    # Flex attention skips the blocks that a mask hides. On a CPU it has no gradient.
+    settings = [*CPU_SETTINGS, "flex+onednn", "flex+onednn+malloc", "flex+compiled+malloc"]
+    sides |= peer_sides(args, "peer_long.py", settings, "encode", MODERNBERT, file)
+    return turns.table(turns.alternate(sides, 1, min(args.turns, 3), 1))
+
+
+def pretrain_long(args):
+    """A ModernBERT of Mini's size, without dropout, on one row of 4,096."""
+    folder = records(args, 4096, MODERNBERT, nsp=False)
+    keys = flags(model__size="mini", model__family="modernbert", model__dropout=0)
+    keys += flags(model__attention_dropout=0, train__batch_size=1, data__pairs="none")
+    sides = our_sides(args, "base_tpu", *keys, *flags(data__dir=folder / "packed"))
+    sides |= peer_sides(args, "peer_long.py", CPU_SETTINGS, "train", folder / "plain.npz")
+    return turns.table(turns.alternate(sides, 1, args.turns, 2))
+
+
 def first_step(args):
     """From the start of Python to the log line of step 1. The first start fills the cache."""
     keys = flags(data__dir=records(args, 128) / "packed", train__batch_size=8)
@@ -158,6 +181,9 @@ ALL = {
     "first-step-base": first_step,
 }
 ON_CPU = list(ALL)
+# For these, --text is one long book.
+ALL |= {f"long-encode-{n}": functools.partial(encode_long, n) for n in (512, 2048, 8192)}
+ALL["long-pretrain-4096"] = pretrain_long
 ALL |= {
     f"gpu-pretrain-{size}-{length}": functools.partial(
         pretrain, size, length, 8192 // length, 10, gpu=True
