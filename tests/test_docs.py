@@ -71,7 +71,8 @@ def test_the_readme_lists_every_page():
 FIRST = ["prepare-corpus.md", "pretrain.md", "fine-tune.md"]
 # What is too large in the pages, and what takes its place.
 SMALLER = {
-    r"(distilbert|google(-bert)?|sentence-transformers)/[\w-]+|uncased_L-12_H-768_A-12/": "model",
+    r"(answerdotai|distilbert|google(-bert)?|sentence-transformers)/[\w-]+": "model",
+    r"uncased_L-12_H-768_A-12/": "model",
     r"records/python_docs": "records/small",
     r"--size \d+": "--size 40",
     r"--max-length [\d,]+": "--max-length 32",
@@ -90,7 +91,7 @@ def small_keys(config):
     if not config.init:
         keys |= {"model.layers": 1, "model.width": 16, "model.max_positions": 64}
     if config.task != "pretrain" or config.data.raw_text:
-        keys["data.max_length"] = 48
+        keys["data.max_length"] = 96 if config.model.lengthen else 48
     if config.task == "pretrain":
         keys |= {"train.batch_size": 32, "eval.at_start": False}
     if "stride" in config.data:
@@ -139,6 +140,8 @@ def write_data(corpus):
         "moods.csv",
         "text,labels\n" + "".join(f"{x},{'ab'[i % 2]};c\n" for i, x in enumerate(WORDS)),
     )
+    rows = [["text", "label"], *([f"{word} " * 70, i % 2] for i, word in enumerate(WORDS))]
+    write_table(pathlib.Path("articles.jsonl"), rows)
     spans = [["text", "label"], *([f"cat {word}", [[0, 3, "PET"]]] for word in WORDS)]
     write_table(pathlib.Path("annotations.jsonl"), spans)
     rows = "".join(f"{word},cat,dog,mat,log,{i % 4}\n" for i, word in enumerate(WORDS))

@@ -11,14 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import AbstractMesh, AxisType
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 from support import (
     REFERENCE,
+    SMALL,
     abstract,
     assert_gradients_close,
     assert_trees_close,
     configure,
     random_params,
+    write_table,
 )
 
 import bert_jax
@@ -215,3 +217,16 @@ def test_modernberts_tokenizer_gives_split_words_their_leading_space(hub):
     ids = [i for word in tokenizer.word_ids(words) for i in word]
     assert ids == tokenizer.tokenize(" " + " ".join(words)).ids[1:-1]
     assert tokenizer.vocab[ids[-1]] == "ĠParis"
+
+
+def test_a_roberta_classifier_may_still_hold_its_encoders_pooler(tmp_path):
+    file = write_table(tmp_path / "t.csv", [["text", "label"], ["a cat", "x"], ["a dog", "y"]])
+    keys = {"data.train": file, "data.dev": file, "model.family": "roberta", "train.steps": 1}
+    bert_jax.run(configure("classify", SMALL | keys), tmp_path / "run")
+    bert_jax.export(tmp_path / "run", tmp_path / "out")
+    tensors = load_file(stored := tmp_path / "out" / "model.safetensors")
+    for part in "weight", "bias":
+        tensors[f"roberta.pooler.dense.{part}"] = tensors[f"classifier.dense.{part}"] + 1
+    save_file(tensors, stored)
+    trained, back = (bert_jax.load(tmp_path / name) for name in ("run", "out"))
+    assert back.classify("a cat") == trained.classify("a cat")
