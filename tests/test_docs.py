@@ -91,7 +91,7 @@ def small_keys(config):
     if not config.init:
         keys |= {"model.layers": 1, "model.width": 16, "model.max_positions": 64}
     if config.task != "pretrain" or config.data.raw_text:
-        keys["data.max_length"] = 96 if config.model.lengthen else 48
+        keys["data.max_length"] = 96 if config.model.get("lengthen") else 48
     if config.task == "pretrain":
         keys |= {"train.batch_size": 32, "eval.at_start": False}
     if "stride" in config.data:

@@ -229,4 +229,4 @@ def test_a_roberta_classifier_may_still_hold_its_encoders_pooler(tmp_path):
         tensors[f"roberta.pooler.dense.{part}"] = tensors[f"classifier.dense.{part}"] + 1
     save_file(tensors, stored)
     trained, back = (bert_jax.load(tmp_path / name) for name in ("run", "out"))
-    assert back.classify("a cat") == trained.classify("a cat")
+    assert back.classify(["a cat"]) == trained.classify(["a cat"])
