@@ -3,6 +3,7 @@
 from ml_collections import ConfigDict
 
 from bert_jax import default_config
+from bert_jax.config.key import as_default
 
 
 def get_config() -> ConfigDict:
@@ -12,7 +13,7 @@ def get_config() -> ConfigDict:
     config.data.raw_text = True
     config.data.redraw_masks = True
     config.data.pairs = "none"
-    config.data.max_length = 4096
+    config.data.max_length = as_default(4096)  # mode=eval takes that of the run.
     # Longformer's recipe for a short conversion.
     config.train.batch_size = 64
     config.train.steps = 3000

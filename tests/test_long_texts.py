@@ -135,9 +135,43 @@ def test_longer_reports_the_loss_on_both_sides_of_the_old_limit_and_resumes(
         ]
         low, high = sorted([dev["before_limit_loss"], dev["past_limit_loss"]])
         assert low < dev["mask_loss"] < high
+    again = {"mode": "eval", "init": tmp_path / "run", "data.dev": corpus, "train.batch_size": 8}
+    scored = bert_jax.run(configure("longer", again), tmp_path / "again")["dev"]
+    assert scored["past_limit_loss"] == pytest.approx(dev["past_limit_loss"])
     bert_jax.export(tmp_path / "run", tmp_path / "out")
     theirs = json.loads((tmp_path / "out" / "config.json").read_text())
     assert (theirs["attention_window"], theirs["max_position_embeddings"]) == ([16], 49)
+
+
+def test_longer_says_when_the_new_positions_would_not_learn(
+    tokenizer, pretraining, tmp_path, messages
+):
+    export(small_source(tokenizer, "bert", layers=1, max_positions=32), short := tmp_path / "short")
+    (lines := tmp_path / "lines.txt").write_text("".join(f"a cat {i}\n" for i in range(300)))
+    keys = {"init": short, "data.max_length": 96, "train.batch_size": 8, "train.steps": 1}
+    text = keys | {"data.train": lines, "data.dev": lines, "data.document": "line"}
+    bert_jax.run(configure("longer", text), tmp_path / "lines")
+    assert "Only 0.0% of the tokens lie past position 32" in messages.text
+    for more, cause in [
+        (text | {"objective.name": "distil", "objective.teacher": short}, "teacher only 32"),
+        (keys | {"data.dir": pretraining["data.dir"], "data.raw_text": False}, "no position past"),
+    ]:
+        with pytest.raises(UserError, match=cause):
+            bert_jax.run(configure("longer", more), tmp_path / cause)
+
+
+def test_accumulation_shrinks_the_evaluation_of_windows_and_max_windows_needs_them(tmp_path):
+    file = write_table(tmp_path / "t.csv", [["text", "label"], *texts_and_labels()])
+    keys = {"data.train": file, "data.dev": file, "data.max_length": 16, "data.max_windows": 8}
+
+    def rows(parts):
+        more = {"data.long_texts": "windows", "train.accumulation": parts}
+        task = build_task("classify", keys | more, tmp_path)
+        return len(next(iter(task.evaluations["dev"].batches()))["token_ids"])
+
+    assert rows(8) < rows(1) / 3
+    with pytest.raises(UserError, match="data.max_windows goes with"):
+        build_task("classify", keys, tmp_path)
 
 
 def test_long_rows_get_long_parts_of_a_book_and_few_shapes():

@@ -28,15 +28,18 @@ from bert_jax import paths
 from bert_jax.config import checked
 from bert_jax.data.packing import Example, lay_out
 from bert_jax.families import family_of, preset
+from bert_jax.families.family import Exported
 from bert_jax.heads.head import ObjectiveState
 from bert_jax.model.dropout import row_seeds
 from bert_jax.model.encoder import Encoder
-from bert_jax.model.heads import Classifier, MaskedLM, TokenClassifier
+from bert_jax.model.heads import Classifier, MaskedLM, PretrainingModel, TokenClassifier
+from bert_jax.model.patterns import with_global_tokens
 from bert_jax.model.roles import trainable
 from bert_jax.planning.outline import outline, source_on_tpu
 from bert_jax.runner import settings
 from bert_jax.runner.start import given_params
 from bert_jax.runtime import devices
+from bert_jax.storage.export import export
 from bert_jax.storage.locations import open_tokenizer
 from bert_jax.storage.lookup import open_source
 from bert_jax.storage.source import Source, expected_params
@@ -230,3 +233,42 @@ def test_a_roberta_classifier_may_still_hold_its_encoders_pooler(tmp_path):
     save_file(tensors, stored)
     trained, back = (bert_jax.load(tmp_path / name) for name in ("run", "out"))
     assert back.classify(["a cat"]) == trained.classify(["a cat"])
+
+
+@pytest.mark.parametrize("family", ["modernbert", "longformer"])
+def test_next_sentence_is_the_function_that_pre_training_fitted(family):
+    config = preset("tiny", family=family, layers=1, width=16, vocab_size=8, max_positions=16)
+    batch = lay_out([Example(np.arange(7), 4)], [[0]], 8, 1)
+    batch["mlm_places"] = np.zeros((1, 1), np.int32)
+    params = {"params": random_params(PretrainingModel(config))}
+    _, trained = PretrainingModel(config).apply(params, batch)
+    np.testing.assert_allclose(Classifier(config, 2, "nsp").apply(params, batch), trained, 1e-5)
+
+
+@pytest.mark.parametrize("ids", [[0, 5, 2, 6, 6, 2], [0, 5, 2, 2, 6, 6, 2]])
+def test_a_whole_ending_is_global_after_one_separator_or_two(ids):
+    batch = lay_out([Example(np.array(ids), 3)], [[0]], 8, 1)
+    found = with_global_tokens(preset("tiny", family="longformer"), batch, "second")
+    assert [i for i in found["global_places"][0] if i < 8] == list(range(ids.index(6), len(ids)))
+
+
+@pytest.mark.parametrize(("pattern", "period"), [("GLLG", 3), ("GLGLG", 2), ("GLLGLLLG", 0)])
+def test_a_students_layer_pattern_is_written_for_transformers_4_or_warned_of(pattern, period):
+    config = preset("tiny", family="modernbert", layers=len(pattern))
+    kinds = tuple(config.layer_kinds[each == "L"] for each in pattern)
+    config, family = dataclasses.replace(config, layer_kinds=kinds), family_of(config)
+    assert bool(family.caveat(Exported(config, "Model", 0, 1))) == (not period)
+    assert family.write_config(config)["global_attn_every_n_layers"] == (period or len(pattern))
+
+
+@pytest.mark.parametrize(
+    ("family", "said"), [("longformer", "global_attention_mask"), ("mpnet", "position_ids")]
+)
+def test_an_export_says_what_transformers_needs_with_berts_vocabulary(
+    family, said, tokenizer, tmp_path, messages
+):
+    config = preset("tiny", family=family, layers=1, width=16, vocab_size=64, max_positions=16)
+    config = dataclasses.replace(config, position_offset=family_of(config).position_offset(0))
+    params = random_params(TokenClassifier(config, 2, "span"))
+    export(Source("own", config, tokenizer, params.copy), tmp_path)
+    assert said in messages.text

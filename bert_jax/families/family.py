@@ -2,11 +2,20 @@
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from bert_jax.model.config import EncoderConfig
 
 Json = dict[str, Any]
+
+
+class Exported(NamedTuple):
+    config: EncoderConfig
+    # The end of its class's name.
+    kind: str
+    pad_id: int
+    # Those between the texts of a pair.
+    separators: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,3 +65,5 @@ class Family:
     needs_tokenizer_json: bool = False
     # Added to an export's `tokenizer_config.json`.
     tokenizer_settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    # How transformers would differ on an export, if it would.
+    caveat: Callable[[Exported], str] = lambda exported: ""

@@ -3,7 +3,7 @@
 import dataclasses
 
 from bert_jax.families import bert, roberta
-from bert_jax.families.family import Json
+from bert_jax.families.family import Exported, Json
 from bert_jax.model.config import EncoderConfig, LayerKind
 
 
@@ -20,6 +20,16 @@ def _read_config(theirs: Json) -> Json:
 def _write_config(config: EncoderConfig) -> Json:
     sizes = [2 * config.kind_of(layer).window for layer in range(config.layers)]
     return roberta.ROBERTA.write_config(config) | {"attention_window": sizes}
+
+
+def _caveat(exported: Exported) -> str:
+    where = {"ForQuestionAnswering": "before", "ForMultipleChoice": "after"}.get(exported.kind)
+    if not where or exported.separators == 2:
+        return ""
+    return (
+        "transformers finds the global tokens by two separators between the texts, and this "
+        f"tokenizer has one. Pass it a global_attention_mask that is 1 {where} the first separator."
+    )
 
 
 LONGFORMER = dataclasses.replace(
@@ -44,4 +54,5 @@ LONGFORMER = dataclasses.replace(
         for name in ("query", "key", "value")
     },
     prefix="longformer",
+    caveat=_caveat,
 )

@@ -4,7 +4,7 @@ Its layers are pre-norm, with GeGLU, rotary positions and no biases. Most see on
 """
 
 from bert_jax.families import bert
-from bert_jax.families.family import Family, Json
+from bert_jax.families.family import Exported, Family, Json
 from bert_jax.model.config import EncoderConfig, LayerKind
 
 _GLOBAL, _LOCAL = "full_attention", "sliding_attention"
@@ -36,6 +36,18 @@ def _read_config(theirs: Json) -> Json:
     }
 
 
+def _period(config: EncoderConfig) -> int:
+    """The n for which just every nth layer is global, or 0 if there is none."""
+    is_global = [not config.kind_of(i).window for i in range(config.layers)]
+    tried = len(config.layer_kinds), *range(1, config.layers + 1)
+    return next((n for n in tried if all(x == (i % n == 0) for i, x in enumerate(is_global))), 0)
+
+
+def _caveat(exported: Exported) -> str:
+    is_even = _period(exported.config)
+    return "" if is_even else "Its global layers are uneven, which needs transformers 5."
+
+
 def _write_config(config: EncoderConfig) -> Json:
     """In both spellings, so that transformers 4 reads it too."""
     kinds = {_LOCAL if kind.window else _GLOBAL: kind for kind in config.layer_kinds}
@@ -48,7 +60,7 @@ def _write_config(config: EncoderConfig) -> Json:
         "norm_eps": config.norm_epsilon,
         "classifier_pooling": config.summary,
         "layer_types": types,
-        "global_attn_every_n_layers": len(config.layer_kinds),
+        "global_attn_every_n_layers": _period(config) or config.layers,
         "local_attention": 2 * kinds[_LOCAL].window if _LOCAL in kinds else 128,
         "rope_parameters": {
             k: {"rope_type": "default", "rope_theta": v} for k, v in thetas.items()
@@ -81,6 +93,7 @@ MODERNBERT = Family(
     ),
     read_config=_read_config,
     write_config=_write_config,
+    caveat=_caveat,
     supported={
         **dict.fromkeys(("norm_bias", "attention_bias", "mlp_bias", "classifier_bias"), (False,)),
         **dict.fromkeys(("is_decoder", "is_causal", "causal_mask"), (False,)),

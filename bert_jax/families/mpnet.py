@@ -3,7 +3,7 @@
 import dataclasses
 
 from bert_jax.families import bert, roberta
-from bert_jax.families.family import Json
+from bert_jax.families.family import Exported, Json
 from bert_jax.model.config import EncoderConfig
 
 # transformers' class has these, whatever its config says.
@@ -19,6 +19,15 @@ def _write_config(config: EncoderConfig) -> Json:
     theirs = bert.write_config(config)
     del theirs["type_vocab_size"]
     return theirs | {"max_position_embeddings": config.max_positions + _POSITION_OFFSET}
+
+
+def _caveat(exported: Exported) -> str:
+    if exported.pad_id == 1:
+        return ""
+    return (
+        "transformers numbers MPNet's positions as if id 1 were padding, and here that is "
+        f"{exported.pad_id}. Pass it position_ids that count from {_POSITION_OFFSET}."
+    )
 
 
 MPNET = dataclasses.replace(
@@ -43,4 +52,5 @@ MPNET = dataclasses.replace(
         "encoder/relative_bias": "encoder.relative_attention_bias",
     },
     prefix="mpnet",
+    caveat=_caveat,
 )

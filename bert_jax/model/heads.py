@@ -4,6 +4,8 @@ Shapes: B rows, L row length, E example slots in a row, P prediction slots in a 
 D width, V vocabulary, C classes.
 """
 
+import dataclasses
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -117,8 +119,11 @@ class Classifier(nn.Module):
     @nn.compact
     def __call__(self, batch: Batch, seeds: Seeds = None) -> jax.Array:
         c = self.config
-        which, most = ("second", 0) if self.head == "chooser" else ("first", 1)
-        batch = patterns.with_global_tokens(c, batch, which, most)
+        if self.head == "nsp":  # As in `PretrainingModel`.
+            c = dataclasses.replace(c, summary="cls")
+        else:
+            which, most = ("second", 0) if self.head == "chooser" else ("first", 1)
+            batch = patterns.with_global_tokens(c, batch, which, most)
         cls_BxExD = summaries(Encoder(c, name="encoder"), batch, fold(seeds, 0))
         pooled_BxExD = pool(c, cls_BxExD, c.classifier_pooler * (self.head == "classifier"))
         pooled_BxExD = dropout(pooled_BxExD, c.dropout, fold(seeds, 1))

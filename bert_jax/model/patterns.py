@@ -135,7 +135,10 @@ def with_global_tokens(
         return batch
     if which == "first":
         flags = batch["positions"] == 0
-    else:
-        flags = past_first_text(batch) < 0 if which == "question" else past_first_text(batch) > 1
+    elif which == "question":
+        flags = past_first_text(batch) < 0
+    else:  # A second separator, which some tokenizers have, is not part of the text.
+        ids, past = batch["token_ids"], past_first_text(batch)
+        flags = past > (ids == jnp.roll(ids, 1, axis=1))
     most = most * batch["cls_places"].shape[1] or flags.shape[1]
     return {**batch, "global_places": places_of(flags & (batch["segment_ids"] > 0), most)}

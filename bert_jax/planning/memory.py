@@ -50,7 +50,8 @@ def chip_memory(
     # Unrolled, a layer's gradient is reduced as soon as it is there.
     gradients = in_use(trained) * (1 if c.scan else 0.25) + tree_bytes(trained) * (accumulation > 1)
 
-    fused = kernels.apply_to(c, length, training=True)
+    has_globals = c.kind_of(0).global_weights and task.head.kind not in ("", "tagger")
+    fused = kernels.apply_to(c, length, training=True) and not has_globals
     kinds = [c.kind_of(layer) for layer in range(c.layers)]
     keys = statistics.fmean(softmax_attention.keys_held(kind, length) for kind in kinds)
     scores = c.heads * (_BYTES_OF_SPLASH_SUM if fused else _BYTES_OF_SCORE * keys)

@@ -33,6 +33,8 @@ def settle_data(config: ConfigDict, source: Source) -> None:
     """The same from a source. Lengths that are still unset are its head's, or the usual ones."""
     usual = TASKS[config.task].lengths
     if not usual:  # Pre-training's records were found before the source was opened.
+        if config.model.get("lengthen") and not is_given(config.data.max_length):
+            config.data.max_length = source.config.max_positions
         return
     inherit_data(config, source.data)
     for key in (*usual, *ANSWER_LENGTHS):

@@ -71,7 +71,8 @@ def _named_or_random(config: ConfigDict, fallback: Tokenizer | None) -> Source:
         if config.vocab and open_tokenizer(config.vocab).vocab != source.tokenizer.vocab:
             raise UserError(f"vocab differs from the vocabulary of {config.init}. Remove vocab.")
         _warn_of_unused(config, source, "init")
-        if model.get("lengthen"):
+        is_done = config.mode != "train" and source.objective.earlier_limit
+        if model.get("lengthen") and not is_done:
             source = lengthened(source, config.data.max_length, model.rope_theta, model.window)
         return with_tokens(source, model.get("add_tokens", ""), config.data.encoding)
     if model.get("lengthen"):

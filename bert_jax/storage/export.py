@@ -9,6 +9,7 @@ import safetensors.numpy
 from bert_jax import paths
 from bert_jax.errors import UserError
 from bert_jax.families import family_of
+from bert_jax.families.family import Exported
 from bert_jax.heads.head import ANSWER_LENGTHS, LONG_TEXTS, Head, Pooling
 from bert_jax.model.encoder import Params
 from bert_jax.storage import huggingface, sentence_transformers
@@ -58,6 +59,9 @@ def export(source: Source, output: paths.PathLike, encoder_only: bool = False) -
             "transformers only truncates.",
             source.head.long_texts,
         )
+    exported = Exported(config, kind, source.tokenizer.pad_id, source.tokenizer.separators)
+    if caveat := family.caveat(exported):
+        _log.warning(caveat)
     params = {part: found[part] for part in ("encoder", *parts)}
     if "classifier" in params and source.head.target == "number":
         params["classifier"] = _in_own_units(params["classifier"], source.head)

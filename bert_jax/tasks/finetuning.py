@@ -135,7 +135,11 @@ def labels_in_use(config: ConfigDict, source: Source, own: Sequence[str]) -> tup
 
 def with_lengths(config: ConfigDict, head: Head) -> Head:
     keys = set(config.data.keys()) & {"max_length", "context", *ANSWER_LENGTHS, *LONG_TEXTS}
-    return dataclasses.replace(head, **{key: config.data[key] for key in keys})
+    head = dataclasses.replace(head, **{key: config.data[key] for key in keys})
+    is_idle = head.long_texts != "windows" and head.max_windows != Head.max_windows
+    if is_idle and is_given(config.data.get("max_windows")):
+        raise UserError("data.max_windows goes with data.long_texts=windows. Set that too.")
+    return head
 
 
 def write_predictions(config: ConfigDict, file: epath.Path, text: str) -> None:
@@ -233,6 +237,8 @@ def make_task(
     first = batchers.get("train") or next(iter(batchers.values()))
     epoch = len(first) / train.batch_size
     steps = train.steps or math.ceil(train.epochs * epoch)
+    # Windows couple only the rows of one text, which a smaller batch keeps together.
+    parts = 1 if whole_batch and not isinstance(first, WindowBatcher) else train.accumulation
     worth = _COMPILE_COST / model.config.width**2 / max(steps, 1)
     fingerprints = {name: batcher.fingerprint() for name, batcher in batchers.items()}
     return Task(
@@ -244,7 +250,7 @@ def make_task(
         batches=functools.partial(first.training, worth=worth),
         evaluations={
             name: Evaluation(
-                functools.partial(batcher.evaluation, 1 if whole_batch else train.accumulation),
+                functools.partial(batcher.evaluation, parts),
                 functools.partial(score, name),
                 fingerprints[name],
                 splits[name].is_scored_test,

@@ -59,6 +59,8 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
         else:
             found = pretrain_records.find(config, source, folder)
     found = pretrain_records.checked(config, source, found)
+    if config.mode == "train" and config.model.lengthen and source.objective.earlier_limit:
+        pretrain_records.check_reach(found, source.objective.earlier_limit)
     phases = (
         pretrain_records.phases(config, found, jax.device_count()) if config.mode == "train" else []
     )

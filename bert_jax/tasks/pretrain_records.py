@@ -5,6 +5,7 @@ import itertools
 import logging
 import math
 
+import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
@@ -22,6 +23,8 @@ from bert_jax.text import scripts
 
 # The flag of `prepare` for each value of `data.pairs` that needs one.
 _PAIR_FLAGS = {"none": " --no-nsp", "sop": " --sentence-order"}
+
+_SAMPLED_ROWS = 256
 
 _log = logging.getLogger(__name__)
 
@@ -117,11 +120,35 @@ def checked(config: ConfigDict, source: Source, found: Records) -> Records:
         scripts.warn_of_unspaced_words(source.tokenizer, found.token_counts)
     longest = max(split.shape.length for split in found.train + found.dev)
     if longest > source.config.max_positions:
+        own = "data.max_length" if config.model.lengthen else "model.max_positions, without init"
         raise UserError(
             f"The records have rows of {longest}, and the model only {source.config.max_positions} "
-            "positions. Prepare shorter rows, or without init raise model.max_positions."
+            f"positions. Prepare shorter rows, or raise {own}."
+        )
+    teacher = source.objective.teacher if config.objective.name == "distil" else None
+    if teacher and teacher.position_table and longest > teacher.max_positions:
+        raise UserError(
+            f"The records have rows of {longest}, and objective.teacher only "
+            f"{teacher.max_positions} positions. Use shorter rows, or a longer teacher."
         )
     return found
+
+
+def check_reach(found: Records, limit: int) -> None:
+    """Positions start again with each packed example, so full rows need not train new ones."""
+    split = max(found.train, key=lambda split: split.shape.length)
+    if split.shape.length <= limit:
+        raise UserError(
+            f"The records have rows of {split.shape.length}, so they would train no position past "
+            f"the model's {limit}. Prepare longer rows, or name raw text as data.train."
+        )
+    sample = next(every_row(split, _SAMPLED_ROWS))
+    share = np.mean(sample["positions"][sample["segment_ids"] > 0] >= limit)
+    if share < (1 - limit / split.shape.length) / 10:
+        _log.warning(
+            f"Only {share:.1%} of the tokens lie past position {limit}, so the new positions will "
+            "hardly be trained. Use longer documents, or data.document=file."
+        )
 
 
 def phases(config: ConfigDict, found: Records, device_count: int) -> list[Phase]:
