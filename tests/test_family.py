@@ -127,7 +127,7 @@ def exports(tmp_path_factory, tokenizer, bytes_tokenizer):
             source = Source(family, config, own, lambda params=params: params, labels)
             assert (
                 export(source, root / family / kind).lower()
-                == (family.replace("-", "") + kind).lower()
+                == (family.replace("-", "").replace("_", "") + kind).lower()
             )
             found.append((root / family / kind, source, model))
     return found

@@ -110,8 +110,10 @@ def _described(source: Source, theirs: dict[str, Any], kind: str) -> dict[str, A
     for key in "torch_dtype", "tokenizer_class":
         given.pop(key, None)
     own = {key: value for key, value in theirs.items() if value is not None or key not in given}
+    ids = {"pad_token_id": source.tokenizer.pad_id}
     # Longformer and BigBird find the end of a question by the id of [SEP].
-    ids = {"pad_token_id": source.tokenizer.pad_id, "sep_token_id": source.tokenizer.sep_id}
+    if source.config.span_mlp or source.config.kind_of(0).global_weights:
+        ids["sep_token_id"] = source.tokenizer.sep_id
     described = {**ids, **given, **own, "dtype": "float32"}
     described["architectures"] = [family_of(source.config).class_name + kind]
     if kind.endswith("Classification") and source.labels and not given:

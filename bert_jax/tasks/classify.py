@@ -94,7 +94,7 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
 
 def outline(config: ConfigDict, source: Source, device_count: int) -> Outline:
     """The number of classes makes no difference to speak of."""
-    if config.data.long_texts == "windows":
+    if config.data.get("long_texts") == "windows":
         raise UserError(
             "With data.long_texts=windows the size of a batch depends on the texts. Remove it, "
             "and multiply train.batch_size by their usual number of windows."
