@@ -113,10 +113,9 @@ def exports(tmp_path_factory, tokenizer, bytes_tokenizer):
     """Each family with each head: the folder, the source and the model."""
     root, found, rng = tmp_path_factory.mktemp("exports"), [], np.random.default_rng(0)
     for family in [*FAMILIES][1:]:
-        own = bytes_tokenizer if family == "roberta" else tokenizer
+        own = bytes_tokenizer if family in ("roberta", "longformer") else tokenizer
         shape = {"width": 16, "heads": 2, "vocab_size": len(own), "max_positions": 32}
-        shape |= {"position_offset": own.pad_id + 1} if "roberta" in family else {}
-        shape |= {"position_offset": 2} if family == "mpnet" else {}
+        shape |= {"position_offset": FAMILIES[family].position_offset(own.pad_id)}
         shape |= {"embedding_width": 8} if family in ("albert", "electra") else {}
         config = preset("tiny", family=family, **shape)
         kinds = MODELS | ({"ForPreTraining": PretrainingModel} if family == "albert" else {})
@@ -139,7 +138,10 @@ def test_every_family_and_head_comes_back_from_its_export(exports):
         back = open_source(folder)
         assert back.config == source.config
         assert back.tokenizer.fingerprint == source.tokenizer.fingerprint
-        assert_trees_close(back.read_params(), source.read_params(), atol=0)
+        found, given = back.read_params(), source.read_params()
+        if folder.name in FAMILIES[source.name].idle_poolers and "pooler" not in given:
+            found.pop("pooler", None)
+        assert_trees_close(found, given, atol=0)
         # A wrong name would come back too, since one table serves both ways.
         tensors = safetensors.numpy.load_file(folder / "model.safetensors")
         assert sorted(tensors) == theirs[f"{folder.parent.name}/{folder.name}"], folder
@@ -161,7 +163,9 @@ def test_transformers_loads_every_family_and_head(exports):
         if "MaskedLM" in folder.name or "PreTraining" in folder.name or "Question" in folder.name:
             ours[0] = ours[0].T
         flat = np.concatenate([np.ravel(x) for x in ours])
-        np.testing.assert_allclose(flat, theirs["logits"], atol=1e-4, err_msg=str(folder))
+        logits = np.array(theirs["logits"])
+        kept = logits > -1e5  # BigBird's class masks the question, which here decoding does.
+        np.testing.assert_allclose(flat[kept], logits[kept], atol=1e-4, err_msg=str(folder))
 
 
 @pytest.mark.parametrize(

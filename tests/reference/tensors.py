@@ -9,6 +9,7 @@ import pathlib
 import transformers as hf
 
 FAMILIES = ["roberta", "xlm-roberta", "albert", "distilbert", "electra", "modernbert", "mpnet"]
+FAMILIES += ["longformer", "big_bird"]
 HEADS = ["MaskedLM", "SequenceClassification", "MultipleChoice", "TokenClassification"]
 HEADS += ["QuestionAnswering"]
 
