@@ -69,6 +69,7 @@ def by_hand(params, ids, windows):
     return norm(x, params["final_norm"])
 
 
+@pytest.mark.slow
 def test_an_architecture_of_two_kinds_of_pre_norm_layer_trains_saves_and_reloads(
     pretraining, tmp_path, messages
 ):

@@ -56,6 +56,7 @@ def pod(count, arguments, scratch, cue="0 0", devices=4):
 
 
 @pytest.mark.parametrize("counts", [(2, 2), pytest.param((4, 4), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.slow
 def test_a_run_is_stopped_and_resumed_on_several_hosts_and_then_on_one(
     pretraining, trained, tmp_path, counts
 ):

@@ -123,6 +123,7 @@ def test_only_global_layers_get_a_larger_theta_and_other_requests_are_refused(to
             lengthened(small_source(tokenizer, family), *arguments)
 
 
+@pytest.mark.slow
 def test_longer_reports_the_loss_on_both_sides_of_the_old_limit_and_resumes(
     tokenizer, corpus, tmp_path
 ):

@@ -213,6 +213,7 @@ def test_a_branch_repeats_the_losses_of_any_optimizer(pretraining, trained, tmp_
     assert last < first
 
 
+@pytest.mark.slow
 def test_lion_from_python_resumes_exactly_and_no_other_takes_its_place(
     pretraining, tmp_path, messages
 ):
