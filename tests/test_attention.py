@@ -51,6 +51,10 @@ def states_and_gradient(model, batch, seeds=None):
         (WITH_GLOBALS, {}, "local"),
         (BLOCKS, {}, "block_sparse"),
         (LayerKind(), {"relative_buckets": 32}, "chunked"),
+        (LayerKind(), {"positions": "alibi"}, "chunked"),
+        # An accelerator takes all heads at once.
+        (LayerKind(), {"platform": "gpu"}, "chunked"),
+        (WITH_GLOBALS, {"platform": "gpu"}, "local"),
     ],
 )
 def test_each_form_gives_the_dense_result_with_its_dropout(kind, changes, form, monkeypatch):

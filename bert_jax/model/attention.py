@@ -41,7 +41,7 @@ class Attention(nn.Module):
         by_index = in_blocks or globals_BxG is not None
         early, late = (None, places_BxQ) if by_index else (places_BxQ, None)
 
-        rules = Rules(c, kind, layout, seeds)
+        rules = Rules(c, kind, layout, seeds, jnp.arange(c.heads))
         queries, keys, v_BxLxHxK = self._projected(x_BxLxD, layout, early)
         if kind.block and length > kind.dense_length:
             lengths_BxL = patterns.example_lengths(layout.segments, layout.positions)
@@ -65,17 +65,20 @@ class Attention(nn.Module):
             vectors = queries.vectors, keys.vectors, v_BxLxHxK
             y_BxQxHxK = kernels.attend(c, *vectors, layout.segments, visible_Bx1xQxL, kind.window)
         elif in_blocks:
-            attend = softmax_attention.block_sparse if kind.block else softmax_attention.local
-            y_BxQxHxK = attend(rules, queries, keys, v_BxLxHxK)
+            form = softmax_attention.block_sparse if kind.block else softmax_attention.local
+            y_BxQxHxK = softmax_attention.over_heads(form, rules, queries, keys, v_BxLxHxK)
         elif softmax_attention.is_large(queries.segments.shape[1], length) and not is_inspected:
-            y_BxQxHxK = softmax_attention.chunked(rules, queries, keys, v_BxLxHxK)
+            form = softmax_attention.chunked
+            y_BxQxHxK = softmax_attention.over_heads(form, rules, queries, keys, v_BxLxHxK)
         else:
             y_BxQxHxK, weights_BxHxQxL = softmax_attention.dense(rules, queries, keys, v_BxLxHxK)
 
         if globals_BxG is not None:
             whole = dataclasses.replace(kind, window=0, global_weights=False)
             inputs = self._projected(x_BxLxD, layout, globals_BxG, "global_")
-            own = softmax_attention.chunked(Rules(c, whole, layout, fold(seeds, 1)), *inputs)
+            own = softmax_attention.chunked(
+                rules._replace(kind=whole, seeds=fold(seeds, 1)), *inputs
+            )
             y_BxQxHxK = softmax_attention.replaced(y_BxQxHxK, globals_BxG, own)
         elif kind.global_weights and self.is_initializing():
             self._projected(x_BxLxD, layout, None, "global_")  # Later heads will use them.

@@ -18,16 +18,19 @@ def precision(config: EncoderConfig) -> str | None:
     return "highest" if config.dtype == "float32" else None
 
 
+def on_cpu(config: EncoderConfig) -> bool:
+    return (config.platform or jax.default_backend()) == "cpu"
+
+
 def dense(config: EncoderConfig, width: int, name: str, bias: bool = False) -> nn.Dense:
     """With `bias`, it has one whatever the config says."""
-    on_cpu = (config.platform or jax.default_backend()) == "cpu"
     return nn.Dense(
         width,
         use_bias=bias or config.biases,
         dtype=config.dtype,
         precision=precision(config),
         kernel_init=INIT,
-        dot_general=_flat_matmul if on_cpu else None,
+        dot_general=_flat_matmul if on_cpu(config) else None,
         name=name,
     )
 

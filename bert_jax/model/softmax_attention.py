@@ -6,6 +6,7 @@ Shapes: B rows, L keys, Q queries, H heads, K width of a head, N blocks or chunk
 block meets.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -16,7 +17,7 @@ from jax.ad_checkpoint import checkpoint_name
 from bert_jax.model import patterns
 from bert_jax.model.config import EncoderConfig, LayerKind
 from bert_jax.model.dropout import Seeds, dropout
-from bert_jax.model.layers import KEPT, gather, precision
+from bert_jax.model.layers import KEPT, gather, on_cpu, precision
 from bert_jax.model.patterns import Layout, Side
 
 # Queries in a block of local attention, and in a chunk of global attention.
@@ -31,6 +32,11 @@ class Rules(NamedTuple):
     kind: LayerKind
     layout: Layout
     seeds: Seeds
+    # The numbers of the heads whose vectors are given.
+    heads: jax.Array
+
+
+Form = Callable[[Rules, Side, Side, jax.Array], jax.Array]
 
 
 def keys_in_blocks(kind: LayerKind, length: int, slots: int = 1, global_tokens: int = 0) -> int:
@@ -63,9 +69,10 @@ def dense(
         preferred_element_type=jnp.float32,
     )
     if (rules.kind.positions or c.positions) == "alibi":
-        scores_BxHxQxL -= _alibi_slopes(c.heads)[:, None, None] * jnp.abs(ahead_Bx1xQxL)
+        slopes_H = jnp.asarray(_alibi_slopes(c.heads))[rules.heads]
+        scores_BxHxQxL -= slopes_H[:, None, None] * jnp.abs(ahead_Bx1xQxL)
     if (table := rules.layout.bias_table) is not None:
-        scores_BxHxQxL += _relative_bias(table, ahead_Bx1xQxL[..., 0, :, :])
+        scores_BxHxQxL += _relative_bias(table[:, rules.heads], ahead_Bx1xQxL[..., 0, :, :])
     readings_Bx1xQxL = patterns.readings(c.direction, rules.kind, queries, keys)
     if queries.picks is not None:
         scores_BxHxQxL += jnp.log(jnp.maximum(readings_Bx1xQxL, 1))
@@ -81,9 +88,29 @@ def dense(
     exp_BxHxQxL = jnp.exp(scores_BxHxQxL - top_BxHxQ[..., None])
     total_BxHxQx1 = checkpoint_name(exp_BxHxQxL.sum(-1), KEPT)[..., None]
     kept_BxHxQxL = dropout(exp_BxHxQxL, c.attention_dropout, rules.seeds, index).astype(c.dtype)
-    y_BxQxHxK = jnp.einsum("...hql,...lhk->...qhk", kept_BxHxQxL, v_BxLxHxK, precision=precision(c))
-    y_BxQxHxK = checkpoint_name(y_BxQxHxK, KEPT) / total_BxHxQx1.swapaxes(-3, -2)
-    return y_BxQxHxK.astype(c.dtype), exp_BxHxQxL / total_BxHxQx1
+    # An einsum straight to [B, Q, H, K] would put the values first, and transpose all the weights.
+    y_BxHxQxK = jnp.matmul(kept_BxHxQxL, v_BxLxHxK.swapaxes(-3, -2), precision=precision(c))
+    y_BxHxQxK = checkpoint_name(y_BxHxQxK, KEPT) / total_BxHxQx1
+    return y_BxHxQxK.swapaxes(-3, -2).astype(c.dtype), exp_BxHxQxL / total_BxHxQx1
+
+
+def over_heads(
+    form: Form, rules: Rules, queries: Side, keys: Side, v_BxLxHxK: jax.Array
+) -> jax.Array:
+    """A CPU takes a long row one head at a time, since one head's scores stay in its cache."""
+    if not (on_cpu(rules.config) and is_large(queries.segments.shape[1], keys.segments.shape[1])):
+        return form(rules, queries, keys, v_BxLxHxK)
+
+    def one(head: jax.Array) -> jax.Array:
+        all_heads = queries.vectors, keys.vectors, v_BxLxHxK
+        q, k, v = (jax.lax.dynamic_index_in_dim(x, head, 2) for x in all_heads)
+        # Or JAX would see that all heads have one mask, and store the whole of it for the gradient.
+        sides = jax.lax.optimization_barrier(
+            (queries._replace(vectors=q), keys._replace(vectors=k))
+        )
+        return form(rules._replace(heads=head[None]), *sides, v)[:, :, 0]
+
+    return jnp.moveaxis(jax.lax.map(one, rules.heads), 0, 2)
 
 
 def chunked(
@@ -95,10 +122,12 @@ def chunked(
     """
     count, length = queries.segments.shape[1], keys.segments.shape[1]
     at_BxQ = jnp.arange(count)[None] if at_BxQ is None else at_BxQ
+    k_BxHxKxL = jnp.moveaxis(keys.vectors, 1, -1)  # Or each chunk would transpose them.
 
     def chunk(at_BxQ: jax.Array) -> jax.Array:
         index = _pair_index(rules, at_BxQ, jnp.arange(length)[None], count, length)
-        return dense(rules, queries.at(at_BxQ), keys, v_BxLxHxK, index)[0]
+        turned = keys._replace(vectors=jnp.moveaxis(k_BxHxKxL, -1, 1))
+        return dense(rules, queries.at(at_BxQ), turned, v_BxLxHxK, index)[0]
 
     if not is_large(size := at_BxQ.shape[1], length):
         return chunk(at_BxQ)
@@ -189,7 +218,7 @@ def _pair_index(
     rules: Rules, at_BxQ: jax.Array, at_BxL: jax.Array, queries: int, keys: int
 ) -> jax.Array:
     """Where these pairs lie in a row's dense [H, Q, L] scores, modulo 2^32."""
-    head = jnp.arange(rules.config.heads, dtype=jnp.uint32)[:, None, None]
+    head = rules.heads.astype(jnp.uint32)[:, None, None]
     row = head * queries + at_BxQ.astype(jnp.uint32)[..., None, :, None]
     return row * keys + at_BxL.astype(jnp.uint32)[..., None, None, :]
 
