@@ -41,8 +41,10 @@ class Engine:
         # The heads may read several layers. Everything else means the last.
         self.head_config = source.config.with_compute(Compute())
         self.config = dataclasses.replace(self.head_config, read_layers=())
-        own = trainable(checked_params(source), self.config)
-        self.params: Params = jax.device_put(jax.tree.map(np.float32, own))
+        leaves, tree = jax.tree.flatten(trainable(checked_params(source), self.config))
+        for i, leaf in enumerate(leaves):  # One by one, so that the host never has them all twice.
+            leaves[i] = jax.device_put(np.asarray(leaf, np.float32)).block_until_ready()
+        self.params: Params = jax.tree.unflatten(tree, leaves)
         # How many texts have been truncated so far.
         self.truncated = 0
         self._checked: set[nn.Module] = set()

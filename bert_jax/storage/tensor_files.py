@@ -37,7 +37,8 @@ def read_tensors(file: epath.Path, only: Collection[str] | None = None) -> dict[
         if paths.is_remote(file):  # From bytes, it would not read bfloat16.
             local = file.copy(f"{stack.enter_context(tempfile.TemporaryDirectory())}/{file.name}")
         try:
-            opened = stack.enter_context(safetensors.safe_open(local, "np"))
+            # A mapped file would be resident beside the arrays that are copied from it.
+            opened = stack.enter_context(safetensors.safe_open(local, "np", backend="pread"))
             names = opened.keys()
             return {name: opened.get_tensor(name) for name in names if only is None or name in only}
         except safetensors.SafetensorError as error:
