@@ -146,6 +146,19 @@ def test_weighted_losses_by_hand_and_in_a_task(tmp_path):
     assert build_task("classify", keys, tmp_path).trivial_loss == pytest.approx(np.log(2))
 
 
+@pytest.mark.parametrize(
+    ("weights", "odds"), [("", [31 / 3, 3 / 31]), ("a=1,b=4", [31 / 3, 12 / 31])]
+)
+def test_a_multi_label_head_starts_at_its_labels_odds(weights, odds, tmp_path):
+    """15 of 16 texts have the first label and one has the second, with half an example added."""
+    rows = [["text", "tags"], *zip(DISTINCT, [["a"]] * 15 + [["b"]], strict=False)]
+    file = write_table(tmp_path / "a.jsonl", rows)
+    keys = {"data.train": file, "data.dev": file, "train.class_weights": weights}
+    drawn = {"classifier": {"bias": np.zeros(2)}}
+    found = build_task("classify", keys, tmp_path).initialise(drawn)
+    assert np.exp(found["classifier"]["bias"]) == pytest.approx(odds)
+
+
 @pytest.fixture(scope="module")
 def held_out(tmp_path_factory):
     folder = tmp_path_factory.mktemp("held_out")

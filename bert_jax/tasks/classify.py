@@ -16,6 +16,7 @@ from bert_jax.heads import classifier
 from bert_jax.heads.head import Head, Thresholds
 from bert_jax.heads.kinds import model_of
 from bert_jax.heads.results import LabelSet
+from bert_jax.model.encoder import Params
 from bert_jax.model.heads import Classifier
 from bert_jax.readers.labels import label_key
 from bert_jax.readers.rows import Row
@@ -89,7 +90,14 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
         whole_batch=in_windows,
         trivial_loss=0 if labels is None else losses.trivial(labels, weights),
     )
-    return dataclasses.replace(task, trained_texts=trained)
+
+    def initialise(params: Params) -> Params:
+        # From a bias of 0, the encoder would first be bent into saying that every label is rare.
+        if head.target == "labels" and labels is not None:
+            params["classifier"]["bias"] += losses.log_odds(labels, weights)
+        return params
+
+    return dataclasses.replace(task, trained_texts=trained, initialise=initialise)
 
 
 def outline(config: ConfigDict, source: Source, device_count: int) -> Outline:

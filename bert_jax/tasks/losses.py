@@ -48,6 +48,12 @@ def over_windows(loss: Callable[[jax.Array, Batch], Loss], logits: jax.Array, ba
     return loss(sums[numbers] / counts[numbers][..., None], batch)
 
 
+def log_odds(flags: np.ndarray, weights: Weights = None) -> np.ndarray:
+    """The best constant logits for [examples, labels] flags. Half an example keeps them finite."""
+    positive = (flags.sum(0) + 0.5) * (1 if weights is None else weights)
+    return np.log(positive / ((~flags).sum(0) + 0.5)).astype(np.float32)
+
+
 def trivial(labels: np.ndarray, weights: Weights = None) -> float:
     """The lowest loss of a constant output, for classes, [examples, labels] flags or numbers."""
     if labels.dtype.kind == "f":
