@@ -3,7 +3,7 @@
 from ml_collections import ConfigDict
 
 from bert_jax import default_config
-from bert_jax.config.key import as_default
+from bert_jax.config import as_default
 
 
 def get_config() -> ConfigDict:

@@ -1,5 +1,6 @@
 """Config keys, and loading, overriding and checking configs. Nothing here imports JAX."""
 
+from bert_jax.config.key import as_default
 from bert_jax.config.loading import (
     checked,
     default_config,
@@ -11,5 +12,6 @@ from bert_jax.config.loading import (
 from bert_jax.config.paper import paper_recipe
 
 __all__ = [
-    "checked", "default_config", "flatten", "get_config", "override", "paper_recipe", "with_flags",
+    "as_default", "checked", "default_config", "flatten", "get_config", "override", "paper_recipe",
+    "with_flags",
 ]  # fmt: skip

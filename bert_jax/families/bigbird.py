@@ -69,4 +69,5 @@ BIGBIRD = dataclasses.replace(
     },
     classifier_modules={"pooler": "classifier.dense", "classifier": "classifier.out_proj"},
     idle_poolers=("ForSequenceClassification", "ForTokenClassification", "ForMaskedLM"),
+    needs_sep_id=True,
 )

@@ -63,6 +63,8 @@ class Family:
     prefix: str = ""
     # Whether transformers reads its tokenizer from `tokenizer.json` alone.
     needs_tokenizer_json: bool = False
+    # Whether transformers finds the end of a question by the `sep_token_id` of `config.json`.
+    needs_sep_id: bool = False
     # Added to an export's `tokenizer_config.json`.
     tokenizer_settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     # How transformers would differ on an export, if it would.

@@ -54,5 +54,6 @@ LONGFORMER = dataclasses.replace(
         for name in ("query", "key", "value")
     },
     prefix="longformer",
+    needs_sep_id=True,
     caveat=_caveat,
 )

@@ -111,11 +111,10 @@ def _described(source: Source, theirs: dict[str, Any], kind: str) -> dict[str, A
         given.pop(key, None)
     own = {key: value for key, value in theirs.items() if value is not None or key not in given}
     ids = {"pad_token_id": source.tokenizer.pad_id}
-    # Longformer and BigBird find the end of a question by the id of [SEP].
-    if source.config.span_mlp or source.config.kind_of(0).global_weights:
+    if (family := family_of(source.config)).needs_sep_id:
         ids["sep_token_id"] = source.tokenizer.sep_id
     described = {**ids, **given, **own, "dtype": "float32"}
-    described["architectures"] = [family_of(source.config).class_name + kind]
+    described["architectures"] = [family.class_name + kind]
     if kind.endswith("Classification") and source.labels and not given:
         described["id2label"] = dict(enumerate(source.labels))
         described["label2id"] = {label: i for i, label in enumerate(source.labels)}
