@@ -104,11 +104,10 @@ def over_heads(
     def one(head: jax.Array) -> jax.Array:
         all_heads = queries.vectors, keys.vectors, v_BxLxHxK
         q, k, v = (jax.lax.dynamic_index_in_dim(x, head, 2) for x in all_heads)
+        sides = queries._replace(vectors=q), keys._replace(vectors=k)
         # Or JAX would see that all heads have one mask, and store the whole of it for the gradient.
-        sides = jax.lax.optimization_barrier(
-            (queries._replace(vectors=q), keys._replace(vectors=k))
-        )
-        return form(rules._replace(heads=head[None]), *sides, v)[:, :, 0]
+        own_queries, own_keys = jax.lax.optimization_barrier(sides)
+        return form(rules._replace(heads=head[None]), own_queries, own_keys, v)[:, :, 0]
 
     return jnp.moveaxis(jax.lax.map(one, rules.heads), 0, 2)
 

@@ -50,8 +50,13 @@ def chip_memory(
     # Unrolled, a layer's gradient is reduced as soon as it is there.
     gradients = in_use(trained) * (1 if c.scan else 0.25) + tree_bytes(trained) * (accumulation > 1)
 
-    has_globals = c.kind_of(0).global_weights and task.head.kind not in ("", "tagger")
-    fused = kernels.apply_to(c, length, training=True) and not has_globals
+    row = {key: value[:1] for key, value in batch.items()}
+    traced = jax.make_jaxpr(lambda params: task.apply(params, row, None))(state.params)
+    operations = list(_operations(traced.jaxpr))
+    # A head that gives some tokens global attention has no kernel.
+    fused = kernels.apply_to(c, length, training=True) and any(
+        each.primitive.name == "pallas_call" for each in operations
+    )
     kinds = [c.kind_of(layer) for layer in range(c.layers)]
     keys = statistics.fmean(softmax_attention.keys_held(kind, length) for kind in kinds)
     scores = c.heads * (_BYTES_OF_SPLASH_SUM if fused else _BYTES_OF_SCORE * keys)
@@ -63,22 +68,15 @@ def chip_memory(
     layers = (0 if c.frozen else c.layers * len(c.stacks)) * kept + 3 * whole_layer * (
         c.scan or c.remat
     )
-    logits = 8 * _vocabulary_logits(task, state, batch)
+    # Those over the vocabulary, whatever the objective.
+    shapes = [e.outvars[0].aval.shape for e in operations if e.primitive.name == "dot_general"]
+    logits = 8 * sum(math.prod(shape) for shape in shapes if shape[0] == c.vocab_size)
     parts = {"state": stored, "weights": weights, "gradients": gradients}
     parts["activations"] = rows_in_chunk * (length * layers + logits)
     return {name: round(value) for name, value in parts.items()}
 
 
-def _vocabulary_logits(task: Task, state: State, batch: Arrays) -> int:
-    """How many logits over the vocabulary one row has, whatever the objective."""
-    row = {key: value[:1] for key, value in batch.items()}
-    traced = jax.make_jaxpr(lambda params: task.apply(params, row, None))(state.params)
-
-    def results(jaxpr: Any) -> Iterator[tuple[int, ...]]:
-        yield from (
-            e.outvars[0].aval.shape for e in jaxpr.eqns if e.primitive.name == "dot_general"
-        )
-        for inner in jax.extend.core.subjaxprs(jaxpr):
-            yield from results(inner)
-
-    return sum(math.prod(s) for s in results(traced.jaxpr) if s[0] == task.encoder.vocab_size)
+def _operations(jaxpr: Any) -> Iterator[Any]:
+    yield from jaxpr.eqns
+    for inner in jax.extend.core.subjaxprs(jaxpr):
+        yield from _operations(inner)
