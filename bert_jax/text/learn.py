@@ -1,24 +1,18 @@
 """Learns a WordPiece vocabulary with sentencepiece's BPE."""
 
 import collections
-import heapq
 import io
-import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
 
 import sentencepiece
 
 from bert_jax.errors import UserError
 from bert_jax.text import scripts
 from bert_jax.text.tokenizer import UNSPACED
+from bert_jax.text.word_counts import check_size, mixed_counts, too_few_pieces
 from bert_jax.text.wordpiece import SPECIAL_TOKENS, WordPiece
 
-MAX_SIZE = 1_000_000
-# Bounds on memory: the rarest words are forgotten, and spellings are normalised in batches.
-_MAX_WORDS = 500_000
-_MAX_SPELLING_CHARACTERS = 4_000_000
 _MAX_WORD_CHARACTERS = 50
 _CHARACTER_COVERAGE = 0.9999
 _WORD_START = "▁"
@@ -42,23 +36,18 @@ def learn_mixture(
 
     Unless `strip_accents` says, lowercasing strips them, if the text's words can do without.
     """
-    if not 0 < size <= MAX_SIZE:
-        raise UserError(f"--size is {size}. It must be between 1 and {MAX_SIZE:,}.")
-    shares: dict[str, float] = {}
-    all_words = all_weights = 0.0
-    for number, texts in enumerate(sources):
-        counts = _count_words(texts, WordPiece(SPECIAL_TOKENS, lowercase, False))
-        if total := counts.total():
-            its_weight = weight(number, total)
-            for word, count in counts.items():
-                shares[word] = shares.get(word, 0) + count * its_weight / total
-            shares = _commonest(shares)
-            all_words, all_weights = all_words + total, all_weights + its_weight
-    words = collections.Counter(
-        {word: max(1, round(share * all_words / all_weights)) for word, share in shares.items()}
-    )
-    if not words:
-        raise UserError("The input has no words to learn a vocabulary from.")
+    check_size(size)
+    splitter = WordPiece(SPECIAL_TOKENS, lowercase, False)
+
+    def split(text: str) -> Iterator[str]:
+        """BERT's own words, so that no piece crosses a boundary that BERT would cut."""
+        for word in splitter.words(text):
+            # In a script without spaces it is a whole phrase, all of which counts.
+            end = len(word) if UNSPACED.search(word) else 1
+            for start in range(0, end, _MAX_WORD_CHARACTERS):
+                yield word[start : start + _MAX_WORD_CHARACTERS]
+
+    words = mixed_counts(sources, weight, split)
     if strip_accents is None and (strip_accents := lowercase) and scripts.needs_marks(words):
         strip_accents = False
         _log.info(
@@ -73,9 +62,7 @@ def learn_mixture(
         )
     vocab |= dict.fromkeys(_merges(words, size + len(vocab)))
     if len(vocab) < size:
-        raise UserError(
-            f"The text has only {len(vocab)} distinct pieces. Lower --size, or give more text."
-        )
+        raise too_few_pieces(len(vocab))
     return WordPiece(list(vocab)[:size], lowercase, strip_accents)
 
 
@@ -85,38 +72,6 @@ def _stripped(words: collections.Counter[str]) -> collections.Counter[str]:
         for part in [word] if word.isascii() else splitter.words(word):
             found[part] += count
     return found
-
-
-def _count_words(texts: Iterable[str], splitter: WordPiece) -> collections.Counter[str]:
-    """sentencepiece sees BERT's own words, so that no piece crosses a boundary BERT would cut."""
-    words: collections.Counter[str] = collections.Counter()
-    for spellings in _count_spellings(texts):  # Normalising is slow, so each has it once.
-        for text, count in spellings.items():
-            for word in splitter.words(text):
-                # In a script without spaces it is a whole phrase, all of which counts.
-                end = len(word) if UNSPACED.search(word) else 1
-                for start in range(0, end, _MAX_WORD_CHARACTERS):
-                    words[word[start : start + _MAX_WORD_CHARACTERS]] += count
-        if len(words) > 2 * _MAX_WORDS:
-            words = collections.Counter(_commonest(words))
-    return words
-
-
-def _count_spellings(texts: Iterable[str]) -> Iterator[collections.Counter[str]]:
-    spellings: collections.Counter[str] = collections.Counter()
-    held = 0
-    for text in texts:
-        before = len(spellings)
-        spellings.update(text.split())
-        held += sum(map(len, itertools.islice(reversed(spellings), len(spellings) - before)))
-        if held > _MAX_SPELLING_CHARACTERS:
-            yield spellings
-            spellings, held = collections.Counter(), 0
-    yield spellings
-
-
-def _commonest(counts: Mapping[str, Any]) -> dict[str, Any]:
-    return dict(heapq.nlargest(_MAX_WORDS, counts.items(), key=lambda item: item[1]))
 
 
 def _alphabet(words: collections.Counter[str]) -> list[str]:
