@@ -4,11 +4,12 @@ import shutil
 import signal
 
 import pytest
-from support import REFERENCE, WORDS
+from support import REFERENCE, WORDS, write_table
 
 import bert_jax
 import bert_jax.main
 from bert_jax.cli import main
+from bert_jax.storage.lookup import open_source
 from bert_jax.sweeps import grid
 
 
@@ -106,6 +107,38 @@ def test_ablations_are_pre_trained_then_fine_tuned_and_tabulated(
         one_way.embed(["a cat"], pooling="cls")
     with pytest.raises(bert_jax.UserError, match="it has: one-way language model"):
         one_way.fill_mask("a [MASK]")
+
+
+@pytest.mark.slow
+def test_every_trial_starts_from_an_intermediate_task(tmp_path, capsys, monkeypatch):
+    for split in "train", "dev":
+        rows = [["sentence", "label"], *([word, i % 2] for i, word in enumerate(WORDS))]
+        (tmp_path / "SST-2").mkdir(exist_ok=True)
+        write_table(tmp_path / "SST-2" / f"{split}.tsv", rows)
+    started = []
+
+    def in_this_process(folder, arguments, _):
+        started.append(folder.name)
+        return "failed" * bert_jax.main.main([f"--workdir={folder}", *arguments])
+
+    monkeypatch.setattr(grid, "_run", in_this_process)
+    command = ["sweep", f"--init={REFERENCE / 'pretraining'}", f"--data={tmp_path}", "--tasks=sst2"]
+    command += [f"--output={tmp_path / 'out'}", "--rates=0", "--config.data.max_length=16"]
+    command += ["--intermediate-key=data.max_length=16"]
+    mistakes = {"--keep=all": "goes with --intermediate", "--intermediate=rte": "train"}
+    for flag, message in mistakes.items():
+        assert main([*command, flag]) == 1
+        assert message in capsys.readouterr().err and not started
+    command += ["--intermediate=sst2", "--intermediate-key=optimizer.learning_rate=1e-2"]
+    assert main([*command, "--shard=0/2"]) == 1
+    assert main(command) == main(command) == 0
+    assert started == ["intermediate", "lr0_batch32_seed0"]
+    folders = REFERENCE / "pretraining", *(tmp_path / "out" / x for x in ("intermediate", "sst2"))
+    first, between, last = (
+        open_source(x).read_params()["pooler"]["kernel"]
+        for x in (*folders[:2], *folders[2].iterdir())
+    )
+    assert (last == between).all() and (between != first).any()
 
 
 def test_shards_share_out_the_papers_grid(capsys):

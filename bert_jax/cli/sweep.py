@@ -22,6 +22,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--pretrain", type=list_of(str), metavar="CONFIGS", help="or pre-train each of these first"
     )
     add("--pretrain-key", action="append", default=[], metavar="KEY=VALUE", help="as data.dir=DIR")
+    about = "trained once, for every trial to start from, as with mnli for rte, mrpc and stsb"
+    add("--intermediate", metavar="TASK", help=about)
+    about = "as optimizer.learning_rate=2e-5"
+    add("--intermediate-key", action="append", default=[], metavar="KEY=VALUE", help=about)
     add("--data", default="", metavar="DIR", help="GLUE's folder; default: tensorflow-datasets")
     add("--output", metavar="DIR", help="default: $BERT_JAX_ROOT/runs/sweep")
     tasks = "cola,sst2,mrpc,stsb,qqp,mnli,qnli,rte"
@@ -66,10 +70,23 @@ def run(args: argparse.Namespace) -> None:
 
     output = paths.absolute(args.output) if args.output else paths.root() / "runs" / "sweep"
     index, count = int(shard[1]), int(shard[2])
-    flags = [*args.keys, *[f"--config.data.dir={paths.absolute(args.data)}"] * bool(args.data)]
-    failed: list[str] = []
+    data = [f"--config.data.dir={paths.absolute(args.data)}"] * bool(args.data)
+    flags, failed = [*args.keys, *data], list[str]()
+    between = _intermediate(args, data, count)
+
+    def is_trained(folder: epath.Path, arguments: list[str]) -> bool:
+        title = str(folder).removeprefix(f"{output}/")
+        if args.dry_run:
+            _print_command(folder, arguments)
+        elif not grid.finish(folder, arguments, "all", title):
+            failed.append(title)
+        return title not in failed
 
     def fine_tune(init: str, folder: epath.Path, index: int, count: int) -> None:
+        if between:
+            if not is_trained(folder / "intermediate", [*between, f"--config.init={init}"]):
+                return
+            init = str(folder / "intermediate")
         own = [f"--config.init={init}", *flags]
         whole = grid.Grid(args.tasks, args.rates, args.batch_sizes, args.seeds, own)
         if args.dry_run:
@@ -79,26 +96,40 @@ def run(args: argparse.Namespace) -> None:
             model = f"{folder.name}/" if args.pretrain else ""
             failed.extend(model + n for n in grid.sweep(whole, folder, args.keep, index, count))
 
+    if args.pretrain or between:  # A mistake should not wait for the first training to end.
+        planned = grid.Grid(args.tasks, args.rates, args.batch_sizes, args.seeds, flags)
+        planned.check(with_data=not args.dry_run)
+    if between:
+        grid.check_trial(args.intermediate, between, with_data=not args.dry_run)
     if args.init is not None:
         if args.pretrain_key:
             raise UserError("--pretrain-key goes with --pretrain. Use --config.KEY=VALUE.")
         fine_tune(settled(args.init), output, index, count)
-    else:
-        # A mistake in the grid should not wait for the first pre-training to end.
-        planned = grid.Grid(args.tasks, args.rates, args.batch_sizes, args.seeds, flags)
-        planned.check(with_data=not args.dry_run)
     for name, arguments in list(_pretrainings(args).items())[index::count]:
         folder = output / name / "pretrained"
-        if args.dry_run:
-            _print_command(folder, arguments)
-        if args.dry_run or grid.finish(folder, arguments, "all", f"{name}/pretrained"):
+        if is_trained(folder, arguments):
             fine_tune(str(folder), folder.parent, 0, 1)
-        else:
-            failed.append(f"{name}/pretrained")
     if not args.dry_run and any(output.glob(f"{'*/' * (3 if args.pretrain else 2)}results.json")):
         report.show([output])
     if failed:
         raise UserError(f"These trials failed: {', '.join(failed)}. Run it again to retry them.")
+
+
+def _intermediate(args: argparse.Namespace, data: list[str], shards: int) -> list[str]:
+    """Its arguments of `main`, but for `init`. Empty if there is none."""
+    from bert_jax.sweeps.grid import spec_of
+
+    if not args.intermediate:
+        if args.intermediate_key:
+            raise UserError("--intermediate-key goes with --intermediate. Name a task, as mnli.")
+        return []
+    if shards > 1 and not args.pretrain:
+        raise UserError(
+            "With --shard, every machine would train --intermediate. Train it once with "
+            "bert_jax.main, and name its workdir as --init."
+        )
+    own = [f"--config.{key}" for key in args.intermediate_key]
+    return [f"--config={spec_of(args.intermediate)}", *data, *own]
 
 
 def _pretrainings(args: argparse.Namespace) -> dict[str, list[str]]:

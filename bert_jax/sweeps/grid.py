@@ -47,7 +47,7 @@ class Grid:
         for seed, task, rate, size in itertools.product(
             self.seeds, self.tasks, self.rates, self.batch_sizes
         ):
-            spec = f"glue:{task.lower()}" if task.lower() in glue.TASKS else task
+            spec = spec_of(task)
             own = dict(zip(_SWEPT, (rate, size, seed), strict=True))
             flags = [*self.flags, *(f"--config.{key}={value}" for key, value in own.items())]
             name = checked(with_flags(get_config(spec), flags)).name.removeprefix("glue_")
@@ -58,13 +58,21 @@ class Grid:
         """Finds what it can of the mistakes that would fail every trial of a task."""
         by_task = {name.partition("/")[0]: own for name, own in self.trials().items()}
         for task, arguments in by_task.items():
-            config = checked(_config_of(arguments))
-            if config.mode != "train":
-                raise UserError(f"{task} has mode={config.mode}. Give --tasks that train.")
-            if with_data and config.data.dir and not paths.absolute(config.data.dir).exists():
-                raise UserError(f"There is no {config.data.dir}. Name the tasks' folder as --data.")
-            if with_data and config.task == "glue" and finetuning.names_files(config):
-                glue.read_splits(config)
+            check_trial(task, arguments, with_data)
+
+
+def spec_of(task: str) -> str:
+    return f"glue:{task.lower()}" if task.lower() in glue.TASKS else task
+
+
+def check_trial(task: str, arguments: Sequence[str], with_data: bool) -> None:
+    config = checked(_config_of(arguments))
+    if config.mode != "train":
+        raise UserError(f"{task} has mode={config.mode}. Give --tasks that train.")
+    if with_data and config.data.dir and not paths.absolute(config.data.dir).exists():
+        raise UserError(f"There is no {config.data.dir}. Name the tasks' folder as --data.")
+    if with_data and config.task == "glue" and finetuning.names_files(config):
+        glue.read_splits(config)
 
 
 def _config_of(arguments: Sequence[str]) -> ConfigDict:

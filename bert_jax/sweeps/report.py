@@ -110,9 +110,12 @@ def by_model(found: Sequence[Setting]) -> list[str]:
         return f"{setting.mean:.2f}" + ("" if spread is None else f" ± {spread:.2f}")
 
     tasks = list(dict.fromkeys(setting.task for setting in found))
-    # A sweep keeps each pre-training in NAME/pretrained.
+    # A sweep keeps each pre-training in NAME/pretrained, and an intermediate task beside it.
     rows = [
-        [re.sub(r".*/([^/]+)/pretrained$", r"\1", init) or "random weights"]
+        [
+            re.sub(r".*/([^/]+)/(?:pretrained$|(?=intermediate$))", r"\1 ", init).strip()
+            or "random weights"
+        ]
         + [cell(own.get(task)) for task in tasks]
         for init, own in sorted(best.items())
     ]
