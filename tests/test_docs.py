@@ -74,7 +74,8 @@ SMALLER = {
     r"(answerdotai|distilbert|google(-bert)?|sentence-transformers)/[\w-]+": "model",
     r"uncased_L-12_H-768_A-12/": "model",
     r"records/python_docs": "records/small",
-    r"--size \d+": "--size 40",
+    r"--size 4096": "--size 40",
+    r"--size 8192": "--size 270",
     r"--max-length [\d,]+": "--max-length 32",
     r"--weights [\d.,]+": r"\g<0> --max-length 32 --dupe-factor 1",
     r"--layers=-1,-2": "--layers=-1,0",
@@ -87,6 +88,8 @@ SMALLER = {
 
 
 def small_keys(config):
+    if config.task == "blimp":
+        return []
     keys = {"train.steps": 4, "train.epochs": 0}
     if not config.init:
         keys |= {"model.layers": 1, "model.width": 16, "model.max_positions": 64}
@@ -127,6 +130,7 @@ def write_data(corpus):
     pathlib.Path("enwiki-latest-pages-articles.xml.bz2").write_bytes(dump)
     write("my_text/text.txt", corpus.read_text())
     write("texts.txt", "a cat\na dog\n")
+    write("blimp/data/order.csv", "sentence_good,sentence_bad\na cat,cat a\n")
     rows = "".join(f"{a} {b},{a}\n" for a in WORDS[:2] for b in WORDS)
     for name in "queries.csv", "new_queries.csv":
         write(name, f"text,category\n{rows}")
@@ -188,8 +192,12 @@ def run_command(line, monkeypatch):
             more = {
                 "prepare": ["--workers=1"],
                 "plan": ["--config.model.layers=1", "--config.vocab=model"],
-                # Each trial is a process, so of the two sweeps only the small one trains.
-                "sweep": ["--dry-run" if "--pretrain" in rest else "--config.data.max_length=48"],
+                # Each trial is a process, so only the small sweep trains.
+                "sweep": [
+                    "--config.data.max_length=48"
+                    if "--rates" in rest and "--pretrain" not in rest
+                    else "--dry-run"
+                ],
             }
             return cli.main([verb, *rest, *more.get(verb, ())])
     pytest.fail(f"This test does not know how to run: {line}")

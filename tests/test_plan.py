@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from support import REFERENCE, WORDS, configure, logged
 
+import bert_jax
 from bert_jax.cli import main
 from bert_jax.config import checked
 from bert_jax.families import preset
@@ -121,6 +122,25 @@ def test_it_counts_the_records_and_the_examples_that_are_there(
     keys += [f"--config.data.{split}={tmp_path / 't.csv'}" for split in ("train", "dev")]
     found = plan("classify", "v5e-4", *keys)
     assert (found["steps"], found["tokens"]) == (8, 8 * 32 * 5)  # Three epochs of 80, by 32.
+
+
+def test_a_budget_in_tokens_sets_the_steps_of_every_phase(plan, pretraining, tmp_path):
+    # The paper's million steps are nine tenths at 256 x 128, and one tenth at 256 x 512.
+    half = 256 * (900_000 * 128 + 100_000 * 512) // 2
+    keys = ["--config.model.layers=1", f"--config.train.tokens={half:e}"]
+    found = plan("base_tpu", "v5e-16", *keys, "--config.train.steps=0")
+    assert [phase["steps"] for phase in found["phases"]] == [450_000, 50_000]
+    assert found["tokens"] == half
+    bert_jax.run(configure("tiny_cpu", pretraining | {"train.tokens": 2 * 8 * 32 + 1}), tmp_path)
+    assert logged(tmp_path)[-1]["step"] == 3
+
+
+@pytest.mark.parametrize(("config", "is_fused"), [("ner", True), ("glue:mnli", False)])
+def test_a_head_with_global_tokens_is_planned_without_splash(plan, config, is_fused):
+    keys = ["model.family=longformer", "model.size=tiny", "model.dropout=0", "train.steps=1"]
+    keys = [f"--config.{key}" for key in [*keys, "data.max_length=1024"]]
+    on, off = (plan(config, "v5e-4", *keys, f"--config.train.fused_attention={x}") for x in (1, 0))
+    assert (on["memory_bytes"] < off["memory_bytes"]) == is_fused
 
 
 @pytest.mark.slow

@@ -20,7 +20,7 @@ FREE = {
     *("checkpoint.every", "checkpoint.keep", "checkpoint.keep_every", "checkpoint.keep_best"),
     *("train.steps", "train.epochs", "train.accumulation", "train.dtype", "train.remat"),
     *("train.scan", "train.fused_attention", "train.spike_patience", "data.test", "data.n_best"),
-    *("data.null_threshold", "data.usual_vocab", "data.usual_flags"),
+    *("data.null_threshold", "data.usual_vocab", "data.usual_flags", "train.tokens"),
 }
 # These are compared by what they hold, which other tests check.
 BY_CONTENTS = {
@@ -74,7 +74,7 @@ def test_each_key_in_turn_is_refused_by_name_or_is_listed_as_free(copy, task):
 
 def configure_task(task):
     config = bert_jax.default_config(task)
-    config.train.steps = 5
+    config.mode, config.train.steps = "train", 5
     return config
 
 

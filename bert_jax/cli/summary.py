@@ -32,7 +32,8 @@ def show(config: ConfigDict, workdir: paths.PathLike, results: Results) -> None:
             metric, _, label = name.partition("/")
             if label and split == "dev":
                 by_class[label][metric] = value
-        worst_first = sorted(by_class.items(), key=lambda item: item[1].get("f1", 0))
+        by = "accuracy" if config.task == "blimp" else "f1"
+        worst_first = sorted(by_class.items(), key=lambda item: item[1].get(by, 0))
         for label, its_scores in worst_first[:_CLASSES_SHOWN]:
             print(f"  {label}: {format_scores(its_scores)}")
         if len(by_class) > _CLASSES_SHOWN:

@@ -17,7 +17,8 @@ COMMON = (
         "If it is empty, the weights are random.", MOVABLE),
     Key("resume_from", "", "`WORKDIR@STEP`: a new workdir takes that step's weights and optimizer "
         "state, and goes on from there. It may be left out when that workdir is resumed."),
-    Key("vocab", "", "The tokenizer for random weights, unless `data.dir` has one.", MOVABLE),
+    Key("vocab", "", "The tokenizer for random weights, unless `data.dir` has one; or that for "
+        "`model.replace_vocab`.", MOVABLE),
     Key("lowercase", bool, "Overrides the casing that the source records or its vocabulary shows."),
     Key("seed", 0, "Seeds new weights, the data order and dropout.", BRANCH, range=STEPS),
 

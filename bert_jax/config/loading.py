@@ -144,7 +144,7 @@ def checked(config: ConfigDict) -> ConfigDict:
     if whole.mode == "train":
         usual = TASKS[whole.task].lengths
         whole.data.update({key: usual[key] for key in usual if whole.data[key] is None})
-        if not (whole.train.steps or whole.train.epochs):
+        if not (whole.train.steps or whole.train.epochs or whole.train.get("tokens")):
             raise UserError("train.steps and train.epochs are both 0. Set one of them.")
     return whole
 

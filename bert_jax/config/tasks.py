@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from bert_jax.config.key import Key
-from bert_jax.config.keys import BRANCH, COMMON, FREE, INCIDENTAL, MOVABLE, SHARE
+from bert_jax.config.keys import BRANCH, COMMON, FREE, INCIDENTAL, MOVABLE, SHARE, STEPS
 from bert_jax.errors import UserError
 
 _TOKENS, _DEV_SHARE = (1, 65536), (0.001, 0.5)
@@ -25,6 +25,8 @@ class TaskSpec:
 
 # fmt: off
 PRETRAINING = (
+    Key("train.tokens", 0, "A budget in tokens, such as `3e9`, which overrides `train.steps` and "
+        "`train.epochs`. Padding counts.", FREE, range=(0, 10**15)),
     Key("train.phases", (0.9, 0.1), "The share of the steps for each length in the records, the "
         "shortest first. Records of one length have one phase."),
     Key("train.phase_batches", (), "For each phase, a factor on `train.batch_size`."),
@@ -37,6 +39,8 @@ PRETRAINING = (
     Key("optimizer.phase_warmups", (), "With those, each phase's share of warmup steps.", BRANCH),
     Key("model.add_tokens", "", "Words to add to the vocabulary of `init`: a file with one on each "
         "line, or a comma-separated list."),
+    Key("model.replace_vocab", False, "Gives `init` the tokenizer that `vocab` names. Each token's "
+        "embedding starts from the pieces that used to spell it."),
     Key("model.lengthen", False, "Gives `init` `data.max_length` positions, as `longer` does."),
     Key("model.rope_theta", float, "With that, the new base of global rotary layers. If unset, it "
         "grows with the length to the power 4/3.", range=(1, 1e12)),
@@ -147,6 +151,10 @@ _CLASSIFY = (
         range=_DEV_SHARE),
 )
 _LANGUAGES = (Key("data.languages", "", "Comma-separated codes. If empty, all in the files."),)
+_BLIMP = (
+    Key("data.pairs_per_paradigm", 0, "Scores only the first so many pairs of each paradigm. 0 is "
+        "all of them.", range=STEPS),
+)
 # fmt: on
 
 
@@ -165,6 +173,7 @@ TASKS = {
     "classify": _fine_tuning(*_CLASSIFY),
     "xnli": _fine_tuning(*_LANGUAGES, _CLASS_WEIGHTS, multilingual=True),
     "xquad": _fine_tuning(*_SQUAD, *_LANGUAGES, multilingual=True, max_length=384),
+    "blimp": TaskSpec(_BLIMP, {"mode": "eval", "train.batch_size": 256}),
 }
 
 

@@ -143,6 +143,7 @@ def _work(
     by_epochs = not config.train.steps or (
         config.train.epochs and not config.data.get("raw_text", True)
     )
+    by_epochs = by_epochs and not config.train.get("tokens")
     if by_epochs and not (task.phase_ends and pretrain_records.existing_folder(config)):
         raise UserError(
             "The run's length is in train.epochs, and there is no data to count. Name the data "

@@ -73,7 +73,9 @@ def may_need_scan(config: ConfigDict, platform: str = "") -> bool:
     in a long run that is not short of memory.
     """
     train, on_cpu = config.train, (platform or jax.default_backend()) == "cpu"
-    return train.scan is None and train.steps >= _LONG_RUN and not (train.remat or on_cpu)
+    # The rows' length is not known yet, and BERT's longest stands in for it.
+    steps = train.tokens / (train.batch_size * 512) if train.get("tokens") else train.steps
+    return train.scan is None and steps >= _LONG_RUN and not (train.remat or on_cpu)
 
 
 def with_scan(config: ConfigDict) -> ConfigDict:

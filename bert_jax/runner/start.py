@@ -14,8 +14,8 @@ from bert_jax.families import FAMILIES, preset
 from bert_jax.heads.kinds import HEADS
 from bert_jax.model.encoder import Params
 from bert_jax.runner import settings
-from bert_jax.runner.added_tokens import with_tokens
 from bert_jax.runner.lengthen import lengthened
+from bert_jax.runner.new_tokens import with_tokens, with_vocabulary
 from bert_jax.runner.student import student_of, with_teacher
 from bert_jax.storage.locations import open_tokenizer
 from bert_jax.storage.lookup import open_source
@@ -39,6 +39,8 @@ def initial_source(config: ConfigDict, fallback: Tokenizer | None = None) -> Sou
     for key in "rope_theta", "window":
         if config.model.get(key) and not config.model.lengthen:
             raise UserError(f"model.{key} goes with model.lengthen. Use the longer config.")
+    if config.model.get("replace_vocab") and not (config.init and config.vocab):
+        raise UserError("model.replace_vocab gives init the tokenizer of vocab. Set both.")
     if not (name := config.get("objective", {}).get("teacher")):
         return _named_or_random(config, fallback)
     teacher = open_source(name, config.lowercase)
@@ -68,8 +70,13 @@ def _named_or_random(config: ConfigDict, fallback: Tokenizer | None) -> Source:
     model = config.model
     if config.init:
         source = open_source(config.init, config.lowercase)
-        if config.vocab and open_tokenizer(config.vocab).vocab != source.tokenizer.vocab:
-            raise UserError(f"vocab differs from the vocabulary of {config.init}. Remove vocab.")
+        if model.get("replace_vocab"):
+            source = with_vocabulary(source, open_tokenizer(config.vocab, config.lowercase))
+        elif config.vocab and open_tokenizer(config.vocab).vocab != source.tokenizer.vocab:
+            raise UserError(
+                f"vocab differs from the vocabulary of {config.init}. Remove vocab, or to go on "
+                "pre-training with it, set model.replace_vocab=true."
+            )
         _warn_of_unused(config, source, "init")
         is_done = config.mode != "train" and source.objective.earlier_limit
         if model.get("lengthen") and not is_done:

@@ -84,8 +84,8 @@ def starting_state(job: Job, past: Past | None, custom: MakeOptimizer | None) ->
         raise UserError(f"{past.folder} holds the weights of another model. Name another workdir.")
     if step > task.steps:
         raise UserError(
-            f"{past.folder} is at step {step}, past the {task.steps} that train.steps or "
-            "train.epochs asks for. Raise that, or name another --workdir."
+            f"{past.folder} is at step {step}, past the {task.steps} that train.steps, "
+            "train.epochs or train.tokens asks for. Raise that, or name another --workdir."
         )
     own = state_from(past.checkpoint.moments, jax.eval_shape(optimizer.init, trained))
     same = past.description.config["optimizer"]["name"] == config.optimizer.name

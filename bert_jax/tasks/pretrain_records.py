@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 
 from bert_jax import paths
 from bert_jax.config import flatten
+from bert_jax.config.keys import STEPS
 from bert_jax.corpus.recipe import Recipe
 from bert_jax.data import manifest
 from bert_jax.data.manifest import Records
@@ -41,6 +42,8 @@ def existing_folder(config: ConfigDict) -> epath.Path | None:
 
 
 def named_vocabulary(config: ConfigDict) -> str:
+    if config.model.replace_vocab and config.vocab:
+        return config.vocab
     return config.init or config.vocab or config.objective.teacher
 
 
@@ -177,6 +180,10 @@ def phases(config: ConfigDict, found: Records, device_count: int) -> list[Phase]
     # Whichever of the two the config file leaves at 0 is the user's override.
     by_epochs = math.ceil(train.epochs * found.train[0].rows / sizes[0])
     steps = (train.steps or by_epochs) if config.data.raw_text else (by_epochs or train.steps)
+    if train.tokens:
+        in_step = sum(math.prod(each) for each in zip(shares, sizes, lengths, strict=False))
+        if (steps := math.ceil(round(train.tokens / in_step, 6))) > STEPS[1]:
+            raise UserError(f"train.tokens makes {steps:,} steps. Lower it, or raise the batch.")
     ends = [round(steps * share) for share in itertools.accumulate(shares)]
     return [Phase(*each) for each in zip(found.train, sizes, [0, *ends], ends, strict=False)]
 
