@@ -101,15 +101,17 @@ def over_heads(
     if not (on_cpu(rules.config) and is_large(queries.segments.shape[1], keys.segments.shape[1])):
         return form(rules, queries, keys, v_BxLxHxK)
 
-    def one(head: jax.Array) -> jax.Array:
-        all_heads = queries.vectors, keys.vectors, v_BxLxHxK
+    # The results replace the queries. XLA would allocate all layers' new arrays at the start.
+    def one(x_BxQxHxK: jax.Array, head: jax.Array) -> tuple[jax.Array, None]:
+        all_heads = x_BxQxHxK, keys.vectors, v_BxLxHxK
         q, k, v = (jax.lax.dynamic_index_in_dim(x, head, 2) for x in all_heads)
         sides = queries._replace(vectors=q), keys._replace(vectors=k)
         # Or JAX would see that all heads have one mask, and store the whole of it for the gradient.
         own_queries, own_keys = jax.lax.optimization_barrier(sides)
-        return form(rules._replace(heads=head[None]), own_queries, own_keys, v)[:, :, 0]
+        y_BxQx1xK = form(rules._replace(heads=head[None]), own_queries, own_keys, v)
+        return jax.lax.dynamic_update_index_in_dim(x_BxQxHxK, y_BxQx1xK, head, 2), None
 
-    return jnp.moveaxis(jax.lax.map(one, rules.heads), 0, 2)
+    return jax.lax.scan(one, queries.vectors, rules.heads)[0]
 
 
 def chunked(
