@@ -29,6 +29,8 @@ def encode(name, file):
         model(ids)
         return {"tokens": ids.numel()}
 
+    if "compiled" in how:  # Its second call compiles again, and must not be a timed one.
+        work(1)
     turns.serve(work)
 
 
