@@ -32,8 +32,7 @@ def show(config: ConfigDict, workdir: paths.PathLike, results: Results) -> None:
             metric, _, label = name.partition("/")
             if label and split == "dev":
                 by_class[label][metric] = value
-        by = "accuracy" if config.task == "blimp" else "f1"
-        worst_first = sorted(by_class.items(), key=lambda item: item[1].get(by, 0))
+        worst_first = sorted(by_class.items(), key=lambda item: _main_score(item[1]))
         for label, its_scores in worst_first[:_CLASSES_SHOWN]:
             print(f"  {label}: {format_scores(its_scores)}")
         if len(by_class) > _CLASSES_SHOWN:
@@ -45,6 +44,10 @@ def show(config: ConfigDict, workdir: paths.PathLike, results: Results) -> None:
     embedded = data.get("embedded") and not (data.dir or data.train or data.dev)
     if embedded and config.mode == "train" and config.objective.name == "mlm":
         _tour(str(workdir), results)
+
+
+def _main_score(scores: dict[str, float]) -> float:
+    return scores.get("f1", scores.get("accuracy", 0))
 
 
 def _tour(workdir: str, results: Results) -> None:

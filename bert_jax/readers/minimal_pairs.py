@@ -6,6 +6,7 @@ from bert_jax.readers.rows import Row
 from bert_jax.readers.tables import File, open_table
 
 _SENTENCES = ("sentence_good", "sentence_bad")
+COLUMNS = (*_SENTENCES, "UID")
 
 
 def read_pairs(path: epath.Path, encoding: str) -> list[Row]:
@@ -13,7 +14,7 @@ def read_pairs(path: epath.Path, encoding: str) -> list[Row]:
     table = open_table(File(path, encoding), lambda table: table.has(*_SENTENCES))
     if not table.has(*_SENTENCES):
         raise table.lacks(" and ".join(_SENTENCES), "Give its columns those names.")
-    rows = table.read((*_SENTENCES, *["UID"] * table.has("UID")))
+    rows = table.read(COLUMNS if table.has(*COLUMNS) else _SENTENCES)
     for row in rows:
         row.fields[2:] = ["".join(row.fields[2:]) or path.name.partition(".")[0]]
     return rows

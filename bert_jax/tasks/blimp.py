@@ -22,7 +22,7 @@ from bert_jax.errors import UserError
 from bert_jax.model.dropout import Seeds
 from bert_jax.model.encoder import Batch, Params
 from bert_jax.model.heads import MaskedLM
-from bert_jax.readers.minimal_pairs import read_pairs
+from bert_jax.readers.minimal_pairs import COLUMNS, read_pairs
 from bert_jax.readers.rows import Row
 from bert_jax.storage.source import Source
 from bert_jax.tasks import finetuning
@@ -73,10 +73,8 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
     # An empty slot would cost its logits over the whole vocabulary.
     slots = row_length(int(lengths.max())) // int(np.median(lengths)) + 1
     labels = np.stack([masked.places, masked.hidden], 1)
-    batcher, model = (
-        Batcher(masked, labels, config.train.batch_size, slots),
-        MaskedLM(source.config),
-    )
+    batcher = Batcher(masked, labels, config.train.batch_size, slots)
+    model = MaskedLM(source.config)
 
     def apply(params: Params, batch: Batch, seeds: Seeds) -> Any:
         places, hidden = batch["cls_places"] + batch["labels"][..., 0], batch["labels"][..., 1]
@@ -90,7 +88,7 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
             raise UserError(f"The scores are not finite, so {source.name} has damaged weights.")
         lines, right = [], collections.defaultdict(list)
         for pair, (good, bad) in zip(pairs, scores.tolist(), strict=True):
-            line = dict(zip(("sentence_good", "sentence_bad", "UID"), pair.fields, strict=True))
+            line = dict(zip(COLUMNS, pair.fields, strict=True))
             lines.append(json.dumps(line | {"good": good, "bad": bad}, ensure_ascii=False) + "\n")
             right[line["UID"]].append(good > bad)
         finetuning.write_predictions(config, folder / "dev_predictions.jsonl", "".join(lines))
