@@ -3,6 +3,7 @@
 import csv
 import json
 import pathlib
+import random
 
 import jax
 import numpy as np
@@ -156,3 +157,25 @@ SMALL = {
 # Each has a piece of its own, as real sentences do. Texts made of the same 20 letters trap a model
 # this small in a local minimum for about half of all seeds, in transformers too.
 DISTINCT = [*"abcdefghijklmnopqrstuvw", *(f"x{letter}" for letter in "abcdefghi")]
+
+
+def phrases(count, seed=0):
+    """Distinct texts of a few words."""
+    rng, found = random.Random(seed), {}
+    while len(found) < count:
+        found[" ".join(rng.choices(WORDS, k=rng.randint(1, 5)))] = None
+    return list(found)
+
+
+def write_beir(folder, documents=12):
+    """Each query is the start of its document. It has four queries in each split."""
+    (folder / "qrels").mkdir(parents=True)
+    texts = [f"{a} {b}" for a, b in zip(DISTINCT, phrases(documents), strict=False)]
+    rows = [[f"d{i}", *text.split(" ", 1)] for i, text in enumerate(texts)]
+    write_table(folder / "corpus.jsonl", [["_id", "title", "text"], *rows])
+    rows = [[f"q{i}", " ".join(text.split()[:2])] for i, text in enumerate(texts[:12])]
+    write_table(folder / "queries.jsonl", [["_id", "text"], *rows])
+    for first, split in (0, "train"), (4, "dev"), (8, "test"):
+        rows = [[f"q{i}", f"d{i}", 1 + i % 2] for i in range(first, first + 4)]
+        write_table(folder / "qrels" / f"{split}.tsv", [["query-id", "corpus-id", "score"], *rows])
+    return folder

@@ -17,7 +17,7 @@ import sys
 import jax
 import pytest
 import safetensors.numpy
-from support import REFERENCE, WORDS, write_table
+from support import REFERENCE, WORDS, phrases, write_table
 
 import bert_jax
 from bert_jax import cli, main
@@ -71,11 +71,12 @@ def test_the_readme_lists_every_page():
 FIRST = ["prepare-corpus.md", "pretrain.md", "fine-tune.md"]
 # What is too large in the pages, and what takes its place.
 SMALLER = {
-    r"(answerdotai|distilbert|google(-bert)?|sentence-transformers)/[\w-]+": "model",
+    r"(answerdotai|cross-encoder|distilbert|google(-bert)?|sentence-transformers)/[\w-]+": "model",
     r"uncased_L-12_H-768_A-12/": "model",
     r"records/python_docs": "records/small",
     r"--size 4096": "--size 40",
     r"--size 8192": "--size 270",
+    r"--length-shares \S+": "",
     r"--max-length [\d,]+": "--max-length 32",
     r"--weights [\d.,]+": r"\g<0> --max-length 32 --dupe-factor 1",
     r"--layers=-1,-2": "--layers=-1,0",
@@ -97,6 +98,8 @@ def small_keys(config):
         keys["data.max_length"] = 96 if config.model.get("lengthen") else 48
     if config.task == "pretrain":
         keys |= {"train.batch_size": 32, "eval.at_start": False}
+    if config.data.get("vocab_size"):
+        keys |= {"data.vocab_size": 270, "model.mlp_width": 16}
     if "stride" in config.data:
         keys |= {"data.max_question_length": 8, "data.stride": 16}
     if "context" in config.data:
@@ -130,6 +133,11 @@ def write_data(corpus):
     pathlib.Path("enwiki-latest-pages-articles.xml.bz2").write_bytes(dump)
     write("my_text/text.txt", corpus.read_text())
     write("texts.txt", "a cat\na dog\n")
+    write("questions.txt", "a cat\n")
+    write_table(pathlib.Path("documents.jsonl"), [["text"], *([x] for x in phrases(30))])
+    write_table(
+        pathlib.Path("pairs.csv"), [["query", "positive"], *zip(WORDS, phrases(10), strict=True)]
+    )
     write("blimp/data/order.csv", "sentence_good,sentence_bad\na cat,cat a\n")
     rows = "".join(f"{a} {b},{a}\n" for a in WORDS[:2] for b in WORDS)
     for name in "queries.csv", "new_queries.csv":

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import os
 
 import jax
 import numpy as np
@@ -110,3 +111,37 @@ def test_the_steps_of_large_tpu_lower_for_16_tpu_devices(layers, fsdp, fused):
             assert ("reduce_scatter" in text) == (training and fsdp > 1)
             # A device sees its own 16 rows of activations.
             assert f"16x{np.shape(batch['token_ids'])[1]}x4096xbf16" in text
+
+
+@pytest.mark.parametrize(
+    ("spec", "keys", "shapes"),
+    [
+        # A turn of global and local layers. The config's own depth takes minutes.
+        *(
+            pytest.param(
+                spec,
+                {} if os.environ.get("BERT_JAX_TEST_FULL_DEPTH") else {"model.layers": 3},
+                [(2048, 128), (512, 1024), (64, 8192)],
+                marks=pytest.mark.slow,
+            )
+            for spec in ("modern", "modern:large")
+        ),
+        ("embedding", {"model.layers": 1, "train.accumulation": 2}, [(128, 512)]),
+        ("reranker", {"model.layers": 1, "objective.loss": "listwise"}, [(160, 512)]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_every_phase_of_the_later_configs_lowers_for_16_tpu_devices(spec, keys, shapes):
+    config = checked(configure(spec, keys))
+    task, batches = outline(config, source_on_tpu(config), 16)
+    assert [batch["token_ids"].shape for batch in batches] == shapes
+    mesh = AbstractMesh((1, 16), devices.AXES, (AxisType.Auto,) * 2)
+    state = step.abstract_state(task, optimizer := settings.optimizer(config, task))
+    state = abstract(state, devices.state_shardings(mesh, state))
+    for leaf in jax.tree.leaves(state.optimizer):
+        assert leaf.size < 2**18 or leaf.sharding.shard_shape(leaf.shape) != leaf.shape
+    train_step = step.make_train_step(task, optimizer, mesh, state, 0, config.train.accumulation)
+    for batch in (abstract(batch, devices.by_rows(mesh)) for batch in batches):
+        exported = jax.export.export(train_step, platforms=["tpu"])(state, batch)
+        assert exported.nr_devices == 16 and "reduce_scatter" in exported.mlir_module()
+        assert ("tpu_custom_call" in exported.mlir_module()) == spec.startswith("modern")

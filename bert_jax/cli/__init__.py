@@ -20,6 +20,8 @@ _VERBS = (
     "export",
     "predict",
     "embed",
+    "search",
+    "mine",
 )
 
 

@@ -28,6 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=default.max_lengths,
         help="the tokens in a row, for each phase; default: 128,512",
     )
+    about = "each length's share of the text; default: each has all of it"
+    add("--length-shares", type=corpus_flags.numbers, default=(), metavar="A,B", help=about)
     add("--dupe-factor", type=int, default=default.dupe_factor, help="passes; default: %(default)s")
     add("--held-out", type=float, default=default.held_out, help="a share; default: %(default)s")
     add("--no-pack", action="store_true", help="one example in a row, as the original writes")
@@ -51,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     recipe = Recipe(
         max_lengths=args.max_length,
+        length_shares=args.length_shares,
         dupe_factor=args.dupe_factor,
         held_out=args.held_out,
         packed=not args.no_pack,

@@ -81,6 +81,8 @@ COMMON = (
         ("linear", "cosine", "wsd")),
     Key("optimizer.warmup", 0.1, "The share of the steps in which the rate rises from 0.", BRANCH,
         range=SHARE),
+    Key("optimizer.warmup_steps", 0, "The warmup in steps, in place of that share. It stays the "
+        "same in a branch of another length.", BRANCH, range=STEPS),
     Key("optimizer.decay_share", 0.1, "For `wsd`, the share of the steps in which the rate falls.",
         BRANCH, range=SHARE),
     Key("optimizer.decay_power", 1.0, "The schedule's decay factor is raised to this power.",
@@ -90,6 +92,8 @@ COMMON = (
     Key("optimizer.beta1", 0.9, "optax's `b1`, for any optimizer that has one.", BRANCH,
         range=(0, 0.999999)),
     Key("optimizer.beta2", 0.999, "The same for `b2`.", BRANCH, range=(0, 0.999999)),
+    Key("optimizer.momentum", float, "Muon's `beta`, or the `momentum` of SGD and others. If "
+        "unset, the optimizer's own.", BRANCH, range=(0, 0.999999)),
     Key("optimizer.epsilon", 1e-6, "The same for `eps`, in those that have `b2`.", BRANCH,
         range=(1e-30, 1)),
     Key("optimizer.weight_decay", 0.01, "Decoupled weight decay. Biases and LayerNorm get neither "
@@ -111,5 +115,7 @@ COMMON = (
         "a resumed run leaves this key out.", INCIDENTAL),
     Key("checkpoint.keep_best", True, "Fine-tuning keeps the checkpoint with the best dev score.",
         FREE),
+    Key("checkpoint.export", False, "At the end, writes the model as a Hugging Face folder, "
+        "`WORKDIR/exports/STEP`.", INCIDENTAL),
 )
 # fmt: on

@@ -11,10 +11,13 @@ from typing import Any
 
 from ml_collections import ConfigDict, config_dict
 
-from bert_jax.config.key import as_default
+from bert_jax.config.key import as_default, is_given
 from bert_jax.config.tasks import TASKS, keys_of
 from bert_jax.errors import UserError
 from bert_jax.textfiles import check_encoding
+
+# Where a config file marks both `as_default`, the first gives way when the user sets the second.
+_GIVES_WAY = {"train.steps": "train.epochs", "optimizer.warmup_steps": "optimizer.warmup"}
 
 
 def default_config(task: str) -> ConfigDict:
@@ -29,6 +32,8 @@ def default_config(task: str) -> ConfigDict:
             # A field of the type str would make a plain string of its value.
             kind = object if isinstance(key.default, str) else type(key.default)
             place[leaf] = config_dict.FieldReference(as_default(key.default), kind)
+        elif any(key.name in pair for pair in _GIVES_WAY.items()):
+            place[leaf] = config_dict.FieldReference(key.default, type(key.default))
         else:
             place[leaf] = key.default
     return ConfigDict(config).lock()
@@ -140,6 +145,12 @@ def checked(config: ConfigDict) -> ConfigDict:
         _check_known(key, known)
         known[key].check(value)
     whole.update(values)
+    flat = flatten(whole)
+    for key, other in _GIVES_WAY.items():
+        if not is_given(flat[key]) and is_given(flat[other]):
+            whole.update_from_flattened_dict({key: 0})
+    if not is_given(whole.optimizer.momentum) and whole.optimizer.name != "muon":
+        whole.optimizer.momentum = None  # A config's own was for Muon.
     check_encoding(whole.data.encoding)
     if whole.mode == "train":
         usual = TASKS[whole.task].lengths

@@ -32,8 +32,10 @@ PRETRAINING = (
     Key("train.phase_batches", (), "For each phase, a factor on `train.batch_size`."),
     Key("train.unigram_bias", False, "Starts the MLM bias at the tokens' log frequencies, for "
         "records from `prepare`."),
-    Key("train.near_start", False, "Starts the position embeddings as sine waves, and the first "
-        "layer's heads attending to nearby tokens."),
+    Key("train.near_start", False, "Starts the first layer's heads attending to nearby tokens, by "
+        "sine waves in the position table or by rotary positions."),
+    Key("train.init_std", 0.02, "The standard deviation of new embeddings and kernels.",
+        range=(1e-4, 1)),
     Key("optimizer.phase_rates", (), "For each phase, a factor on the peak rate. Each phase then "
         "has a schedule of its own.", BRANCH),
     Key("optimizer.phase_warmups", (), "With those, each phase's share of warmup steps.", BRANCH),
@@ -56,6 +58,8 @@ PRETRAINING = (
     Key("data.whole_word", bool, "Masks all the pieces of a word together."),
     Key("data.mask_spans", (), "The weights of masked spans of 1, 2, 3 ... words."),
     Key("data.mask_by_span", bool, "A span's tokens are all masked, all kept or all random."),
+    Key("data.final_mask_rate", float, "The mask rate moves linearly to this one while the "
+        "learning rate decays.", range=(0.001, 1)),
     Key("data.mask_smoothing", 0.0, "A token is chosen in proportion to its count to the power of "
         "minus this, which favours rare tokens.", range=SHARE),
     Key("data.pairs", "any", "`any` learns what the records' sentence pairs say, and `none` has no "
@@ -68,6 +72,10 @@ PRETRAINING = (
     Key("data.usual_flags", "--max-length 128,512", "The rest of that command.", INCIDENTAL),
     Key("data.raw_text", False, "The data is text, and the run makes its records, as in `adapt`."),
     Key("data.max_length", 128, "For raw text, the tokens in a row.", range=(5, 65536)),
+    Key("data.row_lengths", (), "For raw text, a length for each phase, unless `data.max_length` "
+        "is given. The phases share out the text, and the held-out masks are the paper's."),
+    Key("data.vocab_size", 0, "For raw text without `vocab` or `init`, learns a cased byte-level "
+        "BPE vocabulary of this size.", range=(0, 2**20)),
     Key("data.dev_share", 0.05, "For raw text, the share to hold out.", range=_DEV_SHARE),
     Key("data.text_field", "text", "For raw text, the field of JSON Lines, Parquet or TFDS."),
     Key("data.language", "en", "For raw text, the language, for splitting sentences."),
@@ -155,6 +163,39 @@ _BLIMP = (
     Key("data.pairs_per_paradigm", 0, "Scores only the first so many pairs of each paradigm. 0 is "
         "all of them.", range=STEPS),
 )
+_SEARCH = (
+    Key("data.test", "", "A table to score as the split `test`, which never chooses a checkpoint. "
+        "If empty, `qrels/test.tsv` in `data.dir`.", FREE),
+    *(key for key in FINE_TUNING if key.name in ("data.sheet", "data.pack")),
+    Key("data.max_length", int, "The tokens of a text, or for a reranker of a pair. If unset, as "
+        "the model was trained, or else 512.", range=(5, 65536)),
+    Key("data.dev_share", 0.0, "Without a dev split, the share of the queries to hold out.",
+        range=(0, 0.5)),
+    Key("data.negatives", 0, "For training on a BEIR folder, each query's hard negatives: those "
+        "judged irrelevant, and then BM25's best.", range=(0, 1024)),
+    Key("data.language", "en", "The language of BM25's stemmer and stop words, or `none`."),
+    Key("data.ignore_identical_ids", False, "Leaves out the document that has the query's id, as "
+        "the published scores of ArguAna and Quora do."),
+)
+_EMBEDDING = (
+    Key("model.pooling", "", "`mean`, `cls`, `max`, `lasttoken`, `weightedmean` or "
+        "`mean_sqrt_len_tokens`. If empty, that of `init`, or else the mean."),
+    Key("model.query_prompt", str, "The text before each query. If unset, that of `init`."),
+    Key("model.document_prompt", str, "The same for documents."),
+    Key("model.matryoshka", (), "Narrower widths at which the loss is also taken, and the model "
+        "also scored. If empty, those of `init`."),
+    Key("objective.scale", float, "The factor on similarities in the loss. If unset, 20 for the "
+        "cosine, or else 1.", range=(1e-3, 1e4)),
+    Key("objective.distillation", "kl", "The loss for a teacher's scores.",
+        choices=("kl", "margin_mse")),
+)
+_RERANKER = (
+    Key("objective.loss", "pointwise", "`pointwise` is binary cross-entropy on each pair. "
+        "`listwise` is cross-entropy over a query's documents.", choices=("pointwise", "listwise")),
+    Key("data.first_stage", "", "TREC run files, whose best documents are reranked in evaluation. "
+        "If empty, BM25's are.", FREE),
+    Key("data.candidates", 100, "The documents to rerank for each query.", FREE, range=(1, 1000)),
+)
 # fmt: on
 
 
@@ -163,6 +204,13 @@ def _fine_tuning(*keys: Key, multilingual: bool = False, **lengths: int) -> Task
     defaults |= {"log.every": 50, "checkpoint.keep": 1}
     return TaskSpec((*FINE_TUNING, *keys), defaults, {"max_length": 128} | lengths, multilingual)
 
+
+_SEARCH_DEFAULTS = {
+    **_fine_tuning().defaults,
+    "train.epochs": 1.0,
+    "optimizer.learning_rate": 2e-5,
+    "log.every": 10,
+}
 
 TASKS = {
     "pretrain": TaskSpec(PRETRAINING),
@@ -173,6 +221,8 @@ TASKS = {
     "classify": _fine_tuning(*_CLASSIFY),
     "xnli": _fine_tuning(*_LANGUAGES, _CLASS_WEIGHTS, multilingual=True),
     "xquad": _fine_tuning(*_SQUAD, *_LANGUAGES, multilingual=True, max_length=384),
+    "embedding": TaskSpec((*_SEARCH, *_EMBEDDING), _SEARCH_DEFAULTS | {"train.batch_size": 64}),
+    "reranker": TaskSpec((*_SEARCH, *_RERANKER), _SEARCH_DEFAULTS | {"data.negatives": 4}),
     "blimp": TaskSpec(_BLIMP, {"mode": "eval", "train.batch_size": 256}),
 }
 

@@ -90,7 +90,8 @@ def corpus_units(
 
 def signature(units: Sequence[Unit], tokenizer: Tokenizer, recipe: Recipe) -> str:
     """Equal for calls that write the same records."""
-    return _digest(units, tokenizer.fingerprint, recipe, *filter(None, [recipe.reading.encoding]))
+    more = filter(None, [recipe.reading.encoding, recipe.length_shares])
+    return _digest(units, tokenizer.fingerprint, recipe, *more)
 
 
 @contextlib.contextmanager

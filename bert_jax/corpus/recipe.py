@@ -52,6 +52,9 @@ class Recipe:
     reading: Reading = Reading()
     # B always comes from beside A, and half of the pairs are swapped (ALBERT).
     sentence_order: bool = False
+    # Each length's share of the training text. If empty, every length has all of it. It is left
+    # out of the repr, which names stored folders.
+    length_shares: tuple[float, ...] = dataclasses.field(default=(), repr=False)
 
     @property
     def pairs(self) -> str:
@@ -63,6 +66,14 @@ class Recipe:
             raise UserError("Sentence order needs pairs. Leave out --no-nsp, or data.nsp=false.")
         if not self.max_lengths or not all(8 <= n <= 65536 for n in self.max_lengths):
             raise UserError(f"--max-length is {self.max_lengths}. Give lengths from 8 to 65536.")
+        if (shares := self.length_shares) and not (
+            len(shares) == len(self.max_lengths) == len(set(self.max_lengths))
+            and all(0 < share < math.inf for share in shares)
+        ):
+            raise UserError(
+                f"--length-shares is {shares}. Give a number above 0 for each of the distinct "
+                f"lengths {self.max_lengths}."
+            )
         if not 1 <= self.dupe_factor <= 1000:
             raise UserError(f"--dupe-factor is {self.dupe_factor}. It must be from 1 to 1000.")
         if not 0 <= self.held_out <= 0.5:

@@ -82,6 +82,8 @@ class Writer:
         if job == jobs_of(job.bucket, self.recipe)[0]:
             report |= self._census(job, parts, duplicates)
         if job.split == "train":
+            if self.recipe.length_shares:
+                parts = _by_length(parts, self.recipe)[job.length]
             parts = [
                 part
                 for part in parts
@@ -119,6 +121,11 @@ class Writer:
         train, dev = ([s for (name, _), s in splits.items() if name == n] for n in ("train", "dev"))
         if not train:
             raise UserError("No text is left for training. Lower --held-out, or give more text.")
+        if empty := sorted(set(self.recipe.max_lengths) - {split.shape.length for split in train}):
+            raise UserError(
+                f"There are too few documents to share out, so rows of {empty[0]} get none. Give "
+                "more text, or one length."
+            )
 
         summary: dict[str, float] = {name: n for name, n in sorted(counts.items()) if n}
         summary["% [UNK]"] = 100 * float(token_counts[self.tokenizer.unk_id] / token_counts.sum())
@@ -177,6 +184,21 @@ class Writer:
             batch["nsp_labels"] = random_b[batch["example_ids"]] * (batch["example_weights"] > 0)
             places = np.arange(start, start + len(batch["token_ids"]))
             yield masking.mask(batch, self.tokenizer, scheme, shape.predictions, [seed], places)
+
+
+def _by_length(parts: Sequence[Part], recipe: Recipe) -> dict[int, list[Part]]:
+    """Gives each part to one length. Long rows prefer the parts that shorter rows would cut."""
+    shares = sorted(zip(recipe.max_lengths, recipe.length_shares, strict=True))
+    left, found = list(parts), {}
+    while len(shares) > 1:
+        whole = sum(share for _, share in shares)
+        length, share = shares.pop()
+        left.sort(key=lambda part: (len(part.ids) <= shares[-1][0], part.key))
+        ends = np.cumsum([len(part.ids) for part in left])
+        count = int(np.searchsorted(ends, ends[-1] * share / whole)) + 1 if left else 0
+        count = max(0, min(count, len(left) - len(shares)))
+        found[length], left = left[:count], left[count:]
+    return found | {shares[0][0]: left}
 
 
 def _precedence(part: Part) -> tuple[int, str, int, bytes]:

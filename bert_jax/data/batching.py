@@ -9,7 +9,7 @@ import numpy as np
 
 from bert_jax.data.packing import Example, lay_out, pack, pad_rows, row_length
 
-_SAMPLED_BATCHES = 256
+_SAMPLED_BATCHES, _SAMPLED_EXAMPLES = 256, 2**16
 
 
 class Batcher:
@@ -57,7 +57,8 @@ class Batcher:
             rows = self._pack(indices)
             while sizes[-1] < len(rows):
                 sizes.append(min(2 * sizes[-1], self._most_rows))
-            yield self._batch(rows, next(size for size in sizes if size >= len(rows)))
+            size = next(size for size in sizes if size >= len(rows))
+            yield self._training_batch(indices, rows, size)
 
     def evaluation(self, parts: int = 1) -> Iterator[dict[str, np.ndarray]]:
         """Every example once, in batches of one shape: about one of a training batch's `parts`."""
@@ -79,7 +80,8 @@ class Batcher:
 
     def _row_counts(self, worth: float) -> list[int]:
         """The two batch heights to compile: one that nearly always fits, and the best below it."""
-        sample = itertools.islice(self._draws(0), _SAMPLED_BATCHES)
+        count = min(_SAMPLED_BATCHES, max(8, _SAMPLED_EXAMPLES // self._batch_size))
+        sample = itertools.islice(self._draws(0), count)
         needed = np.array([len(self._pack(indices)) for indices in sample])
         top = min(int(needed.max()) + 1, self._most_rows)
         usual = min(np.unique(needed), key=lambda size: np.where(needed <= size, size, top).sum())
@@ -89,6 +91,11 @@ class Batcher:
     def _pack(self, indices: np.ndarray) -> list[list[int]]:
         rows = pack(self._lengths[indices].tolist(), self._row_length, self._slots)
         return [indices[row].tolist() for row in rows]
+
+    def _training_batch(
+        self, indices: np.ndarray, rows: Sequence[Sequence[int]], size: int
+    ) -> dict[str, np.ndarray]:
+        return self._batch(rows, size)
 
     def _batch(self, rows: Sequence[Sequence[int]], size: int) -> dict[str, np.ndarray]:
         members = [[i * self._group + k for i in row for k in range(self._group)] for row in rows]

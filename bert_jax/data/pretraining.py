@@ -27,6 +27,15 @@ class Phase:
 
 
 @dataclasses.dataclass(frozen=True)
+class Fall:
+    """The mask rate moves linearly to `rate` from step `first` to the run's `last`."""
+
+    rate: float
+    first: int
+    last: int
+
+
+@dataclasses.dataclass(frozen=True)
 class Reader:
     records: Records
     tokenizer: Tokenizer
@@ -36,13 +45,24 @@ class Reader:
     # A token is chosen in proportion to its count to the power of minus this.
     smoothing: float
     seed: int
+    fall: Fall | None = None
 
-    def shape(self, stored: Shape) -> Shape:
+    def masking_at(self, step: int) -> Masking:
+        if not (fall := self.fall) or step <= fall.first:
+            return self.masking
+        rate = np.interp(step, (fall.first, fall.last), (self.masking.rate, fall.rate))
+        return dataclasses.replace(self.masking, rate=float(rate))
+
+    def shape(self, phase: Phase) -> Shape:
         """Of the rows that training gets."""
-        if self.masking.rate == self.records.masking.rate:
+        ends = self.masking_at(phase.first), self.masking_at(phase.last)
+        return self._shape(phase.split.shape, max(ends, key=lambda scheme: scheme.rate))
+
+    def _shape(self, stored: Shape, scheme: Masking) -> Shape:
+        if scheme.rate == self.records.masking.rate:
             return stored
         # Rounding may give each example of a row one more prediction than its share.
-        slots = self.masking.predictions(stored.length) + stored.slots
+        slots = scheme.predictions(stored.length) + stored.slots
         return dataclasses.replace(stored, predictions=slots)
 
     def training(
@@ -52,23 +72,23 @@ class Reader:
         counts, weights = self.records.token_counts, None
         if self.smoothing and counts is not None:
             weights = (counts.max() / np.maximum(counts, 1)) ** self.smoothing
-        redraw = self.redraw or self.smoothing or self.masking != self.records.masking
+        redraw = self.redraw or self.smoothing or self.fall or self.masking != self.records.masking
         for phase in (phase for phase in phases if max(start, phase.first) < phase.last):
             split, size, first = phase.split, phase.batch_size, max(start, phase.first)
-            rows, slots = own_rows(size), self.shape(split.shape).predictions
+            rows, slots = own_rows(size), self.shape(phase).predictions
             span = first - phase.first, phase.last - phase.first
             read = stream.training_batches(split, size, self.seed, *span, rows)
             for step, batch in enumerate(read, first):
                 if redraw:
                     clean, seed = masking.unmask(batch), [self.seed, step]
                     batch = masking.mask(
-                        clean, self.tokenizer, self.masking, slots, seed, rows, weights
+                        clean, self.tokenizer, self.masking_at(step), slots, seed, rows, weights
                     )
                 yield batch if len(rows) == size else _among_zeros(batch, rows, size)
 
     def held_out(self, split: Split, size: int, remask: bool) -> Iterator[Arrays]:
         """With the stored masks, so that runs compare, unless the objective must `remask`."""
-        slots, done = self.shape(split.shape).predictions, 0
+        slots, done = self._shape(split.shape, self.masking).predictions, 0
         for batch in every_row(split, size):
             if remask and self.masking != self.records.masking:
                 rows, clean = done + np.arange(size), masking.unmask(batch)

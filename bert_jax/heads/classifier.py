@@ -3,6 +3,7 @@
 import numpy as np
 from scipy.special import expit, softmax
 
+from bert_jax.errors import UserError
 from bert_jax.heads.head import Head, Thresholds
 from bert_jax.heads.results import LabelSet, Prediction
 
@@ -14,6 +15,13 @@ def scores(head: Head, logits: np.ndarray) -> np.ndarray:
     if head.target == "labels":
         return expit(logits.astype(float))
     return softmax(logits, axis=1) if len(logits) else logits
+
+
+def relevance(logits: np.ndarray) -> np.ndarray:
+    """A cross-encoder's score for each pair. Of two classes, the second means relevant."""
+    if logits.shape[1] > 2:
+        raise UserError(f"This model has {logits.shape[1]} classes. Load one with a single score.")
+    return logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
 
 
 def chosen(head: Head, probabilities: np.ndarray, thresholds: Thresholds) -> np.ndarray:

@@ -1,52 +1,149 @@
-"""Makes one vector of a text's states, as the modules of sentence-transformers do."""
+"""Makes one vector of each text, as the modules of sentence-transformers do, and compares them.
 
+Shapes: B rows, L row length, E example slots in a row, D width, Q queries, N documents.
+"""
+
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-from scipy.special import erf, expit
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
 
 from bert_jax.errors import UserError
 from bert_jax.heads.head import Pooling
+from bert_jax.model.config import EncoderConfig
+from bert_jax.model.dropout import Seeds
+from bert_jax.model.encoder import Batch, Encoder
+from bert_jax.text.tokenizer import Tokenizer
 
-# From [tokens, width] states, and the tokens' positions from 1, to one vector.
-POOLINGS: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
-    "mean": lambda states, _: states.mean(0),
-    "cls": lambda states, _: states[0],
-    "max": lambda states, _: states.max(0),
-    "mean_sqrt_len_tokens": lambda states, _: states.sum(0) / len(states) ** 0.5,
-    "weightedmean": lambda states, positions: np.average(states, 0, positions),
-    "lasttoken": lambda states, _: states[-1],
-}
-ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+# `Head.kind` of a model that was trained for its vectors.
+KIND = "embedding"
+POOLINGS = ("mean", "cls", "max", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
+SIMILARITIES = ("cosine", "dot", "euclidean", "manhattan")
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "Identity": lambda x: x,
-    "Tanh": np.tanh,
-    "ReLU": lambda x: np.maximum(x, 0),
-    "GELU": lambda x: x * (1 + erf(x * 0.5**0.5)) / 2,
-    "Sigmoid": expit,
-    "SiLU": lambda x: x * expit(x),
+    "Tanh": jnp.tanh,
+    "ReLU": jax.nn.relu,
+    "GELU": functools.partial(jax.nn.gelu, approximate=False),
+    "Sigmoid": jax.nn.sigmoid,
+    "SiLU": jax.nn.silu,
 }
 
-
-def pooled(mode: str, states: np.ndarray, skipped: int = 0) -> np.ndarray:
-    """The first `skipped` tokens, which are a prompt's, are left out."""
-    skipped = min(skipped, len(states) - 1)
-    positions = np.arange(skipped, len(states)) + 1
-    return np.concatenate([POOLINGS[each](states[skipped:], positions) for each in mode.split("+")])
+# For each Dense step, its number among the steps, its width, and whether it has a bias.
+DenseShapes = tuple[tuple[int, int, bool], ...]
 
 
-def projected(pooling: Pooling, layers: Mapping[str, Any], vectors: np.ndarray) -> np.ndarray:
-    """The steps after pooling, on [texts, width] vectors."""
-    for number, step in enumerate([*pooling.steps, *["Normalize"] * pooling.normalize]):
-        if step == "Normalize":
-            vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
-            continue
-        weight, bias = (
-            np.asarray(layers[str(number)].get(f"linear.{x}", 0)) for x in ("weight", "bias")
-        )
-        if weight.shape[1:] != vectors.shape[1:]:
-            raise UserError(
-                f"A Dense layer has the shape {weight.shape}, and gets {vectors.shape[1]} numbers."
+def dense_shapes(config: EncoderConfig, pooling: Pooling, layers: Mapping[str, Any]) -> DenseShapes:
+    """`layers` is the part `projection` of the parameters."""
+    width, found = config.output_width * len(pooling.mode.split("+")), []
+    for number, step in enumerate(pooling.steps):
+        if step != "Normalize":
+            own = layers[str(number)]
+            if own["kernel"].shape[0] != width:
+                shape = own["kernel"].shape[::-1]
+                raise UserError(f"A Dense layer has the shape {shape}, and gets {width} numbers.")
+            found.append((number, width := own["kernel"].shape[1], "bias" in own))
+    return tuple(found)
+
+
+def prompt_tokens(tokenizer: Tokenizer, pooling: Pooling, prompt: str) -> int:
+    """Those that pooling leaves out, with [CLS]."""
+    if pooling.include_prompt or not prompt:
+        return 0
+    return len(tokenizer.tokenize(pooling.prepared(prompt, "")).ids) - 1
+
+
+class Projection(nn.Module):
+    """The steps after pooling."""
+
+    pooling: Pooling
+    shapes: DenseShapes
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        layers = {
+            number: nn.Dense(width, bias, precision="highest", name=str(number))
+            for number, width, bias in self.shapes
+        }
+        for number, step in enumerate(self.pooling.steps):
+            x = ACTIVATIONS[step](layers[number](x)) if number in layers else normalized(x)
+        return normalized(x) if self.pooling.normalize else x
+
+
+class Embedder(nn.Module):
+    """Gives [B, E, width] vectors."""
+
+    config: EncoderConfig
+    pooling: Pooling = Pooling()
+    shapes: DenseShapes = ()
+    # The tokens of a prompt that pooling leaves out, for each value of `batch["prompts"]`.
+    skipped: tuple[int, ...] = (0,)
+
+    @property
+    def width(self) -> int:
+        pooled = self.config.output_width * len(self.pooling.mode.split("+"))
+        return self.shapes[-1][1] if self.shapes else pooled
+
+    @nn.compact
+    def __call__(self, batch: Batch, seeds: Seeds = None) -> jax.Array:
+        encoder, starts_BxE = Encoder(self.config, name="encoder"), batch["cls_places"]
+        own_BxExL = batch["segment_ids"][:, None] == jnp.arange(1, starts_BxE.shape[1] + 1)[:, None]
+        last_BxE = jnp.maximum(own_BxExL.sum(-1) - 1, 0)
+        first_BxE = jnp.minimum(jnp.array(self.skipped)[batch.get("prompts", 0)], last_BxE)
+        if self.pooling.mode == "cls":  # The last layer need compute nothing else.
+            x_BxExD = encoder(batch, seeds, starts_BxE + first_BxE).astype(jnp.float32)
+        else:
+            x_BxLxD = encoder(batch, seeds).astype(jnp.float32)
+            positions_Bx1xL = batch["positions"][:, None]
+            own_BxExL &= positions_Bx1xL >= first_BxE[..., None]
+            weights = {
+                "cls": positions_Bx1xL == first_BxE[..., None],
+                "lasttoken": positions_Bx1xL == last_BxE[..., None],
+                "weightedmean": positions_Bx1xL + 1,
+            }
+            x_BxExD = jnp.concatenate(
+                [
+                    _pooled(mode, x_BxLxD, own_BxExL * weights.get(mode, 1.0))
+                    for mode in self.pooling.mode.split("+")
+                ],
+                -1,
             )
-        vectors = ACTIVATIONS[step](vectors @ weight.T + bias)
-    return vectors.astype(np.float32)
+        return Projection(self.pooling, self.shapes, name="projection")(x_BxExD)
+
+
+def _pooled(mode: str, x_BxLxD: jax.Array, weights_BxExL: jax.Array) -> jax.Array:
+    total_BxEx1 = weights_BxExL.sum(-1, keepdims=True)
+    if mode == "max":
+        slots = weights_BxExL.shape[1]
+        slot_BxL = jnp.where(weights_BxExL.any(1), weights_BxExL.argmax(1), slots)
+        top_BxExD = jax.vmap(lambda x, at: jax.ops.segment_max(x, at, slots))(x_BxLxD, slot_BxL)
+        return jnp.where(total_BxEx1 > 0, top_BxExD, 0)
+    power = 0.5 if mode == "mean_sqrt_len_tokens" else 1.0
+    shares_BxExL = weights_BxExL / jnp.maximum(total_BxEx1, 1) ** power
+    return jnp.matmul(shares_BxExL, x_BxLxD, precision="highest")
+
+
+def normalized(x: jax.Array) -> jax.Array:
+    """A vector of zeros, as in an empty slot, stays one, and has a finite gradient."""
+    return x * jax.lax.rsqrt(jnp.maximum(jnp.sum(x * x, -1, keepdims=True), 1e-24))
+
+
+def similarity(kind: str, a: Any, b: Any) -> jax.Array:
+    """Of each vector with its counterpart. A distance is negative, so that higher is nearer."""
+    if kind in ("cosine", "dot"):
+        return jnp.sum(normalized(a) * normalized(b) if kind == "cosine" else a * b, -1)
+    if kind == "manhattan":
+        return -jnp.abs(a - b).sum(-1)
+    return -jnp.sqrt(jnp.maximum(jnp.square(a - b).sum(-1), 1e-24))
+
+
+def similarities(kind: str, queries_QxD: jax.Array, documents_NxD: jax.Array) -> jax.Array:
+    """[Q, N]: of each query with each document."""
+    if kind == "cosine":
+        queries_QxD, documents_NxD = normalized(queries_QxD), normalized(documents_NxD)
+    elif kind != "dot":
+        one = jax.checkpoint(lambda query_D: similarity(kind, query_D, documents_NxD))
+        return jax.lax.map(one, queries_QxD)
+    return jnp.einsum("qd,nd->qn", queries_QxD, documents_NxD, precision="highest")

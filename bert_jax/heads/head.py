@@ -39,6 +39,18 @@ class Pooling:
         object.__setattr__(self, "steps", tuple(self.steps))
         object.__setattr__(self, "prompts", tuple((name, text) for name, text in self.prompts))
 
+    def prompt(self, wanted: str | None) -> str:
+        """The text that goes first, from a prompt's name or the text itself. None: the default."""
+        prompts = dict(self.prompts)
+        if wanted in ("query", "document"):  # Every model has these two, if only as the default.
+            names = [wanted, *["passage", "corpus"] * (wanted == "document"), self.default_prompt]
+            return next((prompts[name] for name in names if prompts.get(name)), "")
+        wanted = self.default_prompt if wanted is None else wanted
+        return prompts.get(wanted, wanted)
+
+    def prepared(self, prompt: str, text: str) -> str:
+        return (prompt + text).lower() if self.lowercase else prompt + text
+
 
 @dataclasses.dataclass(frozen=True)
 class Head:
@@ -59,6 +71,8 @@ class Head:
     # A tagger that learnt from spans tags each piece of a script that has no spaces.
     tags_pieces: bool = False
     pooling: Pooling = Pooling()
+    # The widths to which its vectors were trained to be cut (Matryoshka).
+    widths: tuple[int, ...] = ()
     # The rest mean what the keys of those names under `data` do.
     long_texts: str = "head"
     max_windows: int = 16
@@ -70,7 +84,7 @@ class Head:
 
     def __post_init__(self) -> None:
         # JSON gives lists and dicts.
-        for name in "labels", "text_columns", "label_columns":
+        for name in "labels", "text_columns", "label_columns", "widths":
             object.__setattr__(self, name, tuple(getattr(self, name)))
         if isinstance(self.pooling, dict):
             object.__setattr__(self, "pooling", Pooling(**self.pooling))

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from scipy.special import softmax
 
-from bert_jax.errors import UserError
+from bert_jax import paths
 from bert_jax.heads.results import Answer, Candidate, Prediction, Ranked, Tagged
-from bert_jax.inference import heads, inspection, states
+from bert_jax.inference import heads, inspection, search, states
 from bert_jax.inference.engine import Engine, Text, checked
 from bert_jax.storage.source import Source
 from bert_jax.text.tokenizer import Tokens
@@ -83,15 +83,33 @@ class Bert:
     def rank(self, query: str, passages: Iterable[str]) -> list[Ranked]:
         """The passages by a cross-encoder's logit, the best first."""
         passages = checked(passages)
-        logits = heads.logits(self._engine, "classifier", [(query, text) for text in passages])
-        if logits.shape[1] > 2:
-            raise UserError(
-                f"This model has {logits.shape[1]} classes. Load one with a single score."
-            )
-        # Of two classes, the second means relevant.
-        return _ranked(
-            passages, logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
-        )
+        return _ranked(passages, search.relevance(self._engine, [(query, x) for x in passages]))
+
+    def search(
+        self,
+        queries: Iterable[str],
+        documents: Iterable[str],
+        top_k: int = 10,
+        rerank: "Bert | None" = None,
+        candidates: int = 100,
+        vectors: paths.PathLike | None = None,
+        dimensions: int | None = None,
+    ) -> list[list[Ranked]]:
+        """For each query its nearest documents, the best first, by exact search.
+
+        It uses the model's prompts and its similarity. `rerank` is a cross-encoder, which scores
+        the `candidates` nearest. `vectors` is a folder for the documents' vectors: the first search
+        saves them there, and later ones read them. `dimensions` is as in `embed`.
+        """
+        queries, documents = checked(queries), checked(documents)
+        depth = search.depth(top_k, candidates if rerank else None)
+        hits = search.search(self._engine, queries, documents, depth, vectors, dimensions)
+        if rerank:
+            hits = search.reranked(rerank._engine, queries, documents, hits, top_k)
+        return [
+            [Ranked(i, documents[i], score) for i, score in zip(*own, strict=True)]
+            for own in zip(*(each.tolist() for each in hits), strict=True)
+        ]
 
     def choose(self, start: str, endings: Iterable[str]) -> list[Ranked]:
         """The endings by their probability, for a model that was trained as for SWAG."""

@@ -14,6 +14,7 @@ import numpy as np
 from bert_jax.data.long_texts import fitted
 from bert_jax.data.packing import Example, lay_out, pack, pad_rows
 from bert_jax.errors import UserError
+from bert_jax.heads.embedding import Embedder
 from bert_jax.heads.head import Head
 from bert_jax.heads.kinds import HEADS
 from bert_jax.model.config import Compute
@@ -137,7 +138,7 @@ class Engine:
     def _params_of(self, model: nn.Module) -> Params:
         if isinstance(model, Encoder):
             return self.params["encoder"]
-        if model not in self._checked:
+        if model not in self._checked and not isinstance(model, Embedder):
             shapes = jax.tree.map(
                 lambda leaf: np.broadcast_to(np.float32(0), leaf.shape), self.params
             )

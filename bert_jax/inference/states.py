@@ -10,7 +10,7 @@ import numpy as np
 
 from bert_jax.data.packing import Example
 from bert_jax.errors import UserError
-from bert_jax.heads.embedding import POOLINGS, pooled, projected
+from bert_jax.heads.embedding import POOLINGS, Embedder, dense_shapes, prompt_tokens
 from bert_jax.inference.engine import Engine, Text, batches, checked, listed
 from bert_jax.model.encoder import Batch, Encoder, Params
 from bert_jax.storage.source import layer_numbers
@@ -44,24 +44,18 @@ def embed(
         raise UserError('Read from the left, [CLS] sees none of the text. Pass pooling="mean".')
     if pooling:
         own = dataclasses.replace(own, mode=pooling, steps=(), normalize=False, dimensions=0)
-    prompt = own.default_prompt if prompt is None else prompt
-    prompt = dict(own.prompts).get(prompt, prompt)
+    first = own.prompt(prompt)
 
     def prepared(text: Text) -> tuple[str, ...]:
-        first, *rest = checked(text if isinstance(text, tuple | list) and text else [text])
-        return tuple(x.lower() if own.lowercase else x for x in (prompt + first, *rest))
+        start, *rest = checked(text if isinstance(text, tuple | list) and text else [text])
+        return own.prepared(first, start), *(own.prepared("", each) for each in rest)
 
+    shapes = dense_shapes(engine.config, own, engine.params.get("projection", {}))
+    model = Embedder(engine.config, own, shapes, (prompt_tokens(engine.tokenizer, own, first),))
+    if dimensions is not None and not 1 <= dimensions <= model.width:
+        raise UserError(f"dimensions is {dimensions}. It must be from 1 to {model.width}.")
     examples = engine.examples(map(prepared, listed(texts)), engine.length(max_length))
-    skipped = 0
-    if prompt and not own.include_prompt:
-        skipped = len(engine.tokenizer.tokenize(*prepared("")).ids) - 1
-    width = engine.config.output_width * len(own.mode.split("+"))
-    vectors = np.zeros((len(examples), width), np.float32)
-    for index, states in layers_of(engine, examples, [-1]):
-        vectors[index] = pooled(own.mode, states[0], skipped)
-    vectors = projected(own, engine.params.get("projection", {}), vectors)
-    if dimensions is not None and not 1 <= dimensions <= vectors.shape[1]:
-        raise UserError(f"dimensions is {dimensions}. It must be from 1 to {vectors.shape[1]}.")
+    vectors = engine.by_example(model, examples).reshape(-1, model.width).astype(np.float32)
     return vectors[:, : dimensions or own.dimensions or None]
 
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 
 from bert_jax.model.config import EncoderConfig
 
-INIT = nn.initializers.truncated_normal(stddev=0.02)
+INIT_STD = 0.02
+INIT = nn.initializers.truncated_normal(stddev=INIT_STD)
 # Marks the values, beside the dense layers' results, that a scanned layer keeps for its gradient.
 KEPT = "kept"
 

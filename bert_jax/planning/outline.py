@@ -22,7 +22,8 @@ def source_on_tpu(config: ConfigDict) -> Source:
     settings.check_optimizer(config, custom=False)
     if not (config.init or config.vocab or config.data.dir or config.data.get("embedded")):
         config.vocab = config.data.get("usual_vocab", "")
-    blanks = map(str, range(EncoderConfig.vocab_size - len(SPECIAL_TOKENS)))
+    size = config.data.get("vocab_size") or EncoderConfig.vocab_size
+    blanks = map(str, range(size - len(SPECIAL_TOKENS)))
     source = initial_source(config, WordPiece([*SPECIAL_TOKENS, *blanks], True))
     source = with_run_settings(source, config, "tpu")
     settle_data(config, source)

@@ -10,12 +10,14 @@ from etils import epath
 from bert_jax import paths
 from bert_jax.errors import UserError
 
+_SEARCH = ("embedding", "reranker")
 _SHAPES = {
     "pretrain": "a text",
     "classify": "(text, label), (text, pair, label) or a dict",
     "swag": "(start, [four endings], number of the right one) or a dict",
     "squad": "(question, context, answer), with an empty answer for none",
     "ner": "(words, tags), where no word is empty or has a space",
+    **dict.fromkeys(_SEARCH, "(query, positive, negatives...), (text, text, score) or a dict"),
 }
 
 
@@ -48,7 +50,7 @@ def write_examples(task: str, split: str, examples: Any, folder: epath.Path) -> 
 
 
 def _entry(task: str, example: Any, number: int, labelled: bool) -> str:
-    if isinstance(example, Mapping) and task in ("pretrain", "classify", "swag"):
+    if isinstance(example, Mapping) and task in ("pretrain", "classify", "swag", *_SEARCH):
         return json.dumps(dict(example), default=_plain)
     given = [example] if isinstance(example, str) else list(example)
     if task == "ner":
@@ -62,8 +64,12 @@ def _entry(task: str, example: Any, number: int, labelled: bool) -> str:
         answers = [{"text": answer, "answer_start": context.index(answer)}] if answer else []
         asked = {"id": str(number), "question": question, "answers": answers}
         return json.dumps({"context": context, "qas": [asked]})
-    if task == "pretrain":
+    if task == "pretrain" or task in _SEARCH and len(given) == 1:
         names = ["text"]
+    elif task in _SEARCH and isinstance(given[-1], str):
+        names, given = ["query", "positive", "negatives"], [*given[:2], given[2:]]
+    elif task in _SEARCH:
+        names = ["sentence1", "sentence2", "score"]
     elif task == "swag":
         names = ["startphrase", "choices", *["answer"] * labelled]
     else:

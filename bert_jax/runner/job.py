@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 
 from bert_jax import paths
 from bert_jax.config import flatten
+from bert_jax.heads.embedding import KIND
 from bert_jax.heads.head import Pooling
 from bert_jax.storage import workdir
 from bert_jax.storage.source import Source
@@ -41,7 +42,7 @@ class Job:
         """The description of another run that was here is kept."""
         task, config, head = self.task, self.config.to_dict(), self.task.head
         # An embedding model stays one.
-        if (pooling := self.source.pooling) != Pooling() == head.pooling:
+        if (pooling := self.source.pooling) != Pooling() == head.pooling and head.kind != KIND:
             if set(pooling.steps) - {"Normalize"}:
                 cause = (
                     "Training left out the Dense layer of the embedding model that it began with."

@@ -21,9 +21,11 @@ from bert_jax.runner.start import initial_source, starting_params, with_run_sett
 from bert_jax.runner.train import after_divergence, find_past, starting_state, train
 from bert_jax.runtime import devices, hosts, process
 from bert_jax.storage import workdir
+from bert_jax.storage.huggingface_config import their_config
 from bert_jax.storage.locations import settled
 from bert_jax.storage.lookup import open_source, training_data
 from bert_jax.storage.source import Source
+from bert_jax.tasks import adapt
 from bert_jax.training import loop
 from bert_jax.training.evaluation import make_evaluator
 from bert_jax.training.optimizer import MakeOptimizer
@@ -114,9 +116,11 @@ def _in_workdir(
     if past or earlier:
         source = open_source(f"{past.folder}@{past.checkpoint.step}" if past else folder)
     else:
-        source = initial_source(config)
+        source = initial_source(config, adapt.learnt_vocabulary(config, folder))
     source = with_run_settings(source, config)
     settle_data(config, source)
+    if config.checkpoint.export and config.mode == "train":
+        their_config(source.config)  # It refuses an architecture that transformers lacks.
     task = (build or tasks.module_of(config.task).build)(config, source, folder)
     job = Job(config, folder, mesh, source, task, earlier)
     if config.mode != "train":

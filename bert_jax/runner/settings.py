@@ -1,7 +1,6 @@
 """From the config to the small records that the code below the tasks takes."""
 
 import dataclasses
-from typing import Any, TypeVar
 
 import jax
 from ml_collections import ConfigDict
@@ -18,24 +17,22 @@ from bert_jax.training.task import Task
 
 _LONG_RUN = 5000  # Steps.
 
-Record = TypeVar("Record", OptimizerSettings, Schedule)
-
 
 def check_optimizer(config: ConfigDict, custom: bool) -> None:
     own = config.optimizer
-    named_optimizers.check(_record(OptimizerSettings, own), custom)
+    named_optimizers.check(_optimizer_settings(own), custom)
     if own.schedule != "wsd" and own.decay_share != Schedule.decay_share:
         raise UserError("optimizer.decay_share goes with optimizer.schedule=wsd. Set that too.")
-    if (
-        own.schedule == "wsd"
-        and max([own.warmup, *own.get("phase_warmups", ())]) + own.decay_share > 1
-    ):
+    if own.warmup_steps and own.get("phase_warmups"):
+        raise UserError("Set optimizer.warmup_steps or optimizer.phase_warmups, not both.")
+    shares = [0 if own.warmup_steps else own.warmup, *own.get("phase_warmups", ())]
+    if own.schedule == "wsd" and max(shares) + own.decay_share > 1:
         raise UserError("optimizer.warmup and optimizer.decay_share add up to over 1. Lower one.")
 
 
 def optimizer(config: ConfigDict, task: Task, custom: MakeOptimizer | None = None) -> Optimizer:
-    schedule = _record(Schedule, config.optimizer, steps=task.steps, phase_ends=task.phase_ends)
-    return Optimizer(_record(OptimizerSettings, config.optimizer), schedule, task.encoder, custom)
+    schedule = Schedule.of(config.optimizer, task.steps, task.phase_ends)
+    return Optimizer(_optimizer_settings(config.optimizer), schedule, task.encoder, custom)
 
 
 def loop(config: ConfigDict, permanent_steps: tuple[int, ...]) -> LoopSettings:
@@ -84,6 +81,6 @@ def with_scan(config: ConfigDict) -> ConfigDict:
     return scanned.lock()
 
 
-def _record(kind: type[Record], section: ConfigDict, **more: Any) -> Record:
-    names = [field.name for field in dataclasses.fields(kind)]
-    return kind(**{name: section[name] for name in names if name in section}, **more)
+def _optimizer_settings(section: ConfigDict) -> OptimizerSettings:
+    names = [field.name for field in dataclasses.fields(OptimizerSettings)]
+    return OptimizerSettings(**{name: section[name] for name in names})

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import logging
+import math
 import shlex
 from collections.abc import Sequence
 from typing import Any
@@ -22,11 +23,14 @@ from bert_jax.runner.underfit import warn_if_underfit
 from bert_jax.runtime import devices, hosts
 from bert_jax.storage import checkpoints, workdir
 from bert_jax.storage.checkpoints import Checkpoint, Metadata
+from bert_jax.storage.export import export
+from bert_jax.storage.lookup import open_source
 from bert_jax.training import loop
 from bert_jax.training.evaluation import make_evaluator
 from bert_jax.training.guard import Guard
 from bert_jax.training.optimizer import MakeOptimizer, Optimizer, state_from
 from bert_jax.training.progress import log_results
+from bert_jax.training.schedule import Schedule
 from bert_jax.training.step import State, abstract_params, initial_params, initial_state
 from bert_jax.training.task import Results
 
@@ -95,6 +99,9 @@ def starting_state(job: Job, past: Past | None, custom: MakeOptimizer | None) ->
         was = "given to bert_jax.run" if saved.optimizer_signature else config.optimizer.name
         resume.refuse(past.folder, [f"the optimizer was {was}, and is now another"])
 
+    before = past.description.config["train"]
+    if any(before.get(k, 0) != config.train.get(k, 0) for k in ("steps", "epochs", "tokens")):
+        _warn_of_jump(optimizer.schedule, step)
     guard = saved.guard if job.earlier and saved.guard else _first_guard(past)
     metadata = dataclasses.replace(
         saved,
@@ -116,6 +123,16 @@ def starting_state(job: Job, past: Past | None, custom: MakeOptimizer | None) ->
     _log.info("Resuming at step %d of %d%s.", step, task.steps, origin)
     # What a branch's `init` holds by now is of no account.
     return Start(state, optimizer, metadata, job.earlier.origins if job.earlier else {})
+
+
+def _warn_of_jump(schedule: Schedule, step: int) -> None:
+    is_held = schedule.schedule == "wsd" and schedule.decay_share < 1 and not schedule.phase_rates
+    if is_held and schedule.decay_start < step < schedule.steps:
+        _log.warning(
+            f"This run's decay begins at step {schedule.decay_start:,}, before step {step:,}, so "
+            "it equals no run that was planned this way. For a whole decay from here, set "
+            f"train.steps={math.ceil(step / (1 - schedule.decay_share))}."
+        )
 
 
 def _first_guard(past: Past) -> dict[str, Any]:
@@ -188,9 +205,19 @@ def train(job: Job, start: Start) -> Results:
     if (folder / _START_FILE).exists():
         results |= paths.read_json(folder / _START_FILE)
     if hosts.is_first():
+        if config.checkpoint.export:
+            _export(folder, chosen)
         job.write_results(results)
         warn_if_underfit(job, results)
     return results
+
+
+def _export(folder: epath.Path, step: int) -> None:
+    output = folder / workdir.EXPORTS / str(step)
+    if not (output / "config.json").exists():  # An export writes that last.
+        output.rmtree(missing_ok=True)
+        kind = export(open_source(f"{folder}@{step}"), output)
+        _log.info("Load it with transformers.%s.from_pretrained(%r)", kind, str(output))
 
 
 def after_divergence(

@@ -10,6 +10,7 @@ from bert_jax import paths
 from bert_jax.errors import UserError
 from bert_jax.families import family_of
 from bert_jax.families.family import Exported
+from bert_jax.heads import embedding
 from bert_jax.heads.head import ANSWER_LENGTHS, LONG_TEXTS, Head, Pooling
 from bert_jax.model.encoder import Params
 from bert_jax.storage import huggingface, sentence_transformers
@@ -70,6 +71,7 @@ def export(source: Source, output: paths.PathLike, encoder_only: bool = False) -
         idle = {"kernel": np.eye(config.width), "bias": np.zeros(config.width)}
         tensors |= Names(family, ()).theirs({"pooler": idle}, prefixed=True)
 
+    is_embedding = source.pooling != Pooling() or source.head.kind == embedding.KIND
     with paths.exclusive(folder), paths.writing(folder):
         if any(not path.name.startswith(".") for path in folder.iterdir()):
             raise UserError(f"{folder} is not empty. Name a new folder as --output.")
@@ -89,11 +91,12 @@ def export(source: Source, output: paths.PathLike, encoder_only: bool = False) -
             (folder / name).write_bytes(file.read_bytes())
         if source.pooling.refusal and not source.given.files:
             _log.warning("The export is no embedding model. %s", source.pooling.refusal)
-        elif source.pooling != Pooling() and not source.given.files:
+        elif is_embedding and not source.given.files:
             length = min(source.head.max_length or config.max_positions, config.max_positions)
-            sentence_transformers.write(folder, source.pooling, config.width, length)
+            layers = found.get("projection", {})
+            sentence_transformers.write(folder, source.pooling, layers, config.width, length)
         paths.write_json(folder / "config.json", _described(source, theirs, kind))
-    if kind == "Model" and (kind, parts) not in family.classes:
+    if kind == "Model" and (kind, parts) not in family.classes and not is_embedding:
         _log.warning("It has no pooler. In transformers, load it with add_pooling_layer=False.")
     return family.class_name + kind
 
@@ -130,6 +133,10 @@ def _described(source: Source, theirs: dict[str, Any], kind: str) -> dict[str, A
             for k in ("text_columns", "label_columns", "tags_pieces", *LONG_TEXTS)
         }
         ours["data"] = {"task": source.data.task, "settings": settings}
+    elif head.widths:
+        ours["head"] = {"widths": head.widths}
+    if source.data.task == "reranker":  # Or CrossEncoder would give the logit's sigmoid.
+        described["sentence_transformers"] = {"activation_fn": "torch.nn.modules.linear.Identity"}
     if kind == "ForQuestionAnswering":
         ours["windows"] = {key: getattr(head, key) for key in ANSWER_LENGTHS}
     return described | {"bert_jax": ours}

@@ -5,11 +5,13 @@ import json
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+import numpy as np
+import safetensors.numpy
 from etils import epath
 
 from bert_jax import paths
 from bert_jax.errors import UserError
-from bert_jax.heads.embedding import ACTIVATIONS, POOLINGS
+from bert_jax.heads.embedding import ACTIVATIONS, POOLINGS, SIMILARITIES
 from bert_jax.heads.head import Pooling
 from bert_jax.model.encoder import Params
 from bert_jax.storage.locations import WEIGHTS_FILE
@@ -101,7 +103,7 @@ def _followed(folder: epath.Path, files: Mapping[str, epath.Path]) -> Pipeline:
     pooled = _settings(file, ("pooling_mode", "include_prompt", *_SWITCHES.values()))
     modes = pooled.get("pooling_mode") or [m for m, key in _SWITCHES.items() if pooled.get(key)]
     modes = [modes] if isinstance(modes, str) else modes or ["mean"]
-    if unknown := set(modes) - POOLINGS.keys():
+    if unknown := set(modes) - set(POOLINGS):
         raise UserError(f"{file}: bert_jax has no pooling_mode {unknown.pop()}.")
 
     steps: list[str] = []
@@ -122,35 +124,60 @@ def _followed(folder: epath.Path, files: Mapping[str, epath.Path]) -> Pipeline:
     prompts, default = model.get("prompts") or {}, model.get("default_prompt_name") or ""
     if default and default not in prompts:
         raise UserError(f"{folder / _MODEL}: default_prompt_name is not among the prompts.")
+    similarity = (model.get("similarity_fn_name") or "cosine").removesuffix("_product")
+    if similarity not in SIMILARITIES:
+        raise UserError(f"{folder / _MODEL}: bert_jax has no similarity_fn_name {similarity}.")
     normalize = steps[-1:] == ["Normalize"]
     pooling = Pooling(
         "+".join(modes),
         normalize,
         steps=tuple(steps[: len(steps) - normalize]),
-        prompts=tuple(
-            (name, text or "") for name, text in prompts.items() if text or name == default
-        ),
+        prompts=tuple((name, text or "") for name, text in prompts.items()),
         default_prompt=default,
         include_prompt=pooled.get("include_prompt", True),
         lowercase=bool(first.get("do_lower_case")),
         dimensions=model.get("truncate_dim") or 0,
-        similarity=model.get("similarity_fn_name") or "cosine",
+        similarity=similarity,
     )
 
     def read_params() -> Params:
-        layers = {step: read_tensors(file) for step, file in weights.items()}
+        layers = {step: _read_dense(file) for step, file in weights.items()}
         return {"projection": layers} if layers else {}
 
     return Pipeline(pooling, first.get("max_seq_length"), read_params=read_params)
 
 
-def write(folder: epath.Path, pooling: Pooling, width: int, max_length: int) -> None:
-    """For a model from a workdir, which has no Dense layer."""
-    places = {"Transformer": "", "Pooling": "1_Pooling"}
-    places |= {"Normalize": "2_Normalize"} if pooling.normalize or pooling.steps else {}
+def _read_dense(file: epath.Path) -> Params:
+    tensors = read_tensors(file)
+    if set(tensors) - {"linear.bias"} != {"linear.weight"}:
+        raise UserError(f"{file} has {sorted(tensors)}, and bert_jax's Dense one linear layer.")
+    bias = {"bias": tensors["linear.bias"]} if "linear.bias" in tensors else {}
+    return {"kernel": tensors["linear.weight"].T} | bias
+
+
+def _write_dense(folder: epath.Path, layer: Params, activation: str) -> None:
+    tensors = {"linear.weight": np.ascontiguousarray(layer["kernel"].T)}
+    tensors |= {"linear.bias": np.asarray(layer["bias"])} if "bias" in layer else {}
+    module = "linear" if activation == "Identity" else "activation"
+    settings = dict(zip(("in_features", "out_features"), layer["kernel"].shape, strict=True))
+    settings["bias"] = "bias" in layer
+    settings["activation_function"] = f"torch.nn.modules.{module}.{activation}"
+    folder.mkdir(exist_ok=True)
+    paths.write_json(folder / "config.json", settings)
+    (folder / WEIGHTS_FILE).write_bytes(safetensors.numpy.save(tensors, {"format": "pt"}))
+
+
+def write(folder: epath.Path, pooling: Pooling, layers: Params, width: int, length: int) -> None:
+    """For a model from a workdir. `layers` is the part `projection` of its parameters."""
+    places = [("Transformer", ""), ("Pooling", "1_Pooling")]
+    for number, step in enumerate([*pooling.steps, *["Normalize"] * pooling.normalize]):
+        kind = step if step == "Normalize" else "Dense"
+        places.append((kind, f"{len(places)}_{kind}"))
+        if kind == "Dense":
+            _write_dense(folder / places[-1][1], layers[str(number)], step)
     modules = [
         {"idx": i, "name": str(i), "path": path, "type": f"sentence_transformers.models.{kind}"}
-        for i, (kind, path) in enumerate(places.items())
+        for i, (kind, path) in enumerate(places)
     ]
     modes = pooling.mode.split("+")
     pooled: dict[str, Any] = {key: mode in modes for mode, key in _SWITCHES.items()}
@@ -165,7 +192,7 @@ def write(folder: epath.Path, pooling: Pooling, width: int, max_length: int) -> 
     (folder / "1_Pooling").mkdir(exist_ok=True)
     paths.write_json(folder / "1_Pooling/config.json", pooled)
     paths.write_json(
-        folder / _SETTINGS, {"max_seq_length": max_length, "do_lower_case": pooling.lowercase}
+        folder / _SETTINGS, {"max_seq_length": length, "do_lower_case": pooling.lowercase}
     )
     paths.write_json(
         folder / _MODEL,

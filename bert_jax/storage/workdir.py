@@ -20,6 +20,7 @@ CONFIG_FILE = "config.json"
 RESULTS_FILE = "results.json"
 METRICS_FILE = "metrics.jsonl"
 CHECKPOINTS = "checkpoints"
+EXPORTS = "exports"
 _TRAINED_TEXTS = "trained_texts.bin"
 
 

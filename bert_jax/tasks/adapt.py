@@ -1,6 +1,7 @@
-"""Records for further pre-training, made in the workdir from the text that the config names."""
+"""Records and a vocabulary, made in the workdir from the text that the config names."""
 
 import dataclasses
+import hashlib
 import logging
 import re
 from collections.abc import Callable
@@ -8,6 +9,9 @@ from collections.abc import Callable
 from etils import epath
 from ml_collections import ConfigDict
 
+from bert_jax import paths
+from bert_jax.config.key import is_given
+from bert_jax.corpus.documents import read_documents
 from bert_jax.corpus.inputs import find_units
 from bert_jax.corpus.layouts import Reading
 from bert_jax.corpus.plan import NoPairs
@@ -18,8 +22,12 @@ from bert_jax.data.manifest import Records
 from bert_jax.data.masking import Masking
 from bert_jax.errors import UserError
 from bert_jax.families import family_of
+from bert_jax.runtime import hosts
 from bert_jax.storage.source import Source
-from bert_jax.tasks.pretrain_records import wanted_masking
+from bert_jax.tasks.pretrain_records import named_vocabulary, phase_sizes, wanted_masking
+from bert_jax.text.files import read_tokenizer
+from bert_jax.text.learn_bytes import learn_byte_bpe
+from bert_jax.text.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
 
@@ -32,18 +40,63 @@ def names_text(config: ConfigDict) -> bool:
     return not any(re.search(r"\.tf_?record[^/]*$", unit.name) for unit in units)
 
 
+def learnt_vocabulary(config: ConfigDict, workdir: epath.Path) -> Tokenizer | None:
+    """For `data.vocab_size`, unless the config leads to another tokenizer."""
+    data = config.data
+    if not data.get("vocab_size") or named_vocabulary(config) or config.mode != "train":
+        return None
+    if not data.raw_text:
+        raise UserError("data.vocab_size goes with data.raw_text. Use bert-jax vocab instead.")
+    if not ((text := data.train or data.dir) and names_text(config)):
+        return None
+    _check_apart(config, workdir)
+    settings = find_units([text]), _reading(config), data.vocab_size, config.lowercase
+    folder = (
+        workdir / "records" / f"vocab-{hashlib.sha256(repr(settings).encode()).hexdigest()[:24]}"
+    )
+    with hosts.first_then_others("vocabulary"):
+        if not (done := folder / "FINISHED").exists():
+            _log.info(f"Learning a vocabulary of {data.vocab_size:,} tokens from {text}")
+            texts = map(" ".join, read_documents([text], None, _reading(config)))
+            try:
+                learnt = learn_byte_bpe(
+                    [texts], lambda *_: 1, data.vocab_size, bool(config.lowercase)
+                )
+            except UserError as error:
+                raise UserError(str(error).replace("--size", "data.vocab_size")) from None
+            folder.mkdir(parents=True, exist_ok=True)
+            learnt.save(folder)
+            paths.write_text(done, "")
+    return read_tokenizer(folder, config.lowercase)
+
+
+def row_lengths(config: ConfigDict) -> tuple[int, ...]:
+    """Of the records that raw text gives."""
+    data = config.data
+    if is_given(data.max_length) or not data.row_lengths:
+        return (data.max_length,)
+    if (lengths := tuple(sorted(set(map(int, data.row_lengths))))) != tuple(data.row_lengths):
+        raise UserError(f"data.row_lengths is {data.row_lengths}. Give whole numbers that rise.")
+    return lengths
+
+
 def prepared(
     config: ConfigDict, source: Source, workdir: epath.Path, has_nsp_head: Callable[[], bool]
 ) -> Records:
     """Unless the config decides, there are pairs if both the model and the text allow them."""
-    data = config.data
-    if not 8 <= data.max_length <= source.config.max_positions:
+    data, lengths = config.data, row_lengths(config)
+    if not 8 <= lengths[0] <= lengths[-1] <= source.config.max_positions:
+        key = "max_length" if lengths == (data.max_length,) else "row_lengths"
         raise UserError(
-            f"data.max_length is {data.max_length}. Set it from 8 to the model's "
+            f"data.{key} is {data[key]}. Set it from 8 to the model's "
             f"{source.config.max_positions} positions, or use the longer config."
         )
-    if any(f"{workdir}/".startswith(f"{data[key]}/") for key in ("dir", "train") if data[key]):
-        raise UserError(f"The workdir {workdir} lies in the folder of the text. Name another.")
+    _check_apart(config, workdir)
+    # Each phase gets its share of the run's tokens, so that all text is read equally often.
+    sizes = zip(lengths, phase_sizes(config, lengths), strict=True)
+    tokens = tuple(length * share * rows for length, (share, rows) in sizes)
+    if len(lengths) > 1 and not all(tokens):
+        raise UserError("train.phases has a 0. Remove it, and its length from data.row_lengths.")
     asked = data.nsp if data.nsp is not None or data.pairs == "any" else data.pairs != "none"
     pairs = has_nsp_head() if asked is None else asked
     # What ALBERT's head for pairs knows is their order.
@@ -51,13 +104,14 @@ def prepared(
         data.pairs == "any" and family_of(source.config).pairs == "sop"
     )
     recipe = Recipe(
-        max_lengths=(data.max_length,),
+        max_lengths=lengths,
+        length_shares=tokens if len(lengths) > 1 else (),
         dupe_factor=1,
         held_out=0 if data.dev else data.dev_share,
         nsp=pairs,
         sentence_order=pairs and by_order,
-        masking=wanted_masking(config, Masking()),
-        reading=Reading(data.text_field, data.language, data.document, data.encoding),
+        masking=Masking() if data.row_lengths else wanted_masking(config, Masking()),
+        reading=_reading(config),
     )
     try:
         return _with_dev(config, source, workdir, recipe)
@@ -71,8 +125,19 @@ def prepared(
         )
 
 
+def _reading(config: ConfigDict) -> Reading:
+    data = config.data
+    return Reading(data.text_field, data.language, data.document, data.encoding)
+
+
+def _check_apart(config: ConfigDict, workdir: epath.Path) -> None:
+    data = config.data
+    if any(f"{workdir}/".startswith(f"{data[key]}/") for key in ("dir", "train") if data[key]):
+        raise UserError(f"The workdir {workdir} lies in the folder of the text. Name another.")
+
+
 def _with_dev(config: ConfigDict, source: Source, workdir: epath.Path, recipe: Recipe) -> Records:
-    def records_of(text: str) -> Records:
+    def records_of(text: str, recipe: Recipe) -> Records:
         # The name follows the files, so changed text is never taken for that of an earlier start.
         folder = workdir / "records" / signature(find_units([text]), source.tokenizer, recipe)
         if not (folder / manifest.MANIFEST_FILE).exists():
@@ -82,6 +147,7 @@ def _with_dev(config: ConfigDict, source: Source, workdir: epath.Path, recipe: R
         return manifest.read_manifest(folder, source.tokenizer)
 
     data = config.data
-    found = records_of(data.train or data.dir) if data.train or data.dir else Records()
-    dev = records_of(data.dev).train if data.dev else found.dev
+    found = records_of(data.train or data.dir, recipe) if data.train or data.dir else Records()
+    whole = dataclasses.replace(recipe, length_shares=())
+    dev = records_of(data.dev, whole).train if data.dev else found.dev
     return dataclasses.replace(found, dev=dev, pairs=recipe.pairs)

@@ -239,7 +239,6 @@ def make_task(
     steps = train.steps or math.ceil(train.epochs * epoch)
     # Windows couple only the rows of one text, which a smaller batch keeps together.
     parts = 1 if whole_batch and not isinstance(first, WindowBatcher) else train.accumulation
-    worth = _COMPILE_COST / model.config.width**2 / max(steps, 1)
     fingerprints = {name: batcher.fingerprint() for name, batcher in batchers.items()}
     return Task(
         model=model,
@@ -247,7 +246,7 @@ def make_task(
         apply=apply,
         losses={"loss": 1},
         steps=steps,
-        batches=functools.partial(first.training, worth=worth),
+        batches=functools.partial(first.training, worth=compile_cost(model, steps)),
         evaluations={
             name: Evaluation(
                 functools.partial(batcher.evaluation, parts),
@@ -266,6 +265,11 @@ def make_task(
         epoch_steps=math.ceil(epoch),
         best_by=best_by if "dev" in splits else "",
     )
+
+
+def compile_cost(model: nn.Module, steps: int) -> float:
+    """In tokens for each step."""
+    return _COMPILE_COST / model.config.width**2 / max(steps, 1)
 
 
 def outline(

@@ -41,7 +41,10 @@ def resolve(config: ConfigDict) -> None:
             recipe = pretrain_records.with_wanted_pairs(config, embedded.RECIPE)
             data.dir = str(embedded.embedded_records(tokenizer, recipe))
         elif data.raw_text:
-            raise UserError("There is no text. Name files or a folder with --config.data.train.")
+            raise UserError(
+                "There is no text. Name files or a folder with --config.data.train, or records "
+                "with --config.data.dir."
+            )
         else:
             data.dir = str(pretrain_records.default_folder())
     if not data.raw_text:
@@ -80,17 +83,16 @@ def outline(config: ConfigDict, source: Source, device_count: int) -> Outline:
         recipe = pretrain_records.with_wanted_pairs(
             config, embedded.RECIPE if data.embedded else Recipe()
         )
-        lengths = (data.max_length,) if data.raw_text else recipe.max_lengths
+        is_text = data.raw_text and (data.dir or data.train or not data.embedded)
+        lengths = adapt.row_lengths(config) if is_text else recipe.max_lengths
         shard = Shard("", config.train.batch_size, 0)
         splits = tuple(Split(row_shape(n, recipe), (shard,)) for n in lengths)
         found = Records(splits, token_counts=np.ones(len(source.tokenizer)), pairs=recipe.pairs)
     phases = pretrain_records.phases(
         config, pretrain_records.checked(config, source, found), device_count
     )
-    reader = pretrain_records.reader(config, source, found)
-    batches = [
-        blank_batch(reader.shape(p.split.shape), p.batch_size) for p in phases if p.first < p.last
-    ]
+    reader = pretrain_records.reader(config, source, found, phases)
+    batches = [blank_batch(reader.shape(p), p.batch_size) for p in phases if p.first < p.last]
     return _task(config, source, found, phases, lambda: False), batches
 
 
@@ -114,7 +116,7 @@ def _task(
 ) -> Task:
     unigram = None if found.token_counts is None else _log_frequencies(found.token_counts, source)
     pairs = pretrain_records.pair_labels(config, found)
-    reader = pretrain_records.reader(config, source, found)
+    reader = pretrain_records.reader(config, source, found, phases)
     limit = source.objective.earlier_limit if config.model.lengthen else None
     source = dataclasses.replace(
         source, objective=dataclasses.replace(source.objective, earlier_limit=limit)
@@ -124,6 +126,7 @@ def _task(
     objective = module.make(setting)
 
     def initialise(params: Params) -> Params:
+        params = initialization.with_std(params, source.config, config.train.init_std)
         if config.train.unigram_bias and unigram is not None:
             params = initialization.with_biases(params, unigram)
         return (
@@ -135,11 +138,19 @@ def _task(
     # "dev" has the length that training ends on; the others are named by theirs.
     last = ([p.split for p in phases if p.first < p.last] or found.dev)[-1].shape.length
     by_distance = sorted(found.dev, key=lambda split: abs(split.shape.length - last))
-    height = max(1, config.train.batch_size // config.train.accumulation)
+    sizes = {p.split.shape.length: p.batch_size for p in phases}
+    if not phases and len(factors := config.train.phase_batches) >= len(found.dev):
+        scaled = zip(found.dev, factors, strict=False)
+        sizes = {split.shape.length: round(config.train.batch_size * x) for split, x in scaled}
+
+    def height(split: Split) -> int:
+        size = sizes.get(split.shape.length, config.train.batch_size)
+        return max(1, size // config.train.accumulation)
+
     remask = objective.needs_own_masks or bool(reader.masking.spans)
     evaluations = {
         f"dev_{split.shape.length}" if i else "dev": Evaluation(
-            functools.partial(reader.held_out, split, height, remask),
+            functools.partial(reader.held_out, split, height(split), remask),
             lambda means, _: means,
             found.fingerprint,
         )

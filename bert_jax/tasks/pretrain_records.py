@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import logging
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from etils import epath
@@ -16,11 +17,12 @@ from bert_jax.corpus.recipe import Recipe
 from bert_jax.data import manifest
 from bert_jax.data.manifest import Records
 from bert_jax.data.masking import Masking
-from bert_jax.data.pretraining import Phase, Reader, every_row
+from bert_jax.data.pretraining import Fall, Phase, Reader, every_row
 from bert_jax.data.tfrecords import Split
 from bert_jax.errors import UserError
 from bert_jax.storage.source import Source
 from bert_jax.text import scripts
+from bert_jax.training.schedule import Schedule
 
 # The flag of `prepare` for each value of `data.pairs` that needs one.
 _PAIR_FLAGS = {"none": " --no-nsp", "sop": " --sentence-order"}
@@ -154,9 +156,9 @@ def check_reach(found: Records, limit: int) -> None:
         )
 
 
-def phases(config: ConfigDict, found: Records, device_count: int) -> list[Phase]:
-    """One for each length. A phase whose share rounds to no step is empty."""
-    train, lengths = config.train, [split.shape.length for split in found.train]
+def phase_sizes(config: ConfigDict, lengths: Sequence[int]) -> list[tuple[float, int]]:
+    """For each length, its share of the steps and its batch size."""
+    train, lengths = config.train, list(lengths)
     shares = train.phases if len(lengths) > 1 else (1.0,)
     if len(shares) != len(lengths) or min(shares) < 0 or not math.isclose(sum(shares), 1):
         raise UserError(
@@ -168,8 +170,15 @@ def phases(config: ConfigDict, found: Records, device_count: int) -> list[Phase]
         if values and (len(values) < len(lengths) or min(values) < 0):
             raise UserError(f"{key} is {values}. Give a number, 0 or more, for each of {lengths}.")
     sizes = [round(train.batch_size * x) for x in train.phase_batches or [1] * len(lengths)]
+    return list(zip(shares, sizes, strict=False))
+
+
+def phases(config: ConfigDict, found: Records, device_count: int) -> list[Phase]:
+    """One for each length. A phase whose share rounds to no step is empty."""
+    train, lengths = config.train, [split.shape.length for split in found.train]
+    shares, sizes = zip(*phase_sizes(config, lengths), strict=True)
     unit = device_count * train.accumulation
-    for size in sizes[: len(lengths)]:
+    for size in sizes:
         if size % unit or not size:
             what = "" if size == train.batch_size else f" and a phase's batch {size}"
             raise UserError(
@@ -199,8 +208,11 @@ def wanted_masking(config: ConfigDict, stored: Masking) -> Masking:
     )
 
 
-def reader(config: ConfigDict, source: Source, found: Records) -> Reader:
-    data, scheme = config.data, wanted_masking(config, found.masking)
+def reader(config: ConfigDict, source: Source, found: Records, phases: Sequence[Phase]) -> Reader:
+    data, scheme, fall = config.data, wanted_masking(config, found.masking), None
+    if data.final_mask_rate and phases:
+        schedule = Schedule.of(config.optimizer, phases[-1].last)
+        fall = Fall(data.final_mask_rate, schedule.decay_start, schedule.steps)
     return Reader(
-        found, source.tokenizer, scheme, data.redraw_masks, data.mask_smoothing, config.seed
+        found, source.tokenizer, scheme, data.redraw_masks, data.mask_smoothing, config.seed, fall
     )

@@ -24,7 +24,7 @@ def local_gradients(
 
     They are each loss's mean, their weighted sum `loss`, and the number of `targets` behind it.
     """
-    own = trainable(params, task.encoder)
+    own, devices = trainable(params, task.encoder), jax.lax.axis_size(AXES)
 
     def counts_of(metrics: Metrics) -> Values:
         return {name: count for name, (_, count) in metrics.items() if name in task.losses}
@@ -37,48 +37,56 @@ def local_gradients(
     if chunks > 1:  # Counts do not depend on the model, whose pass here is never compiled.
         known = jax.lax.psum(counts_of(task.apply(params, batch, None)[0]), AXES)
 
+    def whole_loss(own: Params, features: Values, whole_batch: Batch) -> tuple[jax.Array, Any]:
+        assert task.batch_loss
+        metrics, _ = task.batch_loss(params | own, features, whole_batch)
+        total, means = weighted_means(metrics, counts_of(metrics))
+        return total, (means, counts_of(metrics))
+
     def loss(own: Params, chunk: Batch, seeds: jax.Array, slopes: Any) -> tuple[jax.Array, Any]:
         # Every chunk on every device divides by the whole batch's counts, so they add up to means.
         metrics, features = task.apply(params | own, chunk, seeds)
         counts = jax.lax.psum(counts_of(metrics), AXES) if known is None else known
         total, means = weighted_means(metrics, counts)
-        return total + sum(jnp.vdot(slopes[k], features[k]) for k in slopes), (means, counts)
+        whole: tuple[Values, Values] = {}, {}
+        if task.batch_loss and chunks == 1:  # Every device has all of this loss.
+            shared, whole = whole_loss(own, *gather_rows((features, dict(chunk))))
+            total += shared / devices
+        total += sum(jnp.vdot(slopes[k], features[k]) for k in slopes)
+        return total, (means, counts, whole)
 
     def split(tree: Any) -> Any:
         return jax.tree.map(lambda x: x.reshape(chunks, -1, *x.shape[1:]), tree)
 
-    slopes, whole_grads, whole_means, whole_counts = {}, None, {}, {}
-    if batch_loss := task.batch_loss:
-        # Gradient caching (Gao et al. 2021). A first pass gives the features alone, and the loss's
-        # slope at each. The second pass, with the same dropout, takes those slopes to the weights.
+    def cached() -> tuple[Params, Values, Any]:
+        """Gradient caching (Gao et al. 2021): a first pass gives the loss's slope at each feature.
+
+        The second pass, with the same dropout, takes those slopes to the weights.
+        """
         features = jax.lax.map(lambda each: task.apply(params, *each)[1], split((batch, seeds)))
         features = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), features)
         features, whole_batch = gather_rows((features, dict(batch)))
         smooth = {k: x for k, x in features.items() if jnp.issubdtype(x.dtype, jnp.floating)}
-
-        def whole_loss(own: Params, smooth: Values) -> tuple[jax.Array, Any]:
-            metrics, _ = batch_loss(params | own, features | smooth, whole_batch)
-            total, means = weighted_means(metrics, counts_of(metrics))
-            return total, (means, counts_of(metrics))
-
-        (whole_grads, slopes), (whole_means, whole_counts) = jax.grad(
-            whole_loss, (0, 1), has_aux=True
+        (direct, slopes), whole = jax.grad(
+            lambda own, smooth: whole_loss(own, features | smooth, whole_batch), (0, 1), True
         )(own, smooth)
-        slopes = jax.tree.map(_own_rows, slopes)
+        # Every device has all of the direct gradient, such as a temperature's.
+        return optax.tree.scale(1 / devices, direct), jax.tree.map(_own_rows, slopes), whole
 
     gradient = jax.grad(loss, has_aux=True)
     if known is None:
-        grads, (means, counts) = gradient(own, batch, seeds, slopes)
+        grads, (means, counts, (whole_means, whole_counts)) = gradient(own, batch, seeds, {})
     else:
 
         def add(sums: Any, chunk: Any) -> tuple[Any, None]:
-            grads, (means, _) = gradient(own, *chunk)
+            grads, (means, *_) = gradient(own, *chunk)
             return optax.tree.add(sums, (grads, means)), None
 
-        zeros = optax.tree.zeros_like(own, jnp.float32), dict.fromkeys(known, jnp.zeros(()))
-        (grads, means), counts = jax.lax.scan(add, zeros, split((batch, seeds, slopes)))[0], known
-    if whole_grads is not None:  # Such as a temperature's. Every device has all of it.
-        grads = optax.tree.add_scale(grads, 1 / jax.lax.axis_size(AXES), whole_grads)
+        grads, slopes, (whole_means, whole_counts) = (
+            cached() if task.batch_loss else (optax.tree.zeros_like(own), {}, ({}, {}))
+        )
+        first = optax.tree.cast(grads, jnp.float32), dict.fromkeys(known, jnp.zeros(()))
+        (grads, means), counts = jax.lax.scan(add, first, split((batch, seeds, slopes)))[0], known
 
     means, counts = jax.lax.psum(means, AXES) | whole_means, counts | whole_counts
     total = sum(weight * means[name] for name, weight in task.losses.items())

@@ -13,6 +13,8 @@ from bert_jax.errors import UserError
 
 # These follow BERT's code, and differ from optax's of the same names.
 OURS = ("adamw", "lamb")
+# Those that an optimizer may or may not have.
+_OWN_KEYS = ("name", "bias_correction", "beta1", "beta2", "epsilon", "momentum")
 
 _UNSUITABLE = {
     "rprop": "it follows no schedule",
@@ -33,6 +35,7 @@ class OptimizerSettings:
     weight_decay: float = 0.01
     clip_norm: float = 1.0
     layer_decay: float = 1.0
+    momentum: float | None = None
 
 
 def make(
@@ -64,12 +67,12 @@ def check(settings: OptimizerSettings, custom: bool) -> None:
     if custom:
         followed, name = set[str](), "an optimizer that is given to bert_jax.run"
     elif settings.name in OURS:
-        return
+        followed, name = set(_OWN_KEYS) - {"momentum"}, f"optimizer.name={settings.name}"
     else:
         followed, name = set(_translation(settings.name)), f"optimizer.name={settings.name}"
         # Without Adam's denominator there is no correction of it to leave out.
         followed |= {"name"} if "epsilon" in followed else {"name", "bias_correction"}
-    for key in "name", "bias_correction", "beta1", "beta2", "epsilon":
+    for key in _OWN_KEYS:
         value, default = getattr(settings, key), getattr(OptimizerSettings, key)
         if value != default and key not in followed:
             raise UserError(
@@ -98,7 +101,11 @@ def _constructor(name: str) -> Callable[..., Any]:
 def _translation(name: str) -> dict[str, str]:
     """The optimizer's argument for each of our keys that it has one for."""
     accepted = inspect.signature(_constructor(name)).parameters
-    spellings = {"beta1": ("b1", "adam_b1", "betas"), "beta2": ("b2", "adam_b2", "betas")}
+    spellings: dict[str, tuple[str, ...]] = {
+        "beta1": ("b1", "adam_b1", "betas"),
+        "beta2": ("b2", "adam_b2", "betas"),
+    }
+    spellings["momentum"] = ("beta",) if name == "muon" else ("momentum",)
     found = {key: own for key, names in spellings.items() for own in names if own in accepted}
     # Elsewhere, as in Adafactor, `eps` means something else.
     return found | ({"epsilon": "eps"} if "beta2" in found and "eps" in accepted else {})
@@ -106,6 +113,7 @@ def _translation(name: str) -> dict[str, str]:
 
 def _arguments(settings: OptimizerSettings) -> dict[Any, Any]:
     arguments = {own: getattr(settings, key) for key, own in _translation(settings.name).items()}
+    arguments = {name: value for name, value in arguments.items() if value is not None}
     return arguments | ({"betas": (settings.beta1, settings.beta2)} if "betas" in arguments else {})
 
 

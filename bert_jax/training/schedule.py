@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,24 +23,45 @@ class Schedule:
     phase_ends: Sequence[int] = ()
     phase_rates: Sequence[float] = ()
     phase_warmups: Sequence[float] = ()
+    warmup_steps: int = 0
+
+    @classmethod
+    def of(cls, keys: Any, steps: int, phase_ends: Sequence[int] = ()) -> "Schedule":
+        """From the section `optimizer` of a config."""
+        own = {
+            field.name: keys[field.name] for field in dataclasses.fields(cls) if field.name in keys
+        }
+        return cls(steps, phase_ends=phase_ends, **own)
 
     def __call__(self, step: jax.Array | int) -> jax.Array:
         if not self.phase_rates:
-            return self._within(step, self.steps, self.warmup)
+            return self._within(step, self.steps, self._warmup(self.steps))
         rate = jnp.zeros(())
-        warmups = self.phase_warmups or [self.warmup] * len(self.phase_ends)
         for i, (first, last) in enumerate(itertools.pairwise([0, *self.phase_ends])):
-            if first < last:
-                own = self._within(step - first, last - first, warmups[i])
+            if steps := last - first:
+                shares = self.phase_warmups
+                warmup = int(shares[i] * steps) if shares else self._warmup(steps)
+                own = self._within(step - first, steps, warmup)
                 rate = jnp.where(step >= first, self.phase_rates[i] * own, rate)
         return rate
 
-    def _within(self, step: jax.Array | int, steps: int, warmup_share: float) -> jax.Array:
-        warmup = int(warmup_share * steps)
+    @property
+    def decay_start(self) -> int:
+        """The steps before the rate begins to fall, in a run with one schedule."""
+        return self._decay_start(self.steps, self._warmup(self.steps))
+
+    def _warmup(self, steps: int) -> int:
+        return self.warmup_steps or int(self.warmup * steps)
+
+    def _decay_start(self, steps: int, warmup: int) -> int:
         # As in BERT's code, linear decay counts from step 0, and so has begun when warmup ends.
         starts = {"linear": 0, "cosine": warmup, "wsd": steps - round(self.decay_share * steps)}
-        start = starts[self.schedule]
+        return starts[self.schedule]
+
+    def _within(self, step: jax.Array | int, steps: int, warmup: int) -> jax.Array:
+        start, rise = self._decay_start(steps, warmup), step / max(warmup, 1)
         done = jnp.clip((step - start) / max(steps - start, 1), 0, 1)
         decay = (1 + jnp.cos(jnp.pi * done)) / 2 if self.schedule == "cosine" else 1 - done
-        factor = jnp.where(step < warmup, step / max(warmup, 1), decay**self.decay_power)
-        return self.learning_rate * factor
+        if self.schedule == "wsd":  # A run that is shorter than its warmup still decays.
+            rise *= decay**self.decay_power
+        return self.learning_rate * jnp.where(step < warmup, rise, decay**self.decay_power)

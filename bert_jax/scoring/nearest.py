@@ -1,0 +1,72 @@
+"""Exact search, a block of queries and a block of documents at a time."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bert_jax.heads.embedding import similarities
+
+_QUERIES, _DOCUMENTS = 512, 16_384
+
+# For each query, the indices of its best documents, the best first, and their scores.
+Hits = tuple[np.ndarray, np.ndarray]
+
+
+def nearest(
+    queries: np.ndarray,
+    documents: np.ndarray,
+    count: int,
+    kind: str,
+    below: np.ndarray | None = None,
+) -> Hits:
+    """`documents` may be mapped from a file, and is read once. A tie goes to the earlier one.
+
+    With `below`, a query gets only documents that score less, and -inf where they run out.
+    """
+    count, total = min(count, len(documents)), len(queries)
+    if not (count and total):
+        return np.zeros((total, count), np.int32), np.zeros((total, count), np.float32)
+    height, size = _block(total, _QUERIES), _block(len(documents), _DOCUMENTS)
+    below = np.full(total, np.inf) if below is None else below
+    starts = range(0, total, height)
+    blocks = [jax.device_put([_cut(x, at, height) for x in (queries, below)]) for at in starts]
+    best = [(jnp.zeros((height, count), jnp.int32), jnp.full((height, count), -jnp.inf))]
+    best *= len(blocks)
+    for start in range(0, len(documents), size):
+        some = jax.device_put(_cut(documents, start, size))
+        for i, block in enumerate(blocks):
+            best[i] = _merged(kind, *best[i], *block, some, start, len(documents))
+        jax.block_until_ready(best)  # Or the blocks that wait would pile up on the device.
+    indices, scores = (np.concatenate(each)[:total] for each in zip(*best, strict=True))
+    return indices, scores
+
+
+def _block(count: int, most: int) -> int:
+    """A power of two, so that few shapes are compiled."""
+    return min(most, 1 << (count - 1).bit_length())
+
+
+def _cut(values: np.ndarray, start: int, size: int) -> np.ndarray:
+    part = np.asarray(values[start : start + size], np.float32)
+    return np.pad(part, [(0, size - len(part))] + [(0, 0)] * (part.ndim - 1))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _merged(
+    kind: str,
+    indices_QxK: jax.Array,
+    best_QxK: jax.Array,
+    queries_QxD: jax.Array,
+    below_Q: jax.Array,
+    documents_NxD: jax.Array,
+    start: int,
+    total: int,
+) -> tuple[jax.Array, jax.Array]:
+    scores_QxN = similarities(kind, queries_QxD, documents_NxD)
+    is_real_N = start + jnp.arange(len(documents_NxD)) < total
+    scores_QxN = jnp.where(is_real_N & (scores_QxN < below_Q[:, None]), scores_QxN, -jnp.inf)
+    new, at = jax.lax.top_k(scores_QxN, min(best_QxK.shape[1], len(documents_NxD)))
+    best_QxK, picks = jax.lax.top_k(jnp.hstack([best_QxK, new]), best_QxK.shape[1])
+    return jnp.take_along_axis(jnp.hstack([indices_QxK, start + at]), picks, 1), best_QxK

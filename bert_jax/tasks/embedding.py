@@ -1,0 +1,227 @@
+"""Embedding models: the table's columns choose the loss, and a search or scored pairs judge it."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+from etils import epath
+from ml_collections import ConfigDict
+
+from bert_jax.data.lists import Lists
+from bert_jax.data.packing import Example, truncated
+from bert_jax.errors import UserError
+from bert_jax.heads import embedding
+from bert_jax.heads.embedding import Embedder
+from bert_jax.heads.head import Head, Pooling
+from bert_jax.readers.beir import Judged
+from bert_jax.readers.pairs import Pairs
+from bert_jax.scoring.classification import regression_scores
+from bert_jax.scoring.nearest import nearest
+from bert_jax.scoring.retrieval import DEPTH, Run, as_run, retrieval_scores
+from bert_jax.storage.source import Source
+from bert_jax.tasks import search, search_data, search_losses
+from bert_jax.tasks.search_data import resolve as resolve
+from bert_jax.tasks.search_losses import Gathered, Loss
+from bert_jax.training.task import Outline, Task
+
+_PROMPTS = ("query", "document")
+_LOSS_NAMES = {
+    "positives": "in-batch negatives",
+    "single": "SimCSE",
+    "scored": "CoSENT",
+    "teacher": "distillation from the teacher's scores",
+}
+
+_log = logging.getLogger(__name__)
+
+# From texts and the numbers of their prompts to examples.
+Tokenize = Callable[[Sequence[str], np.ndarray], list[Example]]
+
+
+def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
+    model, head = _model(config, source)
+    data = search_data.read(config)
+
+    def tokenizer(split: str) -> Tokenize:
+        return functools.partial(_tokenized, source, head, split)
+
+    splits = {
+        name: _searched(config, head, own, tokenizer(name), folder / f"{name}_run.trec")
+        if isinstance(own, Judged)
+        else _compared(config, head, own, tokenizer(name), folder / f"{name}_predictions.jsonl")
+        for name, own in data.splits.items()
+    }
+    if not (pairs := data.train):
+        return _task(config, model, head, "positives", splits, None)
+    _check(config, pairs)
+    lists = _lists(pairs, data.positives, tokenizer("train"))
+    most = lists.members.shape[1] - 2
+    hard = f", with up to {most} hard negative(s) each" * (most > 0)
+    _log.info(f"The loss is {_LOSS_NAMES[pairs.kind]}, on {len(pairs.rows):,} examples{hard}.")
+    return _task(config, model, head, pairs.kind, splits, lists)
+
+
+def outline(config: ConfigDict, source: Source, device_count: int) -> Outline:
+    model, head = _model(config, source)
+    make = functools.partial(_task, config, model, head, "positives", {})
+    width = 2 + config.data.negatives
+    return search.outline(config, device_count, search.max_length(config, source), width, make)
+
+
+def _model(config: ConfigDict, source: Source) -> tuple[Embedder, Head]:
+    keys, pooling = config.model, source.pooling
+    if pooling.refusal and not keys.pooling:
+        raise UserError(f"{pooling.refusal} To use its encoder alone, set model.pooling.")
+    if set(keys.pooling.split("+")) - {"", *embedding.POOLINGS}:
+        names = ", ".join(embedding.POOLINGS)
+        raise UserError(f"model.pooling is {keys.pooling!r}. It must be one of: {names}.")
+    is_new = pooling.refusal or not (source.given.files or source.head.kind == embedding.KIND)
+    if is_new and (pooling.refusal or pooling == Pooling()):
+        pooling = Pooling(normalize=True)
+    given = {name: text for name in _PROMPTS if (text := keys[f"{name}_prompt"]) is not None}
+    prompts = tuple((dict(pooling.prompts) | given).items())
+    pooling = dataclasses.replace(pooling, mode=keys.pooling or pooling.mode, prompts=prompts)
+    if "cls" in pooling.mode and source.config.direction != "both":
+        raise UserError("Read from the left, [CLS] sees none of the text. Set model.pooling=mean.")
+    layers = source.read_params()["projection"] if set(pooling.steps) - {"Normalize"} else {}
+    skipped = (
+        embedding.prompt_tokens(source.tokenizer, pooling, pooling.prompt(x)) for x in _PROMPTS
+    )
+    shapes = embedding.dense_shapes(source.config, pooling, layers)
+    model = Embedder(source.config, pooling, shapes, tuple(skipped))
+    full, widths = pooling.dimensions or model.width, keys.matryoshka or source.head.widths
+    if any(width % 1 or not 1 <= width <= full for width in widths):
+        raise UserError(f"model.matryoshka is {widths}. Give whole numbers from 1 to {full}.")
+    narrower = tuple(sorted(set(map(int, widths)) - {full}, reverse=True))
+    length = search.max_length(config, source)
+    return model, Head(embedding.KIND, pooling=pooling, widths=narrower, max_length=length)
+
+
+def _check(config: ConfigDict, pairs: Pairs) -> None:
+    origin, has_negatives = pairs.rows[0].origin, any(len(row.fields) > 2 for row in pairs.rows)
+    if pairs.kind == "single" and not (config.model.dropout or config.model.attention_dropout):
+        raise UserError(f"{origin} has single texts, and SimCSE needs dropout. Set model.dropout.")
+    if pairs.kind == "scored" and len({score for (score,) in pairs.scores}) < 2:
+        raise UserError(f"{origin} has one score in all rows. Remove that column.")
+    if pairs.kind != "teacher" and config.objective.distillation != "kl":
+        raise UserError(f"{origin} has no teacher's scores. Remove objective.distillation.")
+    if config.train.batch_size == 1 and not has_negatives:
+        raise UserError(
+            "train.batch_size is 1, so an example has no others to differ from. Raise it."
+        )
+    if config.data.negatives and config.data.train:
+        raise UserError("data.negatives is for a BEIR folder. For a table, use bert-jax mine.")
+
+
+def _tokenized(
+    source: Source, head: Head, split: str, texts: Sequence[str], prompts: np.ndarray
+) -> list[Example]:
+    assert head.max_length
+    starts, examples, count = [head.pooling.prompt(name) for name in _PROMPTS], [], 0
+    for at in range(0, len(texts), 4096):
+        some = zip(prompts[at : at + 4096], texts[at : at + 4096], strict=True)
+        for ids in source.tokenizer.piece_ids(
+            [head.pooling.prepared(starts[p], x) for p, x in some]
+        ):
+            example, is_cut = truncated(source.tokenizer, ids, None, head.max_length)
+            examples.append(example)
+            count += is_cut
+    _log.info(f"{split}: {len(texts):,} texts, {count:,} truncated to {head.max_length} tokens.")
+    return examples
+
+
+def _lists(pairs: Pairs, positives: Mapping[str, set[str]], tokenize: Tokenize) -> Lists:
+    """A text as a query and the same as a document are two, each with its own dropout."""
+    indices: dict[tuple[bool, str], int] = {}
+    members = [
+        [indices.setdefault((k > 0, text), len(indices)) for k, text in enumerate(texts)]
+        for texts in (row.fields * (1 + (pairs.kind == "single")) for row in pairs.rows)
+    ]
+    known: list[list[int]] = [[] for _ in indices]
+    for query, own in positives.items() if pairs.kind == "positives" else ():
+        found = (indices.get((True, text)) for text in {query, *own})
+        known[indices[False, query]] = sorted(i for i in found if i is not None)
+    prompts = np.array(
+        [is_document and not pairs.symmetric for is_document, _ in indices], np.int32
+    )
+    table = search.padded(members, -1, np.int32)
+    labels = np.zeros(table.shape, np.float32)
+    for row, scores in zip(labels, pairs.scores, strict=True):
+        row[1 : 1 + len(scores)] = scores
+    return Lists(tokenize([text for _, text in indices], prompts), prompts, table, labels, known)
+
+
+def _task(
+    config: ConfigDict,
+    model: Embedder,
+    head: Head,
+    kind: str,
+    splits: Mapping[str, search.Scored],
+    lists: Lists | None,
+) -> Task:
+    name = {"scored": "cosent", "teacher": config.objective.distillation}.get(kind, "in_batch")
+    similarity = head.pooling.similarity
+    scale = config.objective.scale or (20.0 if similarity == "cosine" else 1.0)
+
+    def loss(batch: Gathered) -> Loss:
+        cuts = (batch.outputs_TxD[:, :width] for width in _widths(head))
+        each = [
+            getattr(search_losses, name)(batch._replace(outputs_TxD=x), similarity, scale)
+            for x in cuts
+        ]
+        return sum((total for total, _ in each[1:]), each[0][0]), each[0][1]
+
+    return search.make_task(config, model, head, lists, loss, splits)
+
+
+def _widths(head: Head) -> list[int | None]:
+    return [head.pooling.dimensions or None, *head.widths]
+
+
+def _searched(
+    config: ConfigDict, head: Head, judged: Judged, tokenize: Tokenize, file: epath.Path
+) -> search.Scored:
+    count = len(judged.queries)
+    prompts = np.repeat(np.arange(2, dtype=np.int32), [count, len(judged.documents)])
+
+    @functools.cache
+    def bm25() -> dict[str, float]:
+        return retrieval_scores(search.bm25_run(config, judged), judged.judgements, "bm25_")
+
+    def run_of(vectors: np.ndarray) -> Run:
+        hits = nearest(vectors[:count], vectors[count:], DEPTH + 1, head.pooling.similarity)
+        return search.cut(config, as_run(list(judged.queries), list(judged.documents), hits))
+
+    def score(vectors: np.ndarray) -> dict[str, float]:
+        full, *narrower = (run_of(vectors[:, :width]) for width in _widths(head))
+        scores = search.run_scores(config, file, full, judged)
+        for width, run in zip(head.widths, narrower, strict=True):
+            scores[f"ndcg_at_10_width_{width}"] = retrieval_scores(run, judged.judgements)[
+                "ndcg_at_10"
+            ]
+        return scores | bm25()
+
+    texts = [*judged.queries.values(), *judged.documents.values()]
+    return search.Scored(tokenize(texts, prompts), prompts, score, "ndcg_at_10")
+
+
+def _compared(
+    config: ConfigDict, head: Head, pairs: Pairs, tokenize: Tokenize, file: epath.Path
+) -> search.Scored:
+    prompts = np.tile(np.array([0, not pairs.symmetric], np.int32), len(pairs.rows))
+    gold = np.ravel(pairs.scores)
+
+    def score(vectors: np.ndarray) -> dict[str, float]:
+        full, *narrower = (
+            np.asarray(embedding.similarity(head.pooling.similarity, x[::2], x[1::2]))
+            for x in (vectors[:, :width] for width in _widths(head))
+        )
+        scores = search.pair_scores(config, file, pairs, full)
+        for width, found in zip(head.widths, narrower, strict=True):
+            scores[f"spearman_width_{width}"] = regression_scores(gold, found)["spearman"]
+        return scores
+
+    texts = [text for row in pairs.rows for text in row.fields]
+    return search.Scored(tokenize(texts, prompts), prompts, score, "spearman")

@@ -1,0 +1,200 @@
+"""Rerankers: a cross-encoder with one logit, judged on the best documents of a first stage."""
+
+import functools
+import logging
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from etils import epath
+from ml_collections import ConfigDict
+from scipy.special import expit, softmax
+
+from bert_jax import paths
+from bert_jax.config.key import is_given
+from bert_jax.data.lists import Lists
+from bert_jax.data.packing import Example, truncated
+from bert_jax.errors import UserError
+from bert_jax.heads import classifier
+from bert_jax.heads.head import Head
+from bert_jax.heads.kinds import model_of
+from bert_jax.readers.beir import Judged, read_run
+from bert_jax.readers.pairs import MOST_NEGATIVES, Pairs
+from bert_jax.scoring.retrieval import DEPTH, Run, ranking, retrieval_scores, run_id
+from bert_jax.storage.source import Source
+from bert_jax.tasks import finetuning, search, search_data, search_losses
+from bert_jax.tasks.search_data import resolve as resolve
+from bert_jax.training.task import Outline, Task
+
+# A query with its documents, and a label for each of them.
+Labelled = tuple[str, list[str], list[float]]
+
+_log = logging.getLogger(__name__)
+
+
+def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
+    head, data = _head(config, source), search_data.read(config)
+    splits = {
+        name: _reranked(config, source, own, name, folder)
+        if isinstance(own, Judged)
+        else _compared(config, source, own, name, folder)
+        for name, own in data.splits.items()
+    }
+    if not data.train:
+        return _task(config, source, head, splits, None)
+    labelled = _labelled(config, data.train, data.positives)
+    indices: dict[tuple[str, str], int] = {}
+    members = [
+        [indices.setdefault((query, text), len(indices)) for text in texts]
+        for query, texts, _ in labelled
+    ]
+    lists = Lists(
+        _tokenized(config, source, "train", list(indices)),
+        np.zeros(len(indices), np.int32),
+        search.padded(members, -1, np.int32),
+        search.padded([labels for *_, labels in labelled], 0, np.float32),
+    )
+    unit = "pairs" if config.objective.loss == "pointwise" else "lists"
+    _log.info(f"The loss is {config.objective.loss}, on {len(labelled):,} {unit}.")
+    return _task(config, source, head, splits, lists)
+
+
+def outline(config: ConfigDict, source: Source, device_count: int) -> Outline:
+    make = functools.partial(_task, config, source, _head(config, source), {})
+    width = 1 + config.data.negatives * (config.objective.loss == "listwise")
+    return search.outline(config, device_count, search.max_length(config, source), width, make)
+
+
+def _head(config: ConfigDict, source: Source) -> Head:
+    labels = source.labels
+    if config.mode != "train" and len(labels) not in (1, 2):
+        raise UserError(f"{source.name} gives no single score for a pair. Name a reranker as init.")
+    if config.mode == "train" and len(labels) != 1:
+        labels = ("relevance",)
+    target = "number" if len(labels) == 1 else "class"
+    return Head("classifier", labels, target, max_length=search.max_length(config, source))
+
+
+def _task(
+    config: ConfigDict,
+    source: Source,
+    head: Head,
+    splits: Mapping[str, search.Scored],
+    lists: Lists | None,
+) -> Task:
+    loss = getattr(search_losses, config.objective.loss)
+    return search.make_task(config, model_of(source.config, head), head, lists, loss, splits)
+
+
+def _labelled(
+    config: ConfigDict, pairs: Pairs, positives: Mapping[str, set[str]]
+) -> list[Labelled]:
+    """A teacher's scores are logits. No known positive of a query is among its negatives."""
+    origin, is_listwise = pairs.rows[0].origin, config.objective.loss == "listwise"
+    if pairs.kind == "single":
+        raise UserError(f"{origin} has single texts, which fit no loss of a reranker. Give pairs.")
+    if config.data.train and is_given(config.data.negatives):
+        raise UserError("data.negatives is for a BEIR folder. For a table, use bert-jax mine.")
+    lists: list[Labelled] = []
+    by_query: dict[str, Labelled] = {}
+    for row, scores in zip(pairs.rows, pairs.scores, strict=True):
+        query, *texts = row.fields
+        if pairs.kind == "positives":
+            texts[1:] = [text for text in texts[1:] if text not in positives[query]]
+            lists.append((query, texts, [1.0] + [0.0] * (len(texts) - 1)))
+        elif pairs.kind == "teacher":
+            lists.append((query, texts, (softmax if is_listwise else expit)(scores).tolist()))
+        elif not (is_listwise or 0 <= scores[0] <= 1):
+            raise row.error(
+                f"the score {scores[0]:g} is not from 0 to 1, as the pointwise loss needs. Scale "
+                "the scores, or set objective.loss=listwise."
+            )
+        else:
+            _, documents, labels = by_query.setdefault(query, (query, [], []))
+            documents += texts
+            labels += scores
+            if is_listwise and len(labels) > MOST_NEGATIVES:
+                raise row.error(f"its query has over {MOST_NEGATIVES:,} documents. Keep fewer.")
+    for query, texts, labels in by_query.values():
+        lists.append((query, texts, softmax(labels).tolist() if is_listwise else labels))
+    if not is_listwise:
+        lists = [(q, [x], [y]) for q, *own in lists for x, y in zip(*own, strict=True)]
+    if len({label for *_, labels in lists for label in labels}) < 2:
+        raise UserError(
+            f"{origin} has no query with both a better and a worse document, so it fits no loss "
+            "of a reranker. Add negatives with bert-jax mine, or set data.negatives."
+        )
+    return lists
+
+
+def _tokenized(
+    config: ConfigDict, source: Source, split: str, pairs: Sequence[Sequence[str]]
+) -> list[Example]:
+    texts, length = (
+        list({text: None for pair in pairs for text in pair}),
+        search.max_length(config, source),
+    )
+    ids: dict[str, np.ndarray] = {}
+    for at in range(0, len(texts), 4096):
+        some = texts[at : at + 4096]
+        ids.update(zip(some, map(np.array, source.tokenizer.piece_ids(some)), strict=True))
+    examples, cut = zip(
+        *(truncated(source.tokenizer, ids[a], ids[b], length) for a, b in pairs), strict=True
+    )
+    _log.info(f"{split}: {len(pairs):,} pairs, {sum(cut):,} truncated to {length} tokens.")
+    return list(examples)
+
+
+def _reranked(
+    config: ConfigDict, source: Source, judged: Judged, split: str, folder: epath.Path
+) -> search.Scored:
+    count = config.data.candidates
+    bm25 = search.bm25_run(config, judged, max(count, DEPTH))
+    others = retrieval_scores(bm25, judged.judgements, "bm25_")
+    first = _first_stage(config, judged, split) if config.data.first_stage else bm25
+    if config.data.first_stage:
+        others |= retrieval_scores(first, judged.judgements, "first_stage_")
+    ranked = {query: ranking(own) for query, own in first.items()}
+    ids = [(query, name) for query, names in ranked.items() for name in names[:count]]
+
+    def score(logits: np.ndarray) -> dict[str, float]:
+        run: Run = {query: {} for query in ranked}
+        for (query, name), value in zip(ids, classifier.relevance(logits).tolist(), strict=True):
+            run[query][name] = value
+        for query, own in run.items():  # The rest keep their order, below those.
+            lowest = min(own.values(), default=0)
+            own.update((x, lowest - n) for n, x in enumerate(ranked[query][count:DEPTH], 1))
+        return search.run_scores(config, folder / f"{split}_run.trec", run, judged) | others
+
+    pairs = [(judged.queries[query], judged.documents[name]) for query, name in ids]
+    texts = _tokenized(config, source, split, pairs)
+    return search.Scored(texts, np.zeros(len(ids), np.int32), score, "ndcg_at_10")
+
+
+def _first_stage(config: ConfigDict, judged: Judged, split: str) -> Run:
+    queries, documents = ({run_id(x): x for x in ids} for ids in (judged.queries, judged.documents))
+    run: Run = {query: {} for query in judged.queries}
+    files = finetuning.opened(config, paths.find_files(config.data.first_stage))
+    for row in (row for file in files for row in read_run(file) if row.fields[0] in queries):
+        query, name, score = row.fields
+        if name not in documents:
+            raise row.error(f"the document id {name!r} is unknown. Name a run on this corpus.")
+        if documents[name] in run[queries[query]]:
+            raise row.error(f"the ids {query!r} and {name!r} are repeated. Keep one of the lines.")
+        run[queries[query]][documents[name]] = float(score.replace(",", "."))
+    if lacking := [query for query, own in run.items() if not own]:
+        raise UserError(
+            f"data.first_stage has no documents for the query {lacking[0]!r} of the {split} split. "
+            "Name a run file for each split, with commas between them."
+        )
+    return run
+
+
+def _compared(
+    config: ConfigDict, source: Source, pairs: Pairs, split: str, folder: epath.Path
+) -> search.Scored:
+    def score(logits: np.ndarray) -> dict[str, float]:
+        file = folder / f"{split}_predictions.jsonl"
+        return search.pair_scores(config, file, pairs, classifier.relevance(logits))
+
+    texts = _tokenized(config, source, split, [row.fields for row in pairs.rows])
+    return search.Scored(texts, np.zeros(len(texts), np.int32), score, "spearman")

@@ -1,0 +1,174 @@
+"""What `embedding` and `reranker` share: making a `Task` of lists, and scoring a ranking."""
+
+import dataclasses
+import functools
+import json
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+from etils import epath
+from ml_collections import ConfigDict
+
+from bert_jax.data.batching import Batcher
+from bert_jax.data.lists import ListBatcher, Lists, slots_for
+from bert_jax.data.packing import Arrays, Example, pad_rows, round_up
+from bert_jax.errors import UserError
+from bert_jax.heads.head import Head
+from bert_jax.model.dropout import Seeds
+from bert_jax.model.encoder import Batch, Params
+from bert_jax.readers.beir import Judged
+from bert_jax.readers.pairs import Pairs
+from bert_jax.scoring.bm25 import BM25
+from bert_jax.scoring.classification import regression_scores
+from bert_jax.scoring.retrieval import DEPTH, Run, as_run, retrieval_scores, run_lines
+from bert_jax.storage.source import Source
+from bert_jax.tasks import finetuning
+from bert_jax.tasks.search_losses import Gathered, Loss
+from bert_jax.training.task import Evaluation, Outline, Task
+
+_USUAL_LENGTH = 512
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Scored:
+    """A split to evaluate on."""
+
+    texts: Sequence[Example]
+    # For each text, the number of its prompt.
+    prompts: np.ndarray
+    # From the model's [texts, width] outputs to scores. It also writes the predictions.
+    score: Callable[[np.ndarray], dict[str, float]]
+    main_score: str
+
+
+def max_length(config: ConfigDict, source: Source) -> int:
+    most = source.config.max_positions
+    if (given := config.data.max_length) and given > most:
+        raise UserError(f"data.max_length is {given}, and {source.name} has only {most} positions.")
+    return given or min(most, source.head.max_length or _USUAL_LENGTH)
+
+
+def padded(rows: Sequence[Sequence[Any]], blank: Any, dtype: type) -> np.ndarray:
+    found: np.ndarray = np.full((len(rows), max(map(len, rows))), blank, dtype)
+    for row, values in zip(found, rows, strict=True):
+        row[: len(values)] = values
+    return found
+
+
+def bm25_run(config: ConfigDict, judged: Judged, depth: int = DEPTH) -> Run:
+    index = BM25(list(judged.documents.values()), config.data.language)
+    hits = index.search(list(judged.queries.values()), depth + 1)
+    return cut(config, as_run(list(judged.queries), list(judged.documents), hits), depth)
+
+
+def cut(config: ConfigDict, run: Run, depth: int = DEPTH) -> Run:
+    """Takes a run that has the best first, and one document more than is needed."""
+    skips = config.data.ignore_identical_ids
+    return {
+        query: dict([item for item in own.items() if not (skips and item[0] == query)][:depth])
+        for query, own in run.items()
+    }
+
+
+def run_scores(config: ConfigDict, file: epath.Path, run: Run, judged: Judged) -> dict[str, float]:
+    """It also writes the run."""
+    finetuning.write_predictions(config, file, "".join(run_lines(run)))
+    counts = {"queries": len(judged.queries), "documents": len(judged.documents)}
+    return counts | retrieval_scores(run, judged.judgements)
+
+
+def pair_scores(
+    config: ConfigDict, file: epath.Path, pairs: Pairs, found: np.ndarray
+) -> dict[str, float]:
+    """The correlations with the table's scores. It also writes the predictions."""
+    lines = (
+        json.dumps({"line": row.line, "gold": gold, "score": score}) + "\n"
+        for row, (gold,), score in zip(pairs.rows, pairs.scores, found.tolist(), strict=True)
+    )
+    finetuning.write_predictions(config, file, "".join(lines))
+    both = regression_scores(np.ravel(pairs.scores), found)
+    return {"examples": len(found), "spearman": both["spearman"], "pearson": both["pearson"]}
+
+
+def make_task(
+    config: ConfigDict,
+    model: nn.Module,
+    head: Head,
+    train: Lists | None,
+    loss: Callable[[Gathered], Loss],
+    splits: Mapping[str, Scored],
+) -> Task:
+    """`model` gives [rows, slots, width]."""
+    size, chunks = config.train.batch_size, config.train.accumulation
+
+    def apply(params: Params, batch: Batch, seeds: Seeds) -> Any:
+        return {}, {"outputs": model.apply({"params": params}, batch, seeds)}
+
+    def batch_loss(_: Params, features: dict[str, jax.Array], batch: Batch) -> Any:
+        if "members" not in batch:  # In evaluation.
+            return {}, features
+        return {"loss": loss(Gathered.of(features["outputs"], batch, size))}, {}
+
+    def evaluation(name: str, split: Scored) -> Evaluation:
+        slots = slots_for(split.texts) if config.data.pack else 1
+        batcher = Batcher(split.texts, split.prompts, size, slots)
+        return Evaluation(
+            lambda: (b | {"prompts": b["labels"]} for b in batcher.evaluation(chunks)),
+            lambda _, found: split.score(_finite(name, found["outputs"])),
+            batcher.fingerprint(),
+            at_end=name == "test",
+        )
+
+    evaluations = {name: evaluation(name, split) for name, split in splits.items()}
+    prints = [each.fingerprint for each in evaluations.values() if not each.at_end]
+    if train is None:
+        first = next(iter(evaluations.values())).batches
+        sample = {key: value[:1] for key, value in next(first()).items()}
+        return Task(
+            model, sample, apply, {}, 0, lambda _: first(), evaluations, " ".join(prints), head=head
+        )
+
+    batcher = ListBatcher(train, size, config.seed, config.data.pack)
+    epoch = len(batcher) / size
+    steps = config.train.steps or math.ceil(config.train.epochs * epoch)
+    return Task(
+        model=model,
+        sample=batcher.sample(),
+        apply=apply,
+        losses={"loss": 1},
+        steps=steps,
+        batches=functools.partial(batcher.training, worth=finetuning.compile_cost(model, steps)),
+        evaluations=evaluations,
+        fingerprint=" ".join([batcher.fingerprint(), *prints]),
+        head=head,
+        batch_loss=batch_loss,
+        epoch_steps=math.ceil(epoch),
+        best_by=splits["dev"].main_score if "dev" in splits else "",
+    )
+
+
+def _finite(split: str, outputs: np.ndarray) -> np.ndarray:
+    if not np.isfinite(outputs).all():
+        raise UserError(f"The outputs on {split} are not finite, so the weights are damaged.")
+    return outputs
+
+
+def outline(
+    config: ConfigDict, device_count: int, length: int, width: int, make: Callable[[Lists], Task]
+) -> Outline:
+    """The largest batch that lists of `width` texts could give: every text has the full length."""
+    size = config.train.batch_size
+    members = np.arange(size * width).reshape(size, width)
+    texts = [Example(np.ones(length, np.int32), length)] * members.size
+    blank = np.zeros(members.size, np.int32)
+    task = make(Lists(texts, blank, members, np.zeros(members.shape, np.float32)))
+    batch: Arrays = next(task.batches(0))
+    rows = round_up(len(batch["token_ids"]), device_count * config.train.accumulation)
+    return task, [pad_rows(batch, rows)]

@@ -1,0 +1,9 @@
+"""A cross-encoder for reranking: `init`, and a table as `data.train` or a BEIR `data.dir`."""
+
+from ml_collections import ConfigDict
+
+from bert_jax import default_config
+
+
+def get_config() -> ConfigDict:
+    return default_config("reranker")
