@@ -49,6 +49,7 @@ TRIALS = {
         {"optimizer.learning_rate": 4e-3, "optimizer.warmup": 0.05},
         {"optimizer.learning_rate": 4e-3, "optimizer.warmup": 0.2},
         {"optimizer.learning_rate": 8e-3, "optimizer.warmup": 0.2},
+        {"optimizer.learning_rate": 3e-3, "optimizer.warmup": 0.05, "train.batch_size": 16},
     ],
     "modern": [
         {"optimizer.learning_rate": 7e-3, "optimizer.warmup_steps": 15},
@@ -117,6 +118,8 @@ def records(part, *flags):
 
 
 def pre_training(name, side, part, steps, keys):
+    if side == "baseline":  # A smaller batch gets as many tokens.
+        steps = steps * 32 // keys.get("train.batch_size", 32)
     plain = {"checkpoint.every": 0, "checkpoint.export": False, "train.steps": steps}
     return name, SIDES[side], plain | {"data.dir": records(part)} | keys
 

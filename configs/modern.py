@@ -75,7 +75,7 @@ def _small(config: ConfigDict) -> None:
     config.optimizer.beta2 = 0.95
     config.optimizer.weight_decay = 0.01
     config.optimizer.decay_share = 0.3
-    config.optimizer.warmup_steps = as_default(15)
+    config.optimizer.warmup_steps = as_default(60)
 
     config.mesh.fsdp = 1
     config.eval.every = config.checkpoint.keep_every = 0

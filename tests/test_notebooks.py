@@ -43,7 +43,7 @@ def test_the_notebooks_run_in_one_kernel_and_an_interrupt_saves(corpus, tmp_path
     small = {name: str(REFERENCE / folder) for name, folder in folders.items()}
     small |= {"EPOCHS": 2, "TEXT": str(corpus), "VOCABULARY": 45, "PASSES": 1, "STEPS": 2}
     sources = []
-    for name in "use_and_inspect", "fine_tune", "pretrain":
+    for name in "use_and_inspect", "fine_tune", "pretrain", "search":
         for cell in nbformat.read(TOP / "notebooks" / f"{name}.ipynb", 4).cells:
             sources += [cell.source] * (cell.cell_type == "code")
             sources += [f"globals().update({small})"] * (
@@ -57,7 +57,7 @@ def test_the_notebooks_run_in_one_kernel_and_an_interrupt_saves(corpus, tmp_path
     outputs = [output for cell in notebook.cells for output in cell.outputs]
     assert sum("image/png" in output.get("data", ()) for output in outputs) == 3
     printed = "".join(output.get("text", "") for output in outputs)
-    assert "error:" not in printed and "⟦[MASK]→" in printed
+    assert "error:" not in printed and "After training" in printed and "⟦[MASK]→" in printed
     assert re.search(r"Saved step \d and stopped", printed) and "Resuming at step" in printed
     assert (tmp_path / "my_model" / "model.safetensors").exists()
 

@@ -15,6 +15,7 @@ import tempfile
 import works
 
 PEERS = ["torch==2.13.0", "transformers>=5.27,<6", "onnxruntime", "onnx", "onnxscript"]
+PEERS += ["sentence-transformers>=6.3,<7"]
 
 
 def peer_python():
@@ -30,6 +31,7 @@ parser = argparse.ArgumentParser("benchmarks/speed", description=__doc__.splitli
 add = parser.add_argument
 add("--text", nargs="+", help="2 MB or more, as for prepare")
 add("--glue", help="the folder of SST-2, STS-B and MRPC")
+add("--pairs", help="JSON Lines with query and positive")
 add("--works", nargs="+", choices=works.ALL, default=works.ON_CPU, metavar="NAME")
 add("--settings", nargs="+", default=[], help="only these of the peers' settings")
 add("--also", nargs="+", default=[], metavar="KEY=VALUE,...", help="more sides of ours")
@@ -39,7 +41,8 @@ add("--peer-python")
 parser.epilog = f"Works: {', '.join(works.ALL)}."
 args = parser.parse_args()
 for name in args.works:
-    if not getattr(args, needed := "glue" if name.startswith(("finetune", "encode")) else "text"):
+    inputs = {"finetune": "glue", "encode": "glue", "embedding": "pairs"}
+    if not getattr(args, needed := inputs.get(name.partition("-")[0], "text")):
         parser.error(f"{name} needs --{needed}")
 if args.settings != ["none"]:
     args.peer_python = args.peer_python or peer_python()

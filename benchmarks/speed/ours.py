@@ -10,13 +10,12 @@ import numpy as np
 import turns
 
 import bert_jax
-from bert_jax import paths
+from bert_jax import paths, tasks
 from bert_jax.config import checked, with_flags
 from bert_jax.model.flops import model_flops
 from bert_jax.runner import settings
 from bert_jax.runner.start import initial_source, starting_params, with_run_settings
 from bert_jax.runtime import devices, hardware
-from bert_jax.tasks import glue, pretrain
 from bert_jax.training import step
 from bert_jax.training.prefetch import on_devices
 
@@ -36,12 +35,11 @@ def encode(model, file):
 def train(spec, *flags):
     config = checked(with_flags(bert_jax.get_config(spec), flags))
     mesh, source = devices.make_mesh(), with_run_settings(initial_source(config), config)
-    build = glue.build if config.task == "glue" else pretrain.build
-    task = build(config, source, paths.absolute(tempfile.gettempdir()))
-    optimizer = settings.optimizer(config, task)
+    task = tasks.module_of(config.task).build(config, source, paths.absolute(tempfile.gettempdir()))
+    optimizer, chunks = settings.optimizer(config, task), config.train.accumulation
     state = step.initial_state(starting_params(config, source, task, mesh), optimizer, mesh)
-    train_step = step.make_train_step(task, optimizer, mesh, state, config.seed, 1)
-    with on_devices(task.batches(0), mesh) as batches:
+    train_step = step.make_train_step(task, optimizer, mesh, state, config.seed, chunks)
+    with on_devices(task.batches(0), mesh, chunks) as batches:
 
         def work(steps):
             nonlocal state
@@ -50,7 +48,9 @@ def train(spec, *flags):
                 state, values = train_step(state, next(batches))
                 counted.append(values)
             jax.block_until_ready(state)
-            return {name: sum(v[name].item() for v in counted) for name in ("tokens", "flops")}
+            sums = {name: sum(v[name].item() for v in counted) for name in counted[0]}
+            by_pair = {"tokens": sums["examples"], "unit": "pairs"}
+            return sums | by_pair if config.task == "embedding" else sums
 
         serve(work, source.config.dtype)
 

@@ -86,11 +86,14 @@ def table(found):
     flops = sum(turn.get("flops", 0) / turn.get("tokens", 1) for turn in ours) / len(ours)
     for name, rates in rated.items():
         median, speed = statistics.median(rates), "tokens" in ours[0]
-        shown = [f"{x:,.0f}" if speed else f"{1 / x:.1f}" for x in (median, *sorted(rates))]
+        shown = [
+            f"{x:,.{int(median < 100)}f}" if speed else f"{1 / x:.1f}"
+            for x in (median, *sorted(rates))
+        ]
         low, high = (shown[1], shown[-1]) if speed else (shown[-1], shown[1])
         yield [
             name,
-            f"{shown[0]} {'tokens/s' if speed else 's'}",
+            f"{shown[0]} {ours[0].get('unit', 'tokens') + '/s' if speed else 's'}",
             f"{low} to {high}",
             f"{median / best:.2f}" if best else "",
             f"{max(turn['peak'] for turn in found[name]) / 1e9:.2f}",

@@ -48,7 +48,8 @@ def our_sides(args, *arguments):
 
 
 def peer_sides(args, script, settings, *arguments):
-    name = "ONNX Runtime" if "encode" in script else "transformers"
+    names = {"peer_encode.py": "ONNX Runtime", "peer_embedding.py": "sentence-transformers"}
+    name = names.get(script, "transformers")
     return {
         f"{name}, {how}": (
             [args.peer_python, HERE / script, how, *arguments],
@@ -152,6 +153,18 @@ def pretrain_long(args):
     return turns.table(turns.alternate(sides, 1, args.turns, 2))
 
 
+def embedding(model, size, args):
+    """In-batch negatives. Past a batch of 64, both sides cache gradients."""
+    keys = flags(init=model, data__train=args.pairs, data__max_length=256, train__batch_size=size)
+    sides = our_sides(
+        args, "embedding", *keys, *flags(train__accumulation=size // 16 if size > 64 else 1)
+    )
+    kinds = [""] * (size == 64) + ["+cached16", "+cached32"] * (size > 64)
+    settings = [how + kind for how in CPU_SETTINGS[1:3] for kind in kinds]
+    sides |= peer_sides(args, "peer_embedding.py", settings, model, args.pairs, size)
+    return turns.table(turns.alternate(sides, 1, min(args.turns, 3), 1))
+
+
 def first_step(args):
     """From the start of Python to the log line of step 1. The first start fills the cache."""
     keys = flags(data__dir=records(args, 128) / "packed", train__batch_size=8)
@@ -184,6 +197,11 @@ ON_CPU = list(ALL)
 # For these, --text is one long book.
 ALL |= {f"long-encode-{n}": functools.partial(encode_long, n) for n in (512, 2048, 8192)}
 ALL["long-pretrain-4096"] = pretrain_long
+ALL |= {
+    f"embedding-{name}-{size}": functools.partial(embedding, model, size)
+    for name, model in (("tiny", TINY), ("minilm", "sentence-transformers/all-MiniLM-L6-v2"))
+    for size in (64, 1024)
+}
 ALL |= {
     f"gpu-pretrain-{size}-{length}": functools.partial(
         pretrain, size, length, 8192 // length, 10, gpu=True
