@@ -23,24 +23,24 @@ from bert_jax import paths
 
 SIDES = {"baseline": "roberta:small", "modern": "modern:small"}
 # The steps of the race. The modern side's take a third of the baseline's time.
-STEPS = {"baseline": 2200, "modern": 470}
-# Each side in the other's time, and both in four times their own.
-EXCHANGED = {"baseline": 660, "modern": 1650}
-LONGER = {"baseline": 8800, "modern": 2200}
+STEPS = {"baseline": 2200, "modern": 500}
+# Each side in the other's time, and the baseline in four times its own.
+EXCHANGED = {"baseline": 660, "modern": 1750}
+LONGER = {"baseline": 8800}
 # The steps that fit in about the same time, and the change to the recipe.
 _SHORT = {"train.phases": "0.6,0.4"}
 ABLATIONS = {
-    "adamw": (550, {"optimizer.name": "adamw", "optimizer.learning_rate": 4e-3}),
-    "no_near_start": (470, {"train.near_start": False}),
-    "narrow_start": (470, {"train.init_std": 0.02}),
-    "masks_15": (610, {"data.mask_rate": 0.15}),
-    "masks_80_10_10": (470, {"data.mask_shares": "0.8,0.1,0.1"}),
-    "dropout": (430, {"model.dropout": 0.1}),
-    "linear_decay": (470, {"optimizer.schedule": "linear", "optimizer.decay_share": 0.1}),
-    "bert_layers": (440, {"model.family": "roberta", "model.mlp_width": 512}),
-    "falling_masks": (470, {"data.final_mask_rate": 0.15}),
-    "short_first": (440, _SHORT | {"train.phase_batches": "4,1"}),
-    "short_first_growing": (570, _SHORT | {"train.phase_batches": "2,1"}),
+    "adamw": (570, {"optimizer.name": "adamw", "optimizer.learning_rate": 4e-3}),
+    "no_near_start": (500, {"train.near_start": False}),
+    "narrow_start": (500, {"train.init_std": 0.02}),
+    "masks_15": (640, {"data.mask_rate": 0.15}),
+    "masks_80_10_10": (500, {"data.mask_shares": "0.8,0.1,0.1"}),
+    "dropout": (440, {"model.dropout": 0.1}),
+    "linear_decay": (500, {"optimizer.schedule": "linear", "optimizer.decay_share": 0.1}),
+    "bert_layers": (420, {"model.family": "roberta", "model.mlp_width": 512}),
+    "falling_masks": (500, {"data.final_mask_rate": 0.15}),
+    "short_first": (460, _SHORT | {"train.phase_batches": "4,1"}),
+    "short_first_growing": (590, _SHORT | {"train.phase_batches": "2,1"}),
 }
 # Beside each config's own settings.
 TRIALS = {

@@ -57,7 +57,7 @@ def get_config(size: str = "base") -> ConfigDict:
 
 def _small(config: ConfigDict) -> None:
     """Tuned for minutes on a laptop. docs/results.md says what each setting is worth."""
-    config.model.size, config.model.layers, config.model.mlp_width = "tiny", None, 192
+    config.model.size, config.model.layers, config.model.mlp_width = "tiny", None, 128
     config.model.max_positions = 512
     config.data.embedded = True  # Unless data is named.
     config.data.vocab_size = 4096

@@ -120,6 +120,15 @@ def test_a_decay_that_is_branched_equals_one_that_was_planned(planned, tmp_path,
     assert "decay begins" not in messages.text
     bert_jax.run(configure("modern", keys | {"resume_from": f"{tmp_path}/long@9"}), tmp_path / "b")
     assert "For a whole decay from here, set train.steps=15" in messages.text
+    more = {"resume_from": f"{whole}@9", "train.steps": 15}
+    bert_jax.run(configure("modern", keys | more), tmp_path / "c")
+    assert "lies in the earlier run's decay" in messages.text
+
+
+def test_a_run_on_text_is_evaluated_again_at_its_own_length(corpus, tmp_path):
+    keys = {"data.train": corpus, "data.vocab_size": 270, "data.max_length": 16, "train.steps": 1}
+    trained = bert_jax.run(configure("modern:small", keys | {"model.width": 16}), tmp_path)
+    assert bert_jax.run(configure("modern:small", {"mode": "eval"}), tmp_path) == trained
 
 
 def test_the_export_gives_our_logits_in_transformers(planned):

@@ -21,7 +21,7 @@ FREE = {
     *("train.steps", "train.epochs", "train.accumulation", "train.dtype", "train.remat"),
     *("train.scan", "train.fused_attention", "train.spike_patience", "data.test", "data.n_best"),
     *("data.null_threshold", "data.usual_vocab", "data.usual_flags", "train.tokens"),
-    *("checkpoint.export", "data.first_stage", "data.candidates"),
+    "checkpoint.export",
 }
 # These are compared by what they hold, which other tests check.
 BY_CONTENTS = {
@@ -31,6 +31,7 @@ BY_CONTENTS = {
     "data.encoding",
     "data.sheet",
     "data.label_names",
+    "data.first_stage",
 }
 
 

@@ -210,3 +210,19 @@ def test_judgements_are_also_read_as_trec_writes_them(tmp_path):
     lines = (f"{q} 0 {d} {x}\n" for q, own in wanted.judgements.items() for d, x in own.items())
     (tmp_path / "qrels" / "test.tsv").write_text("".join(lines))
     assert beir.Folder(paths.absolute(tmp_path)).split("test") == wanted
+
+
+def test_documents_are_not_read_from_a_column_of_questions(tmp_path):
+    file = File(paths.absolute(write_table(tmp_path / "t.csv", [["question", "answer"], "qa"])))
+    assert [beir.read_texts(file, what) for what in ("query", "document")] == [
+        {"2": "q"},
+        {"2": "a"},
+    ]
+
+
+def test_a_positive_with_a_title_is_not_mined_as_a_negative(tmp_path):
+    pairs = write_table(tmp_path / "pairs.csv", [["query", "positive"], ["cat", "the cat sat"]])
+    rows = [["title", "text"], ["Pets", "the cat sat"], ["Pets", "a dog"]]
+    flags = [f"--documents={write_table(tmp_path / 'all.csv', rows)}", "--margin=none"]
+    assert cli.main(["mine", "bm25", str(pairs), *flags, f"--output={tmp_path}/out.jsonl"]) == 0
+    assert list(json_lines(tmp_path / "out.jsonl")[0].values())[2:] == ["Pets a dog"]

@@ -101,6 +101,7 @@ def embedder(tmp_path_factory):
 def reranker(tmp_path_factory):
     folder = tmp_path_factory.mktemp("reranker")
     keys = {"init": MODEL, "data.train": table(folder / "t.jsonl", TRIPLES), "train.steps": 2}
+    keys["data.max_length"] = 16
     bert_jax.run(configure("reranker", keys | {"optimizer.learning_rate": 0.05}), folder / "run")
     bert_jax.export(folder / "run", folder / "model")
     return folder / "model"
@@ -261,8 +262,11 @@ def test_a_model_and_its_reranker_train_and_are_scored_on_a_beir_folder(tmp_path
     keys |= {"train.batch_size": 4}
     first = bert_jax.run(configure("embedding", keys | {"model.matryoshka": 4}), tmp_path / "one")
     assert {"ndcg_at_10_width_4", "bm25_mrr_at_10"} < first["dev"].keys() == first["test"].keys()
-    again = bert_jax.run(configure("embedding", {"mode": "eval"}), tmp_path / "one")
-    assert again["test"] == pytest.approx(first["test"])
+    for init, folder in ("", "one"), (tmp_path / "one", "other"):
+        again = bert_jax.run(
+            configure("embedding", {"mode": "eval", "init": init}), tmp_path / folder
+        )
+        assert again["test"] == pytest.approx(first["test"])
 
     keys |= {"data.first_stage": tmp_path / "one" / "*_run.trec", "data.candidates": 5}
     second = bert_jax.run(configure("reranker", keys), tmp_path / "two")["test"]

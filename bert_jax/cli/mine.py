@@ -1,6 +1,7 @@
 """Add hard negatives to a table of queries and positives, from an embedding model or BM25."""
 
 import argparse
+import contextlib
 import itertools
 import logging
 from typing import Any
@@ -45,7 +46,9 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f"--margin is {args.margin}. Give a share from 0 to below 1, or none.")
     write, (pairs, documents) = tables.writer_for(args.output), _read(args)
     queries = [row.fields[0] for row in pairs.rows]
-    with output.opened(args.output) as out:
+    with output.opened(args.output) as out, contextlib.ExitStack() as stack:
+        if teacher := args.teacher and stack.enter_context(streaming.engine_for(args.teacher)):
+            relevance(teacher, [])  # Another kind of model is refused before the search.
         if args.source == search.BM25:
             miner = mining.by_bm25(args.language or "en", queries, documents)
         else:
@@ -56,10 +59,9 @@ def run(args: argparse.Namespace) -> None:
         width = max(3, *map(len, lists))
         header = "query", "positive", *(f"negative_{n}" for n in range(1, width - 1))
         rows: list[list[Any]] = [[*own, *[None] * (width - len(own))] for own in lists]
-        if args.teacher:
-            with streaming.engine_for(args.teacher) as teacher:
-                both = [(query, text) for query, *texts in lists for text in texts]
-                scores = iter(relevance(teacher, both).astype(float).round(5).tolist())
+        if teacher:
+            both = [(query, text) for query, *texts in lists for text in texts]
+            scores = iter(relevance(teacher, both).astype(float).round(5).tolist())
             for row, own in zip(rows, lists, strict=True):
                 row.append(list(itertools.islice(scores, len(own) - 1)))
             header += ("scores",)

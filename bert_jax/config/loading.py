@@ -149,6 +149,8 @@ def checked(config: ConfigDict) -> ConfigDict:
     for key, other in _GIVES_WAY.items():
         if not is_given(flat[key]) and is_given(flat[other]):
             whole.update_from_flattened_dict({key: 0})
+    if whole.data.get("row_lengths") and is_given(whole.data.max_length):
+        whole.data.row_lengths = (whole.data.max_length,)
     if not is_given(whole.optimizer.momentum) and whole.optimizer.name != "muon":
         whole.optimizer.momentum = None  # A config's own was for Muon.
     check_encoding(whole.data.encoding)

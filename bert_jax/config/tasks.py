@@ -175,7 +175,7 @@ _SEARCH = (
         "judged irrelevant, and then BM25's best.", range=(0, 1024)),
     Key("data.language", "en", "The language of BM25's stemmer and stop words, or `none`."),
     Key("data.ignore_identical_ids", False, "Leaves out the document that has the query's id, as "
-        "the published scores of ArguAna and Quora do."),
+        "the published scores of Quora do."),
 )
 _EMBEDDING = (
     Key("model.pooling", "", "`mean`, `cls`, `max`, `lasttoken`, `weightedmean` or "
@@ -193,8 +193,8 @@ _RERANKER = (
     Key("objective.loss", "pointwise", "`pointwise` is binary cross-entropy on each pair. "
         "`listwise` is cross-entropy over a query's documents.", choices=("pointwise", "listwise")),
     Key("data.first_stage", "", "TREC run files, whose best documents are reranked in evaluation. "
-        "If empty, BM25's are.", FREE),
-    Key("data.candidates", 100, "The documents to rerank for each query.", FREE, range=(1, 1000)),
+        "If empty, BM25's are.", MOVABLE),
+    Key("data.candidates", 100, "The documents to rerank for each query.", range=(1, 1000)),
 )
 # fmt: on
 

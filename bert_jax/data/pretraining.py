@@ -46,6 +46,8 @@ class Reader:
     smoothing: float
     seed: int
     fall: Fall | None = None
+    # Spares the slots that no row can fill. That would move the random draws that go by slot.
+    tight: bool = False
 
     def masking_at(self, step: int) -> Masking:
         if not (fall := self.fall) or step <= fall.first:
@@ -63,6 +65,9 @@ class Reader:
             return stored
         # Rounding may give each example of a row one more prediction than its share.
         slots = scheme.predictions(stored.length) + stored.slots
+        if self.tight:
+            most = stored.length * scheme.rate + stored.slots * max(0.5, 1 - 2 * scheme.rate)
+            slots = min(slots, int(most + 1e-6))
         return dataclasses.replace(stored, predictions=slots)
 
     def training(

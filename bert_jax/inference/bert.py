@@ -7,6 +7,7 @@ import numpy as np
 from scipy.special import softmax
 
 from bert_jax import paths
+from bert_jax.errors import UserError
 from bert_jax.heads.results import Answer, Candidate, Prediction, Ranked, Tagged
 from bert_jax.inference import heads, inspection, search, states
 from bert_jax.inference.engine import Engine, Text, checked
@@ -102,6 +103,10 @@ class Bert:
         saves them there, and later ones read them. `dimensions` is as in `embed`.
         """
         queries, documents = checked(queries), checked(documents)
+        if rerank is not None:
+            if not isinstance(rerank, Bert):
+                raise UserError(f"rerank is {rerank!r:.60}. Pass a model from bert_jax.load.")
+            rerank.rank("", [])  # Another kind of model is refused before the search.
         depth = search.depth(top_k, candidates if rerank else None)
         hits = search.search(self._engine, queries, documents, depth, vectors, dimensions)
         if rerank:

@@ -46,7 +46,7 @@ def by_bm25(language: str, queries: Sequence[str], documents: Sequence[str]) -> 
 def hard_negatives(
     miner: Miner, pairs: Pairs, documents: Sequence[str], count: int, margin: float | None
 ) -> list[list[str]]:
-    """For each row, up to `count` more. None is a positive of its query in any row.
+    """For each row, up to `count` more. None is a positive of its query, even with a title.
 
     Each scores less than the row's positive, by `margin` times that score (Moreira et al. 2024).
     """
@@ -55,10 +55,12 @@ def hard_negatives(
     if margin is not None:
         scores = miner.positive_scores(np.array([index_of[row.fields[1]] for row in pairs.rows]))
         below = scores - margin * np.abs(scores)
-    spare = max(len(row.fields) + len(known[row.fields[0]]) for row in pairs.rows)
+    spare = max(len(row.fields) + 2 * len(known[row.fields[0]]) for row in pairs.rows)
     found = []
     for row, *own in zip(pairs.rows, *miner.search(count + spare, below), strict=True):
         texts = (documents[i] for i, score in zip(*own, strict=True) if score > -np.inf)
         barred = {*row.fields, *known[row.fields[0]]}
-        found.append([text for text in dict.fromkeys(texts) if text not in barred][:count])
+        titled = tuple(f" {text}" for text in known[row.fields[0]])
+        fresh = (x for x in dict.fromkeys(texts) if x not in barred and not x.endswith(titled))
+        found.append(list(fresh)[:count])
     return found

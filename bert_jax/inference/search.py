@@ -39,6 +39,10 @@ def embedded(
             f"{engine.source.name} is a cross-encoder, which makes no vectors. Search with an "
             "embedding model, and give this one as the reranker."
         )
+    if (most := engine.source.pooling.dimensions) and (dimensions or 0) > most:
+        raise UserError(
+            f"dimensions is {dimensions}, and this model's truncate_dim {most}. Lower it."
+        )
     asked = states.embed(engine, queries, None, max_length, "query", dimensions)
     return asked, document_vectors(engine, documents, saved, max_length)[:, : asked.shape[1]]
 

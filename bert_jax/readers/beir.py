@@ -15,7 +15,14 @@ from bert_jax.readers.rows import Row
 from bert_jax.readers.tables import File, Table, format_of, open_table
 
 _IDS = ("_id", "docid", "document_id", "corpus-id", "qid", "query-id", "pid")
-_TEXTS = (*TEXTS, "contents", "passage", "query")
+# The names of the column of texts, the surest first.
+_TEXTS = {
+    "query": ("query", "question", "anchor", *TEXTS),
+    "document": (
+        *("text", "contents", "passage", "document", "context", "paragraph", "positive", "answer"),
+        *TEXTS,
+    ),
+}
 _QRELS = (
     ("query-id", "qid", "query"),
     ("corpus-id", "doc-id", "document-id", "pid", "docno"),
@@ -36,6 +43,8 @@ class Judged:
     queries: Texts
     # For each query, the relevance of some documents. Above 0 is relevant.
     judgements: Mapping[str, Mapping[str, int]]
+    # As in `Pairs`.
+    symmetric: bool = False
 
     def where(self, keeps_query: Callable[[str], bool]) -> "Judged":
         queries = {name: text for name, text in self.queries.items() if keeps_query(text)}
@@ -56,10 +65,12 @@ def read_texts(file: File, what: str) -> Texts:
         if found := {str(number): line.strip() for number, line in lines if line.strip()}:
             return found
         raise UserError(f"{file} is empty. Give a {what} on each line.")
-    names = ("query", "question", *_TEXTS) if what == "query" else _TEXTS
+    names = _TEXTS[what]
     table = open_table(file, lambda table: column_of(table, names))
     if not (text := column_of(table, names)):
         raise table.lacks("a column named text", f"Give that name to the column of the {what}.")
+    if text != "text":
+        _log.info("%s: each %s is read from the column %s.", file, what, text)
     own = [name for name in _IDS if name.startswith("q") == (what == "query")]
     key = column_of(table, ["_id", *own])
     title = ["title"] * (what == "document" and table.has("title"))

@@ -1,6 +1,7 @@
 """Reads the tables that search models learn from. Their columns say what kind each is."""
 
 import dataclasses
+import hashlib
 import logging
 import math
 import re
@@ -57,14 +58,23 @@ class Pairs:
         return dataclasses.replace(self, rows=rows, scores=scores)
 
     def judged(self, *others: "Pairs") -> Judged:
-        """As a search among its documents and those of the others. Ids count the texts from 1."""
+        """As a search among its documents and those of the others."""
         texts = (text for own in (self, *others) for row in own.rows for text in row.fields[1:])
-        documents = {text: f"d{n}" for n, text in enumerate(dict.fromkeys(texts), 1)}
-        queries, judgements = {}, {}
-        for n, (query, own) in enumerate(self.positives().items(), 1):
-            queries[f"q{n}"] = query
-            judgements[f"q{n}"] = {documents[text]: gain for text, gain in own.items()}
-        return Judged({name: text for text, name in documents.items()}, queries, judgements)
+        positives = self.positives()
+        return Judged(
+            {_id(text): text for text in dict.fromkeys(texts)},
+            {_id(query): query for query in positives},
+            {
+                _id(q): {_id(text): gain for text, gain in own.items()}
+                for q, own in positives.items()
+            },
+            self.symmetric,
+        )
+
+
+def _id(text: str) -> str:
+    """A digest, so that a run file means the same beside any table."""
+    return hashlib.blake2b(text.encode(errors="backslashreplace"), digest_size=8).hexdigest()
 
 
 def pairs_of(judged: Judged, negatives: Mapping[str, Sequence[str]]) -> Pairs:

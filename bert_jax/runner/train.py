@@ -99,9 +99,7 @@ def starting_state(job: Job, past: Past | None, custom: MakeOptimizer | None) ->
         was = "given to bert_jax.run" if saved.optimizer_signature else config.optimizer.name
         resume.refuse(past.folder, [f"the optimizer was {was}, and is now another"])
 
-    before = past.description.config["train"]
-    if any(before.get(k, 0) != config.train.get(k, 0) for k in ("steps", "epochs", "tokens")):
-        _warn_of_jump(optimizer.schedule, step)
+    _warn_of_jump(config, past, optimizer.schedule)
     guard = saved.guard if job.earlier and saved.guard else _first_guard(past)
     metadata = dataclasses.replace(
         saved,
@@ -125,13 +123,29 @@ def starting_state(job: Job, past: Past | None, custom: MakeOptimizer | None) ->
     return Start(state, optimizer, metadata, job.earlier.origins if job.earlier else {})
 
 
-def _warn_of_jump(schedule: Schedule, step: int) -> None:
+def _warn_of_jump(config: ConfigDict, past: Past, schedule: Schedule) -> None:
+    """A run of another length is one that was planned so only if it parts in the stable part."""
+    before, now, step = past.description.config["train"], config.train, past.checkpoint.step
     is_held = schedule.schedule == "wsd" and schedule.decay_share < 1 and not schedule.phase_rates
-    if is_held and schedule.decay_start < step < schedule.steps:
+    if not is_held or all(before.get(k, 0) == now.get(k, 0) for k in ("steps", "epochs", "tokens")):
+        return
+    steps = 0 if before.get("tokens") or before["epochs"] else before["steps"]
+    if before.get("tokens") and now.get("tokens"):
+        steps = round(schedule.steps * before["tokens"] / now.tokens)
+    if (
+        steps
+        and (start := Schedule.of(past.description.config["optimizer"], steps).decay_start) < step
+    ):
+        _log.warning(
+            f"Step {step:,} lies in the earlier run's decay, so the learning rate jumps. To go on "
+            f"smoothly, set resume_from to a step up to {start:,}."
+        )
+    elif schedule.decay_start < step < schedule.steps:
         _log.warning(
             f"This run's decay begins at step {schedule.decay_start:,}, before step {step:,}, so "
             "it equals no run that was planned this way. For a whole decay from here, set "
-            f"train.steps={math.ceil(step / (1 - schedule.decay_share))}."
+            f"train.steps={math.ceil(step / (1 - schedule.decay_share))}"
+            f"{', and remove train.tokens' * bool(now.get('tokens'))}."
         )
 
 

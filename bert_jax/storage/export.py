@@ -24,7 +24,7 @@ from bert_jax.text.wordpiece import SPECIAL_TOKENS, WordPiece
 
 _KEPT_NOTES = ("max_length", "context", "text_columns")
 # Keys under `data` that name the files of one machine.
-_FILES = ("dir", "train", "dev", "test", "label_names")
+_FILES = ("dir", "train", "dev", "test", "label_names", "first_stage")
 
 _log = logging.getLogger(__name__)
 
@@ -79,6 +79,8 @@ def export(source: Source, output: paths.PathLike, encoder_only: bool = False) -
         given = source.given.tokenizer_settings
         settings = {key: value for key, value in given.items() if key not in REWRITTEN}
         settings.setdefault("model_max_length", config.max_positions)
+        if source.data.task == "reranker" and source.head.max_length:  # CrossEncoder cuts there.
+            settings["model_max_length"] = source.head.max_length
         if config.type_count < 2:
             settings["model_input_names"] = ["input_ids", "attention_mask"]
         if family.needs_tokenizer_json and isinstance(source.tokenizer, WordPiece):

@@ -10,7 +10,6 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from bert_jax import paths
-from bert_jax.config.key import is_given
 from bert_jax.corpus.documents import read_documents
 from bert_jax.corpus.inputs import find_units
 from bert_jax.corpus.layouts import Reading
@@ -73,7 +72,7 @@ def learnt_vocabulary(config: ConfigDict, workdir: epath.Path) -> Tokenizer | No
 def row_lengths(config: ConfigDict) -> tuple[int, ...]:
     """Of the records that raw text gives."""
     data = config.data
-    if is_given(data.max_length) or not data.row_lengths:
+    if not data.row_lengths:
         return (data.max_length,)
     if (lengths := tuple(sorted(set(map(int, data.row_lengths))))) != tuple(data.row_lengths):
         raise UserError(f"data.row_lengths is {data.row_lengths}. Give whole numbers that rise.")
@@ -94,9 +93,13 @@ def prepared(
     _check_apart(config, workdir)
     # Each phase gets its share of the run's tokens, so that all text is read equally often.
     sizes = zip(lengths, phase_sizes(config, lengths), strict=True)
-    tokens = tuple(length * share * rows for length, (share, rows) in sizes)
+    tokens = [length * share * rows for length, (share, rows) in sizes]
     if len(lengths) > 1 and not all(tokens):
-        raise UserError("train.phases has a 0. Remove it, and its length from data.row_lengths.")
+        raise UserError(
+            f"The phase with rows of {lengths[tokens.index(0)]} has no steps or no rows. Raise its "
+            "share in train.phases or train.batch_size, or remove it from data.row_lengths."
+        )
+    shares = tuple(round(count / sum(tokens), 9) for count in tokens) if len(tokens) > 1 else ()
     asked = data.nsp if data.nsp is not None or data.pairs == "any" else data.pairs != "none"
     pairs = has_nsp_head() if asked is None else asked
     # What ALBERT's head for pairs knows is their order.
@@ -105,7 +108,7 @@ def prepared(
     )
     recipe = Recipe(
         max_lengths=lengths,
-        length_shares=tokens if len(lengths) > 1 else (),
+        length_shares=shares,
         dupe_factor=1,
         held_out=0 if data.dev else data.dev_share,
         nsp=pairs,

@@ -81,6 +81,9 @@ def _model(config: ConfigDict, source: Source) -> tuple[Embedder, Head]:
     if is_new and (pooling.refusal or pooling == Pooling()):
         pooling = Pooling(normalize=True)
     given = {name: text for name in _PROMPTS if (text := keys[f"{name}_prompt"]) is not None}
+    if given:  # The two are then all that is followed, so that an empty one has no fallback.
+        given = {name: pooling.prompt(name) for name in _PROMPTS} | given
+        pooling = dataclasses.replace(pooling, prompts=(), default_prompt="")
     prompts = tuple((dict(pooling.prompts) | given).items())
     pooling = dataclasses.replace(pooling, mode=keys.pooling or pooling.mode, prompts=prompts)
     if "cls" in pooling.mode and source.config.direction != "both":
@@ -184,7 +187,9 @@ def _searched(
     config: ConfigDict, head: Head, judged: Judged, tokenize: Tokenize, file: epath.Path
 ) -> search.Scored:
     count = len(judged.queries)
-    prompts = np.repeat(np.arange(2, dtype=np.int32), [count, len(judged.documents)])
+    prompts = np.repeat(
+        np.array([0, not judged.symmetric], np.int32), [count, len(judged.documents)]
+    )
 
     @functools.cache
     def bm25() -> dict[str, float]:

@@ -213,6 +213,8 @@ def reader(config: ConfigDict, source: Source, found: Records, phases: Sequence[
     if data.final_mask_rate and phases:
         schedule = Schedule.of(config.optimizer, phases[-1].last)
         fall = Fall(data.final_mask_rate, schedule.decay_start, schedule.steps)
-    return Reader(
-        found, source.tokenizer, scheme, data.redraw_masks, data.mask_smoothing, config.seed, fall
+    draws = (
+        source.config.dropout or source.config.attention_dropout or config.objective.name != "mlm"
     )
+    redrawing = data.redraw_masks, data.mask_smoothing, config.seed
+    return Reader(found, source.tokenizer, scheme, *redrawing, fall, tight=not draws)

@@ -121,7 +121,8 @@ def _labelled(
     if len({label for *_, labels in lists for label in labels}) < 2:
         raise UserError(
             f"{origin} has no query with both a better and a worse document, so it fits no loss "
-            "of a reranker. Add negatives with bert-jax mine, or set data.negatives."
+            "of a reranker. Add negatives with bert-jax mine, or to a BEIR folder with "
+            "data.negatives."
         )
     return lists
 
@@ -176,6 +177,8 @@ def _first_stage(config: ConfigDict, judged: Judged, split: str) -> Run:
     files = finetuning.opened(config, paths.find_files(config.data.first_stage))
     for row in (row for file in files for row in read_run(file) if row.fields[0] in queries):
         query, name, score = row.fields
+        if name == query and config.data.ignore_identical_ids:
+            continue
         if name not in documents:
             raise row.error(f"the document id {name!r} is unknown. Name a run on this corpus.")
         if documents[name] in run[queries[query]]:
