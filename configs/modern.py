@@ -15,8 +15,8 @@ def get_config(size: str = "base") -> ConfigDict:
     config.checkpoint.export = True
 
     config.data.raw_text = True  # Unless data.dir names records.
-    config.data.vocab_size = 32_768
-    config.data.dev_share = 0.01
+    config.data.vocab_size = as_default(32_768)  # mode=eval takes that of the run.
+    config.data.dev_share = as_default(0.01)
     config.data.pairs = "none"
     config.data.redraw_masks = True
     config.data.mask_rate, config.data.final_mask_rate = 0.3, 0.15
@@ -60,8 +60,8 @@ def _small(config: ConfigDict) -> None:
     config.model.size, config.model.layers, config.model.mlp_width = "tiny", None, 128
     config.model.max_positions = 512
     config.data.embedded = True  # Unless data is named.
-    config.data.vocab_size = 4096
-    config.data.dev_share = 0.03
+    config.data.vocab_size = as_default(4096)
+    config.data.dev_share = as_default(0.03)
     config.data.row_lengths = (128,)
     config.data.usual_flags = "--max-length 128 --dupe-factor 1"
     config.data.final_mask_rate = None

@@ -128,6 +128,8 @@ def test_mined_negatives_are_the_best_below_the_margin(bert, cross, suffix, tmp_
     found = read_pairs([File(paths.absolute(mined))])
     for i, (row, own) in enumerate(zip(found.rows, cosines, strict=True)):
         allowed = [j for j in np.argsort(-own) if own[j] < 0.99 * own[i] and j % 5 != i % 5]
+        titled = tuple(f" {text}" for text in documents[i % 5 :: 5])
+        allowed = [j for j in allowed if not documents[j].endswith(titled)]
         assert row.fields == [queries[i], *(documents[j] for j in [i, *allowed[:2]])]
     assert {len(row.fields) for row in found.rows} > {4}
     ranked = bert_jax.load(cross).rank(queries[0], found.rows[0].fields[1:])

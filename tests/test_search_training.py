@@ -101,7 +101,7 @@ def embedder(tmp_path_factory):
 def reranker(tmp_path_factory):
     folder = tmp_path_factory.mktemp("reranker")
     keys = {"init": MODEL, "data.train": table(folder / "t.jsonl", TRIPLES), "train.steps": 2}
-    keys["data.max_length"] = 16
+    keys["data.max_length"] = 17  # An even number for the two texts, which are then cut alike.
     bert_jax.run(configure("reranker", keys | {"optimizer.learning_rate": 0.05}), folder / "run")
     bert_jax.export(folder / "run", folder / "model")
     return folder / "model"

@@ -71,7 +71,7 @@ class ListBatcher(Batcher):
         filled = batch["example_weights"] > 0
         batch["numbers"] = (np.cumsum(filled).reshape(filled.shape) * filled).astype(np.int32)
         batch["prompts"] = batch.pop("labels")
-        known = np.zeros((len(indices), self._most_known), np.int32)
+        known = np.zeros((len(indices), self._most_known or 1), np.int32)
         for own, query in zip(known, members[:, 0], strict=True) if self._most_known else ():
             present = [number_of[text] for text in self._lists.known[query] if text in number_of]
             own[: len(present)] = present

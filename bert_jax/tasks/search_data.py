@@ -29,7 +29,7 @@ class Data:
 def resolve(config: ConfigDict) -> None:
     if config.mode == "predict":
         raise UserError("mode=predict is for labels. To search, use bert-jax search.")
-    if not finetuning.names_files(config):
+    if config.mode == "train" and not finetuning.names_files(config):
         raise UserError(
             "There is no data. Name a table with data.train, or a BEIR folder with data.dir."
         )

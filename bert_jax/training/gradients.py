@@ -56,7 +56,7 @@ def local_gradients(
         return total, (means, counts, whole)
 
     def split(tree: Any) -> Any:
-        return jax.tree.map(lambda x: x.reshape(chunks, -1, *x.shape[1:]), tree)
+        return jax.tree.map(lambda x: x.reshape(chunks, len(x) // chunks, *x.shape[1:]), tree)
 
     def cached() -> tuple[Params, Values, Any]:
         """Gradient caching (Gao et al. 2021): a first pass gives the loss's slope at each feature.
