@@ -35,6 +35,7 @@ def watched(*arguments):
                 json.dumps([step, s.index[0].start, s.data.tolist()]) + "\n" for s in shards
             )
         if step == cue_step:
+            time.sleep(float(os.environ.get("CUE_DELAY", 0)))
             os.kill(os.getpid(), cue_signal)
             time.sleep(1)  # The others hear of it before the next step.
         return train_step(state, batch)

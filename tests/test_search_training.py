@@ -4,7 +4,9 @@ import json
 import os
 import pathlib
 import shutil
+import signal
 import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -241,9 +243,14 @@ def test_the_update_is_the_same_on_two_processes(with_dropout, tmp_path):
     assert_gradients_close(change(MODEL, run), change(MODEL, whole), 3e-3)
 
 
-def test_a_run_that_lost_its_last_step_resumes_exactly(with_dropout, tmp_path):
+def test_a_killed_run_resumes_exactly(with_dropout, tmp_path):
     keys, whole = with_dropout
-    shutil.rmtree(shutil.copytree(whole, run := tmp_path / "run") / "checkpoints" / "2")
+    arguments = flags("embedding", keys, run := tmp_path / "run")
+    script = pathlib.Path(__file__).with_name("host_process.py")
+    cue = {"CUE": f"2 {signal.SIGKILL}", "NOTES": str(tmp_path / "rows"), "PROCESS_INDEX": "0"}
+    cue["CUE_DELAY"] = "3"  # For the checkpoint of step 1, which is written in the background.
+    killed = subprocess.run([sys.executable, script, *arguments], env=os.environ | cue)
+    assert killed.returncode == -signal.SIGKILL and not (run / "checkpoints" / "2").exists()
     bert_jax.run(configure("embedding", keys), run)
     assert losses(run) == losses(whole)
     assert not any(np.any(leaf) for leaf in jax.tree.leaves(change(run, whole)))
@@ -260,7 +267,10 @@ def test_simcse_tells_two_dropouts_of_a_text_from_the_other_texts(tmp_path, mess
 def test_a_model_and_its_reranker_train_and_are_scored_on_a_beir_folder(tmp_path):
     keys = {"init": MODEL, "data.dir": write_beir(tmp_path / "beir"), "train.steps": 2}
     keys |= {"train.batch_size": 4}
-    first = bert_jax.run(configure("embedding", keys | {"model.matryoshka": 4}), tmp_path / "one")
+    own = {"model.matryoshka": 4, "eval.at_start": True}
+    first = bert_jax.run(configure("embedding", keys | own), tmp_path / "one")
+    before = bert_jax.run(configure("embedding", keys | {"mode": "eval"}), tmp_path / "before")
+    assert first["test_at_start"]["ndcg_at_10"] == pytest.approx(before["test"]["ndcg_at_10"])
     assert {"ndcg_at_10_width_4", "bm25_mrr_at_10"} < first["dev"].keys() == first["test"].keys()
     for init, folder in ("", "one"), (tmp_path / "one", "other"):
         again = bert_jax.run(
@@ -313,3 +323,12 @@ def test_held_out_queries_are_searched_among_all_documents(tmp_path):
 def test_settings_that_do_not_fit_the_table_are_refused(task, columns, keys, message, tmp_path):
     with pytest.raises(UserError, match=message):
         build_task(task, {"data.train": table(tmp_path / "t.csv", columns)} | keys, tmp_path)
+
+
+def test_a_new_prompt_leaves_those_of_other_names(embedder, tmp_path):
+    model = shutil.copytree(embedder, tmp_path / "model")
+    prompts = {"query": "q ", "passage": "p ", "topic": "t "}
+    (model / "config_sentence_transformers.json").write_text(json.dumps({"prompts": prompts}))
+    keys = {"data.train": table(tmp_path / "t.csv", TRIPLES), "model.document_prompt": ""}
+    pooling = build_task("embedding", keys, tmp_path, model).head.pooling
+    assert [pooling.prompt(name) for name in ("query", "document", "topic")] == ["q ", "", "t "]

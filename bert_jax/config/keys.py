@@ -107,7 +107,7 @@ COMMON = (
     Key("log.profile_at", 0, "Profiles five steps from this one on.", INCIDENTAL),
     Key("eval.every", 0, "The steps between evaluations. With 0, fine-tuning evaluates after each "
         "epoch. Every run evaluates at its end.", FREE),
-    Key("eval.at_start", False, "Also evaluates before training.", FREE),
+    Key("eval.at_start", False, "Also scores every split before training.", FREE),
     Key("checkpoint.every", 1000, "The steps between checkpoints.", INCIDENTAL),
     Key("checkpoint.keep", 3, "The number of recent checkpoints to keep.", INCIDENTAL,
         range=(1, STEPS[1])),

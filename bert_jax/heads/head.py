@@ -9,6 +9,8 @@ from bert_jax.model.config import EncoderConfig
 ANSWER_LENGTHS = ("stride", "max_question_length", "max_answer_length")
 LONG_TEXTS = ("long_texts", "max_windows")
 _NOTED = ("max_length", "context", "text_columns", "target_mean", "target_spread")
+# The names under which sentence-transformers looks for the prompt of documents.
+DOCUMENT_PROMPTS = ("document", "passage", "corpus")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Pooling:
         """The text that goes first, from a prompt's name or the text itself. None: the default."""
         prompts = dict(self.prompts)
         if wanted in ("query", "document"):  # Every model has these two, if only as the default.
-            names = [wanted, *["passage", "corpus"] * (wanted == "document"), self.default_prompt]
+            names = [*(DOCUMENT_PROMPTS if wanted == "document" else [wanted]), self.default_prompt]
             return next((prompts[name] for name in names if prompts.get(name)), "")
         wanted = self.default_prompt if wanted is None else wanted
         return prompts.get(wanted, wanted)

@@ -187,7 +187,7 @@ def train(job: Job, start: Start) -> Results:
 
     evaluate = make_evaluator(task, job.mesh)
     if not job.earlier:
-        before = evaluate(state.params) if config.eval.at_start else {}
+        before = evaluate(state.params, at_end=True) if config.eval.at_start else {}
         log_results(step, before)
         if hosts.is_first():
             (folder / _START_FILE).unlink(missing_ok=True)

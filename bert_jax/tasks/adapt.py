@@ -10,6 +10,7 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from bert_jax import paths
+from bert_jax.config.key import is_given
 from bert_jax.corpus.documents import read_documents
 from bert_jax.corpus.inputs import find_units
 from bert_jax.corpus.layouts import Reading
@@ -42,11 +43,13 @@ def names_text(config: ConfigDict) -> bool:
 def learnt_vocabulary(config: ConfigDict, workdir: epath.Path) -> Tokenizer | None:
     """For `data.vocab_size`, unless the config leads to another tokenizer."""
     data = config.data
-    if not data.get("vocab_size") or named_vocabulary(config) or config.mode != "train":
+    if not data.get("vocab_size") or config.mode != "train":
         return None
-    if not data.raw_text:
+    if not (data.raw_text or named_vocabulary(config)):
         raise UserError("data.vocab_size goes with data.raw_text. Use bert-jax vocab instead.")
-    if not ((text := data.train or data.dir) and names_text(config)):
+    if named_vocabulary(config) or not ((text := data.train or data.dir) and names_text(config)):
+        if is_given(data.vocab_size):
+            _log.warning("data.vocab_size is not used: init, vocab or the records bring their own.")
         return None
     _check_apart(config, workdir)
     settings = find_units([text]), _reading(config), data.vocab_size, config.lowercase

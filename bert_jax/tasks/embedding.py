@@ -14,7 +14,7 @@ from bert_jax.data.packing import Example, truncated
 from bert_jax.errors import UserError
 from bert_jax.heads import embedding
 from bert_jax.heads.embedding import Embedder
-from bert_jax.heads.head import Head, Pooling
+from bert_jax.heads.head import DOCUMENT_PROMPTS, Head, Pooling
 from bert_jax.readers.beir import Judged
 from bert_jax.readers.pairs import Pairs
 from bert_jax.scoring.classification import regression_scores
@@ -81,9 +81,10 @@ def _model(config: ConfigDict, source: Source) -> tuple[Embedder, Head]:
     if is_new and (pooling.refusal or pooling == Pooling()):
         pooling = Pooling(normalize=True)
     given = {name: text for name in _PROMPTS if (text := keys[f"{name}_prompt"]) is not None}
-    if given:  # The two are then all that is followed, so that an empty one has no fallback.
+    if given:  # Those that would stand in for an empty one go.
         given = {name: pooling.prompt(name) for name in _PROMPTS} | given
-        pooling = dataclasses.replace(pooling, prompts=(), default_prompt="")
+        others = tuple(each for each in pooling.prompts if each[0] not in DOCUMENT_PROMPTS)
+        pooling = dataclasses.replace(pooling, prompts=others, default_prompt="")
     prompts = tuple((dict(pooling.prompts) | given).items())
     pooling = dataclasses.replace(pooling, mode=keys.pooling or pooling.mode, prompts=prompts)
     if "cls" in pooling.mode and source.config.direction != "both":
@@ -114,8 +115,6 @@ def _check(config: ConfigDict, pairs: Pairs) -> None:
         raise UserError(
             "train.batch_size is 1, so an example has no others to differ from. Raise it."
         )
-    if config.data.negatives and config.data.train:
-        raise UserError("data.negatives is for a BEIR folder. For a table, use bert-jax mine.")
 
 
 def _tokenized(

@@ -10,7 +10,6 @@ from ml_collections import ConfigDict
 from scipy.special import expit, softmax
 
 from bert_jax import paths
-from bert_jax.config.key import is_given
 from bert_jax.data.lists import Lists
 from bert_jax.data.packing import Example, truncated
 from bert_jax.errors import UserError
@@ -92,8 +91,6 @@ def _labelled(
     origin, is_listwise = pairs.rows[0].origin, config.objective.loss == "listwise"
     if pairs.kind == "single":
         raise UserError(f"{origin} has single texts, which fit no loss of a reranker. Give pairs.")
-    if config.data.train and is_given(config.data.negatives):
-        raise UserError("data.negatives is for a BEIR folder. For a table, use bert-jax mine.")
     lists: list[Labelled] = []
     by_query: dict[str, Labelled] = {}
     for row, scores in zip(pairs.rows, pairs.scores, strict=True):

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import json
-import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -33,8 +32,6 @@ from bert_jax.training.task import Evaluation, Outline, Task
 
 _USUAL_LENGTH = 512
 
-_log = logging.getLogger(__name__)
-
 
 @dataclasses.dataclass(frozen=True)
 class Scored:
@@ -49,10 +46,8 @@ class Scored:
 
 
 def max_length(config: ConfigDict, source: Source) -> int:
-    most = source.config.max_positions
-    if (given := config.data.max_length) and given > most:
-        raise UserError(f"data.max_length is {given}, and {source.name} has only {most} positions.")
-    return given or min(most, source.head.max_length or _USUAL_LENGTH)
+    usual = min(source.config.max_positions, source.head.max_length or _USUAL_LENGTH)
+    return config.data.max_length or usual
 
 
 def padded(rows: Sequence[Sequence[Any]], blank: Any, dtype: type) -> np.ndarray:

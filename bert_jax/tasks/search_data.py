@@ -8,6 +8,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from bert_jax import paths
+from bert_jax.config.key import is_given
 from bert_jax.errors import UserError
 from bert_jax.readers.beir import Folder, Judged
 from bert_jax.readers.pairs import Pairs, pairs_of, read_pairs
@@ -56,6 +57,8 @@ def read(config: ConfigDict) -> Data:
     whole = given("train") if is_training or holds_out else None
     if is_training and not whole:
         raise UserError("There is nothing to train on. Set data.train, or add qrels/train.tsv.")
+    if is_training and data.train and data.negatives and is_given(data.negatives):
+        raise UserError("data.negatives is for a BEIR folder. For a table, use bert-jax mine.")
     if data.dev_share and dev and is_training:
         raise UserError("There is a dev split, so none is held out. Remove data.dev_share.")
     if whole and holds_out:
@@ -86,10 +89,10 @@ def _held_out(whole: Pairs | Judged, share: float) -> tuple[Pairs | Judged, Pair
         raise UserError("There is one query, so none can be held out. Remove data.dev_share.")
     held = set(order[: max(1, round(share * len(order)))])
     _log.info(f"{len(held):,} of the {len(order):,} queries are held out.")
-    if isinstance(whole, Judged):
-        return whole.where(lambda text: text not in held), whole.where(held.__contains__)
     train, dev = whole.where(lambda text: text not in held), whole.where(held.__contains__)
-    return train, dev.judged(train) if whole.kind in ("positives", "teacher") else dev
+    if isinstance(train, Pairs) and isinstance(dev, Pairs) and dev.kind in ("positives", "teacher"):
+        return train, dev.judged(train)
+    return train, dev
 
 
 def _to_score(split: Pairs | Judged) -> Pairs | Judged:
