@@ -23,12 +23,15 @@ __all__ = [
 # workers of `prepare` do not wait for it.
 
 
-def load(source: "PathLike", lowercase: bool | None = None) -> "Bert":
-    """Opens a Hub id, a Hugging Face or TensorFlow 1 folder, or a workdir (or `WORKDIR@STEP`)."""
+def load(source: "PathLike", lowercase: bool | None = None, dtype: str = "float32") -> "Bert":
+    """Opens a Hub id, a Hugging Face or TensorFlow 1 folder, or a workdir (or `WORKDIR@STEP`).
+
+    `dtype="bfloat16"` is for an accelerator, or a CPU with such instructions. Results stay float32.
+    """
     from bert_jax.inference.bert import Bert
     from bert_jax.storage.lookup import open_source
 
-    return Bert(open_source(source, lowercase))
+    return Bert(open_source(source, lowercase), dtype)
 
 
 def run(

@@ -13,8 +13,6 @@ from support import REFERENCE
 import bert_jax
 from bert_jax import UserError
 from bert_jax.cli import main
-from bert_jax.data.packing import join
-from bert_jax.inference import engine
 
 KNOWN = json.loads((REFERENCE / "queries.json").read_text())
 A, B = KNOWN["pair"]
@@ -96,17 +94,6 @@ def test_nothing_gives_nothing(models):
 def test_a_mistake_says_what_to_do(models, call, message):
     with pytest.raises(UserError, match=message):
         call(models[0])
-
-
-def test_texts_of_any_length_and_number_have_few_shapes(tokenizer):
-    rng, shapes = np.random.RandomState(0), set()
-    for _ in range(150):
-        lengths = rng.randint(0, rng.choice([20, 100, 510]), rng.randint(1, 60))
-        batches = list(engine.batches([join(tokenizer, [5] * n) for n in lengths]))
-        shapes |= {(*b["token_ids"].shape, b["cls_places"].shape[1]) for b in batches}
-        seen = np.concatenate([b["example_ids"][b["example_weights"] > 0] for b in batches])
-        assert sorted(seen) == list(range(len(lengths)))
-    assert len(shapes) <= 25
 
 
 def test_a_probe_finds_what_is_there_and_the_plots_show_it(models):

@@ -16,8 +16,8 @@ from bert_jax.corpus.documents import parts
 from bert_jax.data.long_texts import fitted
 from bert_jax.data.packing import Example
 from bert_jax.families import preset
+from bert_jax.inference.batches import Shapes
 from bert_jax.inference.bert import Bert
-from bert_jax.inference.engine import batches
 from bert_jax.model.heads import MaskedLM
 from bert_jax.runner.lengthen import lengthened
 from bert_jax.storage.export import export
@@ -179,5 +179,5 @@ def test_long_rows_get_long_parts_of_a_book_and_few_shapes():
     book = ["word " * 20] * 10_000
     assert [len(next(parts(book, length))) for length in (512, 8192)] == [500, 4000]
     examples = [Example(np.ones(n, np.int32), n) for n in range(1025, 8193, 97)]
-    shapes = {batch["token_ids"].shape for batch in batches(examples)}
+    shapes = {batch["token_ids"].shape for batch in Shapes().batches(examples)}
     assert shapes == {(1, n) for n in (1536, 2048, 3072, 4096, 6144, 8192)}

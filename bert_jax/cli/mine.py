@@ -47,12 +47,14 @@ def run(args: argparse.Namespace) -> None:
     write, (pairs, documents) = tables.writer_for(args.output), _read(args)
     queries = [row.fields[0] for row in pairs.rows]
     with output.opened(args.output) as out, contextlib.ExitStack() as stack:
-        if teacher := args.teacher and stack.enter_context(streaming.engine_for(args.teacher)):
+        if teacher := args.teacher and stack.enter_context(
+            streaming.engine_for(args.teacher, args.dtype)
+        ):
             relevance(teacher, [])  # Another kind of model is refused before the search.
         if args.source == search.BM25:
             miner = mining.by_bm25(args.language or "en", queries, documents)
         else:
-            with streaming.engine_for(args.source) as engine:
+            with streaming.engine_for(args.source, args.dtype) as engine:
                 miner = mining.by_model(engine, queries, documents, args.vectors)
         found = mining.hard_negatives(miner, pairs, documents, args.negatives, args.margin)
         lists = [[*row.fields, *own] for row, own in zip(pairs.rows, found, strict=True)]

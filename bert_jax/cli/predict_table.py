@@ -45,7 +45,10 @@ def run(args: argparse.Namespace) -> None:
         raise UserError("--choices names one column. Give two or more, with commas between them.")
     from bert_jax.inference import columns, heads
 
-    with output.opened(args.output) as stream, streaming.engine_for(args.source) as engine:
+    with (
+        output.opened(args.output) as stream,
+        streaming.engine_for(args.source, args.dtype) as engine,
+    ):
         usual = engine.source.head.text_columns or ("question", "context") * (
             "span" in engine.heads
         )
@@ -59,7 +62,8 @@ def run(args: argparse.Namespace) -> None:
         counts = {"rows": 0, "empty": 0}
 
         def rows() -> Iterator[list[Any]]:
-            for portion in streaming.portions(_lines(table, texts, kind in ("tagger", "span"))):
+            lines = _lines(table, texts, kind in ("tagger", "span"))
+            for portion in streaming.portions(lines, engine.shapes.scale):
                 filled = [line for line in portion if line.texts]
                 for line in filled if kind == "mlm" else ():
                     if not re.search(heads.mask_pattern(engine), line.texts[0]):

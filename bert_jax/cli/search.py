@@ -21,6 +21,7 @@ def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     add("--vectors", metavar="DIR", help="saves the documents' vectors there, or reads them again")
     add("--language", metavar="CODE", help="of BM25's stemmer, or none; default: en")
     add("--encoding", default="", metavar="CODEC", help="of files that are not Unicode")
+    streaming.add_dtype(parser)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +40,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def check_flags(args: argparse.Namespace) -> None:
+    idle: tuple[str, ...]
     idle = ("vectors", "dimensions", "max_length") if args.source == BM25 else ("language",)
+    has_model = args.source != BM25 or getattr(args, "rerank", "") or getattr(args, "teacher", "")
+    idle += () if has_model else ("dtype",)
     for name in (name for name in idle if getattr(args, name, None) is not None):
         raise UserError(f"--{name.replace('_', '-')} does not apply to {args.source}. Remove it.")
 
@@ -64,13 +68,15 @@ def run(args: argparse.Namespace) -> None:
     queries = read(args.queries, "query", args.encoding)
     ids, texts, asked = list(documents), list(documents.values()), list(queries.values())
     with output.opened(args.output) as out, contextlib.ExitStack() as stack:
-        reranker = args.rerank and stack.enter_context(streaming.engine_for(args.rerank))
+        reranker = args.rerank and stack.enter_context(
+            streaming.engine_for(args.rerank, args.dtype)
+        )
         if reranker:
             search.relevance(reranker, [])  # Another kind of model is refused before the search.
         if args.source == BM25:
             hits = bm25.BM25(texts, args.language or "en").search(asked, depth)
         else:
-            with streaming.engine_for(args.source) as engine:
+            with streaming.engine_for(args.source, args.dtype) as engine:
                 more = args.vectors, args.dimensions, args.max_length
                 hits = search.search(engine, asked, texts, depth, *more)
         if reranker:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from bert_jax import paths, textfiles
 from bert_jax.errors import UserError
+from bert_jax.model.config import DTYPES
 from bert_jax.readers.columns import PAIRS
 from bert_jax.readers.tables import plain
 from bert_jax.runtime import process
@@ -46,17 +47,23 @@ def add_arguments(parser: argparse.ArgumentParser, tables: str = "") -> None:
     add("--output", metavar="FILE", help="default: standard output")
     add("--max-length", type=int, help="tokens to read; default: as in the model's training")
     add("--encoding", default="", metavar="CODEC", help="of an input that is not Unicode")
+    add_dtype(parser)
+
+
+def add_dtype(parser: argparse.ArgumentParser) -> None:
+    about = "of the matrix multiplications; default: float32"
+    parser.add_argument("--dtype", choices=DTYPES, help=about)
 
 
 @contextlib.contextmanager
-def engine_for(source: str) -> Iterator[Any]:
+def engine_for(source: str, dtype: str | None) -> Iterator[Any]:
     """It warns once, at the end, of all the texts that were truncated."""
     from bert_jax.inference.engine import Engine, Truncated
     from bert_jax.storage.lookup import open_source
 
     process.tune()
     with warnings.catch_warnings(action="ignore", category=Truncated):
-        yield (engine := Engine(open_source(source)))
+        yield (engine := Engine(open_source(source), dtype or "float32"))
     if engine.truncated:
         _log.warning(
             "%d text(s) were longer than the model reads, and were truncated.", engine.truncated
@@ -67,10 +74,10 @@ def stream(args: argparse.Namespace, compute: Compute, lines_at_once: int = _POR
     """Writes one line for each that it reads."""
     lines = _read(args.input, args.encoding)
     first = list(itertools.islice(lines, 10))  # A missing file should not wait for the model.
-    with output.opened(args.output) as out, engine_for(args.source) as engine:
+    with output.opened(args.output) as out, engine_for(args.source, args.dtype) as engine:
         fields = [tuple(map(plain, engine.source.head.text_columns)), *_FIELDS]
         parsed = (_line(args.input, *line, fields) for line in itertools.chain(first, lines))
-        for portion in portions(parsed, lines_at_once):
+        for portion in portions(parsed, engine.shapes.scale, lines_at_once):
             results = iter(compute(engine, [line for line in portion if line.texts]))
             for line in portion:
                 own = {"line": line.number} | ({} if line.id is None else {"id": line.id})
@@ -112,11 +119,15 @@ def _line(
     return Line(number, texts, record.get("id"))
 
 
-def portions(lines: Iterator[AnyLine], most: int = _PORTION_LINES) -> Iterator[list[AnyLine]]:
+def portions(
+    lines: Iterator[AnyLine], scale: int, most: int = _PORTION_LINES
+) -> Iterator[list[AnyLine]]:
+    """`scale` is the engine's."""
     portion, size = [], 0
     for line in lines:
         portion.append(line)
-        if (size := size + sum(map(len, line.texts))) > _PORTION_CHARACTERS or len(portion) == most:
+        size += sum(map(len, line.texts))
+        if size > _PORTION_CHARACTERS * scale or len(portion) == most * scale:
             yield portion
             portion, size = [], 0
     if portion:

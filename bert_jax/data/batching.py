@@ -10,6 +10,22 @@ import numpy as np
 from bert_jax.data.packing import Example, lay_out, pack, pad_rows, row_length
 
 _SAMPLED_BATCHES, _SAMPLED_EXAMPLES = 256, 2**16
+_MOST_SIZES = 5
+
+
+def few_sizes(needed: np.ndarray, top: int, worth: float) -> list[int]:
+    """The sizes to pad to, rising to `top`. Each lowers the mean size by more than `worth`."""
+
+    def mean(sizes: list[int]) -> float:
+        return np.take(sizes, np.searchsorted(sizes, needed)).mean()
+
+    sizes = [top]
+    while len(sizes) < _MOST_SIZES:
+        more = min((sorted({*sizes, size}) for size in np.unique(needed).tolist()), key=mean)
+        if mean(sizes) - mean(more) <= worth:
+            break
+        sizes = more
+    return sizes
 
 
 class Batcher:
@@ -50,7 +66,7 @@ class Batcher:
     def training(self, start: int, worth: float = 0) -> Iterator[dict[str, np.ndarray]]:
         """Endless batches from a step on. Epochs run into each other, so every batch is full.
 
-        A second height, which must be compiled too, has to save `worth` tokens in a step.
+        Each further height, which must be compiled too, has to save `worth` tokens in a step.
         """
         sizes = self._row_counts(worth)
         for indices in self._draws(start):
@@ -79,14 +95,12 @@ class Batcher:
             yield np.array([order(i // count)[i % count] for i in seen])
 
     def _row_counts(self, worth: float) -> list[int]:
-        """The two batch heights to compile: one that nearly always fits, and the best below it."""
+        """The batch heights to compile: one that nearly always fits, and the best below it."""
         count = min(_SAMPLED_BATCHES, max(8, _SAMPLED_EXAMPLES // self._batch_size))
         sample = itertools.islice(self._draws(0), count)
         needed = np.array([len(self._pack(indices)) for indices in sample])
         top = min(int(needed.max()) + 1, self._most_rows)
-        usual = min(np.unique(needed), key=lambda size: np.where(needed <= size, size, top).sum())
-        saved = (top - usual) * np.mean(needed <= usual) * self._row_length
-        return sorted({int(usual), top}) if saved >= worth else [top]
+        return few_sizes(needed, top, worth / self._row_length)
 
     def _pack(self, indices: np.ndarray) -> list[list[int]]:
         rows = pack(self._lengths[indices].tolist(), self._row_length, self._slots)

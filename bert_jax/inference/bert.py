@@ -1,5 +1,6 @@
 """A model that is ready to query."""
 
+import functools
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
@@ -11,21 +12,30 @@ from bert_jax.errors import UserError
 from bert_jax.heads.results import Answer, Candidate, Prediction, Ranked, Tagged
 from bert_jax.inference import heads, inspection, search, states
 from bert_jax.inference.engine import Engine, Text, checked
+from bert_jax.inference.weights import plain
+from bert_jax.model.encoder import Params
 from bert_jax.storage.source import Source
 from bert_jax.text.tokenizer import Tokens
 
 
 class Bert:
-    """A model on one device, in float32, with its `config`, `params`, `tokenizer` and `head`.
+    """A model with its `config`, `params`, `tokenizer` and `head`.
 
+    A call that fills more than one batch runs on all of this host's devices.
     In a list of texts, a tuple of two is a pair. Where a method does not read a long text in
     windows, it truncates it, with a warning.
     """
 
-    def __init__(self, source: Source) -> None:
-        self._engine = Engine(source)
-        self.config, self.params = self._engine.config, self._engine.params
-        self.tokenizer, self.labels, self.head = source.tokenizer, source.labels, source.head
+    def __init__(self, source: Source, dtype: str = "float32") -> None:
+        self._engine = Engine(source, dtype)
+        self.config, self.tokenizer = self._engine.config, source.tokenizer
+        self.labels, self.head = source.labels, source.head
+
+    @functools.cached_property
+    def params(self) -> Params:
+        """The model computes with these from now on, in place of a layout that suits a CPU."""
+        self._engine.params = plain(self._engine.params)
+        return self._engine.params
 
     def __repr__(self) -> str:
         shape = f"layers={self.config.layers}, width={self.config.width}"

@@ -1,8 +1,7 @@
 """Runs a model on any number of examples, in packed batches of few shapes."""
 
-import collections
 import dataclasses
-import functools
+import itertools
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -12,22 +11,24 @@ import jax
 import numpy as np
 
 from bert_jax.data.long_texts import fitted
-from bert_jax.data.packing import Example, lay_out, pack, pad_rows
+from bert_jax.data.packing import Arrays, Example
 from bert_jax.errors import UserError
 from bert_jax.heads.embedding import Embedder
 from bert_jax.heads.head import Head
 from bert_jax.heads.kinds import HEADS
-from bert_jax.model.config import Compute
-from bert_jax.model.encoder import Encoder, Params
+from bert_jax.inference.batches import Shapes, power_of_two
+from bert_jax.inference.weights import Replicas, apply, on_device, plain
+from bert_jax.model.config import DTYPES, Compute
+from bert_jax.model.encoder import Encoder
 from bert_jax.model.roles import trainable
 from bert_jax.storage.source import Source, checked_params, expected_params, take_params
 
 # One text, or a pair.
 Text = str | tuple[str, ...]
 
-_TOKENS_IN_BATCH = 1024
-# Shorter examples share rows. A longer one does not make the others' rows as long as its own.
-_SHARED_LENGTH = 128
+# What a text counts for beside its own, since an empty one too takes a slot.
+_TEXT_CHARACTERS = 32
+_LEAST_PLACES = 16
 
 
 class Truncated(UserWarning):
@@ -35,17 +36,17 @@ class Truncated(UserWarning):
 
 
 class Engine:
-    """Computes in float32 on one device."""
+    """Computes on this host's devices, and gives float32 whatever its `dtype`."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, dtype: str = "float32") -> None:
+        if dtype not in DTYPES:
+            raise UserError(f"dtype is {dtype!r}. It must be one of: {', '.join(DTYPES)}.")
         self.source, self.tokenizer = source, source.tokenizer
         # The heads may read several layers. Everything else means the last.
-        self.head_config = source.config.with_compute(Compute())
+        self.head_config = source.config.with_compute(Compute(dtype))
         self.config = dataclasses.replace(self.head_config, read_layers=())
-        leaves, tree = jax.tree.flatten(trainable(checked_params(source), self.config))
-        for i, leaf in enumerate(leaves):  # One by one, so that the host never has them all twice.
-            leaves[i] = jax.device_put(np.asarray(leaf, np.float32)).block_until_ready()
-        self.params: Params = jax.tree.unflatten(tree, leaves)
+        self.params = on_device(trainable(checked_params(source), self.config), self.config)
+        self.shapes, self._replicas = Shapes.for_this_host(self.config), Replicas()
         # How many texts have been truncated so far.
         self.truncated = 0
         self._checked: set[nn.Module] = set()
@@ -86,71 +87,121 @@ class Engine:
 
     def examples(self, texts: Iterable[Text], max_length: int) -> list[Example]:
         """A long text is truncated with a warning, a pair from the end of its longer side."""
-        return [example for (example,) in self.windows(texts, max_length, Head())]
+        windows, count = self._windows(_sides(texts), max_length, Head())
+        self._warn(count, max_length, Head())
+        return [example for (example,) in windows]
 
-    def windows(self, texts: Iterable[Text], max_length: int, head: Head) -> list[list[Example]]:
-        """For each text one example, or several if the head reads a long text in windows."""
-        sides = [checked(t if isinstance(t, tuple | list) else [t]) for t in listed(texts)]
-        pieces = iter(self.tokenizer.piece_ids([side for both in sides for side in both]))
-        examples, count, way = [], 0, head.long_texts
-        for number, both in enumerate(sides):
-            if len(both) not in (1, 2):
-                raise UserError(
-                    f"Text {number} has {len(both)} parts, which this model cannot take."
-                )
-            a, b = next(pieces), next(pieces) if len(both) == 2 else None
-            own, is_cut = fitted(self.tokenizer, a, b, max_length, way, head.max_windows)
-            examples.append(own)
-            count += is_cut
-        if count:
-            self.truncated += count
-            size = f"{head.max_windows} windows of " * (way == "windows") + str(max_length)
-            warnings.warn(
-                f"{count} text(s) were truncated to {size} tokens.", Truncated, stacklevel=5
-            )
-        return examples
+    def by_text(
+        self, model: nn.Module, texts: Iterable[Text], max_length: int, head: Head
+    ) -> list[np.ndarray]:
+        """For a model with an output for each slot: each text's, or the mean over its windows."""
+        found, count, waiting = [], 0, iter(())
+        for portion in _portions(_sides(texts), self.shapes.portion):
+            # The devices are at work on the portion before this one.
+            windows, cut = self._windows(portion, max_length, head)
+            examples = list(itertools.chain(*windows))
+            started = [self._started(model, batch) for batch in self.shapes.batches(examples)]
+            found += waiting
+            count, waiting = count + cut, _by_text(started, list(map(len, windows)))
+        self._warn(count, max_length, head)
+        return [*found, *waiting]
 
     def by_token(
-        self, model: nn.Module, examples: Sequence[Example]
+        self,
+        model: nn.Module,
+        examples: Sequence[Example],
+        places: Sequence[Sequence[int]] | None = None,
     ) -> Iterator[tuple[int, np.ndarray]]:
-        """The index and the [tokens, ...] output of each example, in any order."""
-        for batch in batches(examples):
-            output = np.asarray(apply(model, self._params_of(model), batch))
+        """The index and the [tokens, ...] output of each example, in any order.
+
+        With `places`, an encoder gives each example's states at those positions alone.
+        """
+
+        def start(batch: Arrays) -> tuple[Any, Any]:
+            spans, wanted = [], [list[int]() for _ in batch["token_ids"]]
             for row, slot in zip(*np.nonzero(batch["example_weights"]), strict=True):
-                yield (
-                    batch["example_ids"][row, slot],
-                    output[row, batch["segment_ids"][row] == slot + 1],
-                )
+                index, first = batch["example_ids"][row, slot], batch["cls_places"][row, slot]
+                if places:
+                    wanted[row] += [first + place for place in places[index]]
+                    first = len(wanted[row]) - len(places[index])
+                size = len(places[index] if places else examples[index].ids)
+                spans.append((index, row, slice(first, first + size)))
+            width = power_of_two(max(_LEAST_PLACES, *map(len, wanted)))
+            table = np.array([own + [0] * (width - len(own)) for own in wanted], np.int32)
+            return spans, self._started(model, batch, *[None, table] * bool(places))[1]
+
+        # The next batch is started before one is fetched, so that the device does not wait.
+        started = itertools.chain(map(start, self.shapes.batches(examples)), [None])
+        for (spans, output), _ in itertools.pairwise(started):  # type: ignore[misc]
+            whole = np.asarray(output)
+            yield from ((index, whole[row, span].copy()) for index, row, span in spans)
 
     def in_order(self, model: nn.Module, examples: Sequence[Example]) -> list[np.ndarray]:
         outputs = dict(self.by_token(model, examples))
         return [outputs[index] for index in range(len(examples))]
 
-    def by_example(self, model: nn.Module, examples: Sequence[Example]) -> np.ndarray:
-        """The [examples, ...] outputs of a model that gives one for each slot of a row."""
-        outputs: dict[int, np.ndarray] = {}
-        for batch in batches(examples):
-            filled = batch["example_weights"] > 0
-            output = np.asarray(apply(model, self._params_of(model), batch))
-            outputs.update(zip(batch["example_ids"][filled], output[filled], strict=True))
-        return np.array([outputs[index] for index in range(len(examples))])
+    def _windows(
+        self, sides: Sequence[list[str]], max_length: int, head: Head
+    ) -> tuple[list[list[Example]], int]:
+        """For each text one example, or several if the head reads windows; and the number cut."""
+        pieces = iter(self.tokenizer.piece_ids([side for both in sides for side in both]))
+        examples, count = [], 0
+        for both in sides:
+            a, b = next(pieces), next(pieces) if len(both) == 2 else None
+            own, cut = fitted(self.tokenizer, a, b, max_length, head.long_texts, head.max_windows)
+            examples.append(own)
+            count += cut
+        return examples, count
 
-    def _params_of(self, model: nn.Module) -> Params:
-        if isinstance(model, Encoder):
-            return self.params["encoder"]
-        if model not in self._checked and not isinstance(model, Embedder):
+    def _warn(self, count: int, max_length: int, head: Head) -> None:
+        if count:
+            self.truncated += count
+            size = f"{head.max_windows} windows of " * (head.long_texts == "windows")
+            message = f"{count} text(s) were truncated to {size}{max_length} tokens."
+            warnings.warn(message, Truncated, stacklevel=5)
+
+    def _started(self, model: nn.Module, batch: Arrays, *more: Any) -> tuple[Arrays, jax.Array]:
+        """The output may still be under way. A batch that one device can take runs on one."""
+        self._check(model)
+        rows, length = batch["token_ids"].shape
+        is_shared = rows > self.shapes.height(length)
+        params = self._replicas.of(self.params) if is_shared else self.params
+        own = params["encoder"] if isinstance(model, Encoder) else params
+        return batch, (self._replicas.apply if is_shared else apply)(model, own, batch, *more)
+
+    def _check(self, model: nn.Module) -> None:
+        if model not in self._checked and not isinstance(model, Encoder | Embedder):
             shapes = jax.tree.map(
-                lambda leaf: np.broadcast_to(np.float32(0), leaf.shape), self.params
+                lambda leaf: np.broadcast_to(np.float32(0), leaf.shape),
+                jax.eval_shape(plain, self.params),
             )
             if absent := take_params(self.source, shapes, expected_params(model))[1]:
                 raise UserError(f"{self.source.name} has no weights for: {', '.join(absent)}.")
             self._checked.add(model)
-        return self.params
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def apply(model: nn.Module, params: Params, *inputs: Any) -> Any:
-    return model.apply({"params": params}, *inputs)
+def _by_text(started: Sequence[tuple[Arrays, jax.Array]], counts: list[int]) -> Iterator[Any]:
+    outputs: dict[int, np.ndarray] = {}
+    for batch, output in started:
+        filled = batch["example_weights"] > 0
+        outputs.update(zip(batch["example_ids"][filled], np.asarray(output)[filled], strict=True))
+    for count, stop in zip(counts, itertools.accumulate(counts), strict=True):
+        own = [outputs[index] for index in range(stop - count, stop)]
+        yield own[0] if count == 1 else np.mean(own, 0)
+
+
+def _sides(texts: Iterable[Text]) -> list[list[str]]:
+    sides = [checked(t if isinstance(t, tuple | list) else [t]) for t in listed(texts)]
+    for number, both in enumerate(sides):
+        if len(both) not in (1, 2):
+            raise UserError(f"Text {number} has {len(both)} parts, which this model cannot take.")
+    return sides
+
+
+def _portions(sides: list[list[str]], characters: int) -> Iterator[list[list[str]]]:
+    ends = itertools.accumulate(sum(map(len, both)) + _TEXT_CHARACTERS for both in sides)
+    for _, some in itertools.groupby(zip(ends, sides, strict=True), lambda x: x[0] // characters):
+        yield [both for _, both in some]
 
 
 def listed(texts: Iterable[Any]) -> list[Any]:
@@ -165,29 +216,3 @@ def checked(texts: Iterable[Any]) -> list[str]:
         if not isinstance(text, str):
             raise UserError(f"A text is {text!r:.50}, not a string.")
     return texts
-
-
-def power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
-
-
-def batches(examples: Sequence[Example]) -> Iterator[dict[str, np.ndarray]]:
-    """Few shapes are ever compiled: powers of two, and for long rows the lengths between them."""
-    sizes = [len(example.ids) for example in examples]
-    shared = min(_SHARED_LENGTH, power_of_two(max(32, sum(sizes))))
-    by_length = collections.defaultdict(list)
-    for index, size in enumerate(sizes):
-        length = max(shared, power_of_two(size))
-        is_between = _TOKENS_IN_BATCH < size <= length * 3 // 4
-        by_length[length * 3 // 4 if is_between else length].append(index)
-    for length, indices in by_length.items():
-        slots = length // 8 if length == shared else 1
-        rows = [
-            [indices[i] for i in row] for row in pack([sizes[i] for i in indices], length, slots)
-        ]
-        height = max(1, _TOKENS_IN_BATCH // length)
-        for start in range(0, len(rows), height):
-            some = rows[start : start + height]
-            # A last, short batch has the shape of those before it.
-            size = height if start else power_of_two(len(some))
-            yield pad_rows(lay_out(examples, some, length, slots), size)

@@ -15,8 +15,10 @@ from bert_jax.heads import span as spans
 from bert_jax.heads.kinds import HEADS, model_of
 from bert_jax.heads.results import Answer, Candidate, Tagged
 from bert_jax.heads.tagger import word_windows
-from bert_jax.inference.engine import Engine, Text, apply, checked, listed, power_of_two
-from bert_jax.inference.states import layers_of
+from bert_jax.inference.batches import power_of_two
+from bert_jax.inference.engine import Engine, Text, checked, listed
+from bert_jax.inference.weights import apply
+from bert_jax.model.encoder import Encoder
 from bert_jax.model.heads import MaskedLMHead
 from bert_jax.scoring.entities import entities, tags_of_model
 
@@ -50,11 +52,13 @@ def fill_masks(engine: Engine, texts: Iterable[str], top_k: int) -> list[list[li
             begun = start
         masks.append(own)
 
-    wanted: dict[int, list[int]] = {}
+    wanted: list[list[int]] = [[] for _ in windows]
     for window, place in itertools.chain.from_iterable(masks):
-        wanted.setdefault(window, []).append(place)
+        wanted[window].append(place)
     states = {
-        (w, p): x[0, p].copy() for w, x in layers_of(engine, windows, [-1]) for p in wanted[w]
+        (window, place): state
+        for window, own in engine.by_token(Encoder(engine.config), windows, wanted)
+        for place, state in zip(wanted[window], own, strict=True)
     }
     found = dict(zip(states, _likeliest(engine, list(states.values()), top_k), strict=True))
     return [[found[mask] for mask in own] for own in masks]
@@ -78,13 +82,9 @@ def logits(
 ) -> np.ndarray:
     """[texts, outputs], of a head that gives one output for each text."""
     head = engine.head(kind)
-    windows = engine.windows(texts, engine.length(max_length), head)
-    if not windows:
-        return np.zeros((0, len(head.labels) or 1), np.float32)
-    found = engine.by_example(model_of(engine.head_config, head), list(itertools.chain(*windows)))
-    if len(found) == len(windows):
-        return found
-    return np.stack([x.mean(0) for x in np.split(found, np.cumsum(list(map(len, windows)))[:-1])])
+    model = model_of(engine.head_config, head)
+    found = engine.by_text(model, texts, engine.length(max_length), head)
+    return np.stack(found) if found else np.zeros((0, len(head.labels) or 1), np.float32)
 
 
 def decoded(

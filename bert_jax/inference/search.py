@@ -14,8 +14,6 @@ from bert_jax.scoring.nearest import Hits, nearest
 
 MOST_RESULTS = 10_000
 
-_PAIRS_AT_ONCE = 4096
-
 
 def depth(top_k: int, candidates: int | None) -> int:
     """The documents that the first stage gives for each query."""
@@ -61,9 +59,7 @@ def search(
 
 
 def relevance(engine: Engine, pairs: Sequence[tuple[str, str]]) -> np.ndarray:
-    portions = (pairs[at : at + _PAIRS_AT_ONCE] for at in range(0, len(pairs) or 1, _PAIRS_AT_ONCE))
-    logits = [heads.logits(engine, "classifier", some) for some in portions]
-    return classifier.relevance(np.concatenate(logits))
+    return classifier.relevance(heads.logits(engine, "classifier", pairs))
 
 
 def reranked(

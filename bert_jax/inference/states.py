@@ -11,7 +11,9 @@ import numpy as np
 from bert_jax.data.packing import Example
 from bert_jax.errors import UserError
 from bert_jax.heads.embedding import POOLINGS, Embedder, dense_shapes, prompt_tokens
-from bert_jax.inference.engine import Engine, Text, batches, checked, listed
+from bert_jax.heads.head import Head
+from bert_jax.inference.engine import Engine, Text, checked, listed
+from bert_jax.inference.weights import plain
 from bert_jax.model.encoder import Batch, Encoder, Params
 from bert_jax.storage.source import layer_numbers
 
@@ -54,21 +56,22 @@ def embed(
     model = Embedder(engine.config, own, shapes, (prompt_tokens(engine.tokenizer, own, first),))
     if dimensions is not None and not 1 <= dimensions <= model.width:
         raise UserError(f"dimensions is {dimensions}. It must be from 1 to {model.width}.")
-    examples = engine.examples(map(prepared, listed(texts)), engine.length(max_length))
-    vectors = engine.by_example(model, examples).reshape(-1, model.width).astype(np.float32)
+    found = engine.by_text(model, map(prepared, listed(texts)), engine.length(max_length), Head())
+    vectors = np.array(found, np.float32).reshape(-1, model.width)
     return vectors[:, : dimensions or own.dimensions or None]
 
 
 def attention(engine: Engine, example: Example) -> np.ndarray:
     """[layers, heads, queries, keys]."""
-    size = len(example.ids)
-    weights = _attention(Encoder(engine.config), engine.params["encoder"], next(batches([example])))
+    size, (batch,) = len(example.ids), engine.shapes.batches([example])
+    weights = _attention(Encoder(engine.config), engine.params["encoder"], batch)
     return np.stack([np.asarray(layer)[0, :, :size, :size] for layer in weights])
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _attention(encoder: Encoder, params: Params, batch: Batch) -> list[jax.Array]:
-    sown = encoder.apply({"params": params}, batch, mutable="intermediates")[1]["intermediates"]
+    variables = {"params": plain(params)}
+    sown = encoder.apply(variables, batch, mutable="intermediates")[1]["intermediates"]
     # A shared layer has an entry for each use. The heads of two stacks lie side by side.
     uses = {name: iter(layer["attention"]["weights"]) for name, layer in sown.items()}
     by_height = zip(*encoder.config.stacks.values(), strict=True)

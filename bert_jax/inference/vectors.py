@@ -14,6 +14,7 @@ from bert_jax import paths
 from bert_jax.errors import UserError
 from bert_jax.inference import states
 from bert_jax.inference.engine import Engine
+from bert_jax.inference.weights import plain
 
 FORMAT_VERSION = 1
 VECTORS_FILE, ABOUT_FILE = "vectors.npy", "vectors.json"
@@ -31,8 +32,8 @@ def document_vectors(
 
     def fill(vectors: np.ndarray) -> np.ndarray:
         with tqdm.tqdm(total=len(texts), unit=" documents", leave=False, disable=None) as bar:
-            for at in range(0, len(texts), _TEXTS_AT_ONCE):
-                some = texts[at : at + _TEXTS_AT_ONCE]
+            for at in range(0, len(texts), size := _TEXTS_AT_ONCE * engine.shapes.scale):
+                some = texts[at : at + size]
                 vectors[at : at + len(some)] = states.embed(
                     engine, some, None, max_length, "document"
                 )
@@ -60,9 +61,10 @@ def document_vectors(
             partial.replace(file)
             paths.write_json(about_file, about)
         _log.info(f"Saved {len(texts):,} vectors in {folder}")
-    stored = paths.read_json(about_file)
+    stored = {"dtype": "float32"} | paths.read_json(about_file)
     paths.check_format(about_file, stored.get("format_version"), FORMAT_VERSION)
     causes = {
+        "dtype": f"computed in {stored['dtype']}",
         "weights": f"saved by another model, {stored.get('model')}",
         "settings": "saved with another pooling, prompt or length",
         "documents": "of other documents, or of the same in another order",
@@ -84,8 +86,10 @@ def document_vectors(
 def description(engine: Engine, texts: Sequence[str], max_length: int | None) -> dict[str, object]:
     """A workdir and its export have the same digests."""
     weights, documents = hashlib.sha256(engine.tokenizer.fingerprint.encode()), hashlib.sha256()
-    for leaf in jax.tree.leaves([engine.params.get(part) for part in ("encoder", "projection")]):
-        weights.update(np.ascontiguousarray(leaf).data)
+    for part in "encoder", "projection":
+        for _, module in sorted(engine.params.get(part, {}).items()):
+            for leaf in jax.tree.leaves(plain(module)):
+                weights.update(np.ascontiguousarray(leaf, np.float32).data)
     for text in texts:
         documents.update(f"{len(text)} {text}".encode(errors="backslashreplace"))
     pooling = engine.source.pooling
@@ -94,6 +98,7 @@ def description(engine: Engine, texts: Sequence[str], max_length: int | None) ->
     return {
         "format_version": FORMAT_VERSION,
         "model": engine.source.name,
+        "dtype": engine.config.dtype,
         "weights": weights.hexdigest(),
         "settings": json.loads(json.dumps(settings)),
         "documents": documents.hexdigest(),

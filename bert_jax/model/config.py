@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 POSITIONS = ("learned", "rotary", "alibi")
+DTYPES = ("float32", "bfloat16")
 GELUS = ("erf", "tanh")
 DIRECTIONS = ("both", "left_to_right", "right_to_left", "two_way")
 

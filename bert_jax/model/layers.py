@@ -12,6 +12,7 @@ INIT_STD = 0.02
 INIT = nn.initializers.truncated_normal(stddev=INIT_STD)
 # Marks the values, beside the dense layers' results, that a scanned layer keeps for its gradient.
 KEPT = "kept"
+_FEW_ROWS = 64
 
 
 def precision(config: EncoderConfig) -> str | None:
@@ -41,8 +42,32 @@ def _flat_matmul(x: jax.Array, kernel: jax.Array, _: Any, precision: Any) -> jax
 
     A TPU does better without: it cannot fuse across the reshapes.
     """
-    flat = jnp.dot(x.reshape(-1, x.shape[-1]), kernel, precision=precision)
+    rows = x.reshape(-1, x.shape[-1])
+    if x.dtype == jnp.bfloat16:
+        flat = _narrow_matmul(rows, kernel)
+    elif len(rows) <= _FEW_ROWS:
+        # Each call copies the right side into the processor's order, so that is the small one.
+        flat = jax.lax.optimization_barrier(jnp.dot(kernel.T, rows.T, precision=precision)).T
+    else:
+        flat = jnp.dot(rows, kernel, precision=precision)
     return flat.reshape(*x.shape[:-1], kernel.shape[-1])
+
+
+@jax.custom_vjp
+def _narrow_matmul(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """A CPU's bfloat16 instructions are at their fastest with a float32 result.
+
+    JAX's own gradient of this would multiply in float32.
+    """
+    return jnp.dot(x, kernel, preferred_element_type=jnp.float32).astype(x.dtype)
+
+
+def _narrow_gradients(inputs: tuple[jax.Array, jax.Array], slope: jax.Array) -> Any:
+    x, kernel = inputs
+    return _narrow_matmul(slope, kernel.T), _narrow_matmul(x.T, slope)
+
+
+_narrow_matmul.defvjp(lambda *inputs: (_narrow_matmul(*inputs), inputs), _narrow_gradients)
 
 
 def layer_norm(config: EncoderConfig, name: str) -> nn.LayerNorm:

@@ -25,6 +25,7 @@ from bert_jax.model.dropout import Seeds
 from bert_jax.model.encoder import Batch, Params
 from bert_jax.model.flops import model_flops
 from bert_jax.model.heads import Classifier
+from bert_jax.model.layers import on_cpu
 from bert_jax.readers.labels import label_key
 from bert_jax.readers.rows import Row, Unlabelled
 from bert_jax.readers.tables import File
@@ -36,6 +37,8 @@ STEMS = {"train": ("train",), "dev": ("dev", "val", "valid", "validation"), "tes
 
 # Compiling a step takes a CPU as long as training on this many tokens over the width squared.
 _COMPILE_COST = 4e9
+# Roughly, in CPUs. It compiles no faster.
+_ACCELERATOR_SPEED = 500
 
 _log = logging.getLogger(__name__)
 
@@ -269,7 +272,8 @@ def make_task(
 
 def compile_cost(model: nn.Module, steps: int) -> float:
     """In tokens for each step."""
-    return _COMPILE_COST / model.config.width**2 / max(steps, 1)
+    speed = 1 if on_cpu(model.config) else _ACCELERATOR_SPEED
+    return speed * _COMPILE_COST / model.config.width**2 / max(steps, 1)
 
 
 def outline(

@@ -1,0 +1,82 @@
+"""A model's weights as inference keeps them: rounded and laid out once, and on every device."""
+
+import functools
+import operator
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from bert_jax.model.config import EncoderConfig
+from bert_jax.model.encoder import Batch, Params
+from bert_jax.model.layers import on_cpu
+from bert_jax.model.roles import Role, roles
+
+
+class _Transposed(NamedTuple):
+    """A kernel as [outputs, inputs], which a CPU multiplies faster."""
+
+    array: jax.Array
+
+
+def on_device(params: Params, config: EncoderConfig) -> Params:
+    """Some leaves are then of a kind that only `plain` and `apply` read."""
+
+    def put(leaf: Any, role: Role) -> Any:
+        is_turned = role.is_encoder_kernel and on_cpu(config)
+        dtype = jnp.dtype(config.dtype if role.is_encoder_kernel else "float32")
+        # One by one, so that the host never has them all twice.
+        array = jax.device_put(np.asarray(leaf.T if is_turned else leaf, dtype)).block_until_ready()
+        return _Transposed(array) if is_turned else array
+
+    return jax.tree.map(put, params, roles(params, config))
+
+
+def plain(params: Params) -> Params:
+    """Inside a compiled function this costs nothing."""
+
+    def is_turned(node: Any) -> bool:
+        return isinstance(node, _Transposed)
+
+    return jax.tree.map(lambda x: x.array.T if is_turned(x) else x, params, is_leaf=is_turned)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def apply(model: nn.Module, params: Params, *inputs: Any) -> Any:
+    return model.apply({"params": plain(params)}, *inputs).astype(jnp.float32)  # type: ignore[union-attr]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _apply_by_rows(mesh: Mesh, model: nn.Module, params: Params, *inputs: Any) -> Any:
+    specs = jax.P(), *[jax.P("rows")] * len(inputs)
+    return jax.shard_map(
+        functools.partial(apply, model),
+        mesh=mesh,
+        in_specs=specs,
+        out_specs=jax.P("rows"),
+        check_vma=False,
+    )(params, *inputs)
+
+
+class Replicas:
+    """Copies on all of this host's devices, made when a job first needs more than one device."""
+
+    def __init__(self) -> None:
+        self.mesh = Mesh(np.array(jax.local_devices()), ("rows",))
+        self._leaves: list[Any] = []
+        self._copies: Params = {}
+
+    def of(self, params: Params) -> Params:
+        leaves = jax.tree.leaves(params)  # Their owner may have replaced some.
+        if len(leaves) != len(self._leaves) or any(map(operator.is_not, leaves, self._leaves)):
+            self._leaves = leaves
+            self._copies = jax.device_put(params, jax.NamedSharding(self.mesh, jax.P()))
+        return self._copies
+
+    def apply(self, model: nn.Module, copies: Params, batch: Batch, *more: Any) -> jax.Array:
+        """Each device takes its share of the rows."""
+        inputs = jax.device_put((batch, *more), jax.NamedSharding(self.mesh, jax.P("rows")))
+        return _apply_by_rows(self.mesh, model, copies, *inputs)
