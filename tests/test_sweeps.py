@@ -2,6 +2,7 @@ import csv
 import json
 import shutil
 import signal
+import subprocess
 
 import pytest
 from support import REFERENCE, WORDS, write_table
@@ -10,7 +11,7 @@ import bert_jax
 import bert_jax.main
 from bert_jax.cli import main
 from bert_jax.storage.lookup import open_source
-from bert_jax.sweeps import grid
+from bert_jax.sweeps.processes import Processes
 
 
 @pytest.mark.slow
@@ -34,7 +35,7 @@ def test_a_sweep_survives_a_failure_and_a_stop_and_keeps_the_best_weights(
         "--config.data.max_length=16",
     ]
     command += ["--config.eval.every=6"]
-    started, wait = [], grid.subprocess.Popen.wait
+    started, wait = [], subprocess.Popen.wait
 
     def stop_the_third(process, *arguments):
         if "bert_jax.main" in process.args and process not in started:
@@ -43,7 +44,7 @@ def test_a_sweep_survives_a_failure_and_a_stop_and_keeps_the_best_weights(
                 signal.raise_signal(signal.SIGINT)
         return wait(process, *arguments)
 
-    monkeypatch.setattr(grid.subprocess.Popen, "wait", stop_the_third)
+    monkeypatch.setattr(subprocess.Popen, "wait", stop_the_third)
     assert main(command) == 130
     assert "lr1e+38_batch32_seed0 failed: Training diverged" in capsys.readouterr().err
     command[5] = "--rates=0,1e-2"
@@ -71,11 +72,11 @@ def test_ablations_are_pre_trained_then_fine_tuned_and_tabulated(
         (tmp_path / f"{name}.tsv").write_text("".join(["sentence\tlabel\n", *rows]))
     started = []
 
-    def in_this_process(folder, arguments, _):
+    def in_this_process(_, folder, arguments, *__):
         started.append(f"{folder.parent.name}/{folder.name}")
         return "failed" * bert_jax.main.main([f"--workdir={folder}", *arguments])
 
-    monkeypatch.setattr(grid, "_run", in_this_process)
+    monkeypatch.setattr(Processes, "run", in_this_process)
     command = ["sweep", "--pretrain=ablation:no_nsp:small,ablation:left_to_right:small"]
     keys = [f"data.dir={records}", "train.steps=2", "model.width=16", "model.layers=1"]
     command += [f"--pretrain-key={key}" for key in keys]
@@ -117,11 +118,11 @@ def test_every_trial_starts_from_an_intermediate_task(tmp_path, capsys, monkeypa
         write_table(tmp_path / "SST-2" / f"{split}.tsv", rows)
     started = []
 
-    def in_this_process(folder, arguments, _):
+    def in_this_process(_, folder, arguments, *__):
         started.append(folder.name)
         return "failed" * bert_jax.main.main([f"--workdir={folder}", *arguments])
 
-    monkeypatch.setattr(grid, "_run", in_this_process)
+    monkeypatch.setattr(Processes, "run", in_this_process)
     command = ["sweep", f"--init={REFERENCE / 'pretraining'}", f"--data={tmp_path}", "--tasks=sst2"]
     command += [f"--output={tmp_path / 'out'}", "--rates=0", "--config.data.max_length=16"]
     command += ["--intermediate-key=data.max_length=16"]
@@ -194,3 +195,38 @@ def test_seeds_give_mean_and_spread_in_a_table_a_csv_and_a_plot(write_run, tmp_p
     ]
     assert "rte: dev accuracy" in (tmp_path / "p.svg").read_text()
     assert main(["report", str(tmp_path / "nothing")]) == 1
+
+
+@pytest.fixture
+def on_chips(tmp_path, monkeypatch):
+    """A sweep of five trials on the chips 3 and 6, whose processes are a shell script."""
+    monkeypatch.setenv("TPU_VISIBLE_CHIPS", "3,6")
+
+    def on_chips(script, chips=2):
+        (python := tmp_path / "python").write_text(f"#!/bin/bash\ncd {tmp_path}\n{script}\n")
+        python.chmod(0o755)
+        monkeypatch.setattr("sys.executable", str(python))
+        flags = [f"--output={tmp_path}/out", "--tasks=rte", "--rates=1,2,3,4,5", f"--chips={chips}"]
+        return main(["sweep", f"--init={REFERENCE / 'pretraining'}", *flags])
+
+    return on_chips
+
+
+def test_each_chip_runs_one_trial_at_a_time(on_chips, tmp_path, capsys):
+    script = """mkdir busy$TPU_VISIBLE_CHIPS || exit 9; touch seen$TPU_VISIBLE_CHIPS
+    for _ in {1..600}; do [[ -e seen3 && -e seen6 ]] && break; sleep 0.1; done
+    echo "error: $TPU_VISIBLE_CHIPS $CUDA_VISIBLE_DEVICES $TPU_CHIPS_PER_PROCESS_BOUNDS"
+    rmdir busy$TPU_VISIBLE_CHIPS; exit 1"""
+    assert on_chips(script) == 1
+    logs = [file.read_text() for file in tmp_path.glob("out/rte/*/log.txt")]
+    assert len(logs) == 5 and set(logs) == {"error: 3 3 1,1,1\n", "error: 6 6 1,1,1\n"}
+    assert on_chips(script, 3) == 1 and "must be from 1 to 2" in capsys.readouterr().err
+
+
+def test_a_stop_reaches_the_trials_on_all_chips_and_starts_no_other(on_chips, tmp_path):
+    script = """trap 'echo saved; exit 143' TERM; touch seen$TPU_VISIBLE_CHIPS
+    for _ in {1..600}; do
+      [[ -e seen3 && -e seen6 ]] && mkdir sent 2> /dev/null && kill -INT $PPID; sleep 0.1
+    done"""
+    assert on_chips(script) == 130
+    assert [file.read_text() for file in tmp_path.glob("out/rte/*/log.txt")] == ["saved\n"] * 2

@@ -55,6 +55,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="I/N",
         help="every Nth trial, or --pretrain config, from the Ith",
     )
+    about = "runs N fine-tuning trials at a time, each on one chip; default: each on all chips"
+    add("--chips", type=int, metavar="N", help=about)
     add("--dry-run", action="store_true", help="print the trials' commands")
     parser.epilog = "--config.KEY=VALUE sets a key in every trial."
     parser.set_defaults(keys=[])
@@ -67,7 +69,9 @@ def run(args: argparse.Namespace) -> None:
     process.leave_accelerators_alone()
     from bert_jax.storage.locations import settled
     from bert_jax.sweeps import grid
+    from bert_jax.sweeps.processes import chip_environments
 
+    chips = [] if args.chips is None else chip_environments(args.chips)
     output = paths.absolute(args.output) if args.output else paths.root() / "runs" / "sweep"
     index, count = int(shard[1]), int(shard[2])
     data = [f"--config.data.dir={paths.absolute(args.data)}"] * bool(args.data)
@@ -94,7 +98,8 @@ def run(args: argparse.Namespace) -> None:
                 _print_command(folder / name, arguments)
         else:
             model = f"{folder.name}/" if args.pretrain else ""
-            failed.extend(model + n for n in grid.sweep(whole, folder, args.keep, index, count))
+            names = grid.sweep(whole, folder, args.keep, index, count, chips)
+            failed.extend(model + name for name in names)
 
     if args.pretrain or between:  # A mistake should not wait for the first training to end.
         planned = grid.Grid(args.tasks, args.rates, args.batch_sizes, args.seeds, flags)

@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from typing import Any
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From malloc.h.
+_LONG_COMPILATION_SECONDS = 0.3
 
 
 def tune(join_hosts: bool = False) -> None:
@@ -41,9 +42,7 @@ def tune(join_hosts: bool = False) -> None:
         if not hosts.is_first():
             logging.getLogger("bert_jax").setLevel(logging.ERROR)
     if keep_memory and jax.default_backend() == "cpu" and platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, -1)
+        _keep_freed_memory()
 
     # Only one host writes to the cache. In a folder of its own, it alone would skip a compilation
     # that GPU hosts take part in together.
@@ -52,6 +51,22 @@ def tune(join_hosts: bool = False) -> None:
         jax.config.update("jax_compilation_cache_dir", str(home / "bert_jax" / "xla"))
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    import jax
+
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+    # What the compiler has freed is in pieces that are too small for a step's scratch memory.
+    def give_back(event: str, duration_secs: float, **_: Any) -> None:
+        if event.endswith("backend_compile_duration") and duration_secs > _LONG_COMPILATION_SECONDS:
+            libc.malloc_trim(0)
+
+    jax.monitoring.register_event_duration_secs_listener(give_back)
 
 
 def leave_accelerators_alone() -> None:

@@ -3,12 +3,8 @@
 import dataclasses
 import itertools
 import logging
-import os
-import signal
-import subprocess
-import sys
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from concurrent import futures
 
 from etils import epath
 from ml_collections import ConfigDict
@@ -16,16 +12,16 @@ from ml_collections import ConfigDict
 from bert_jax import paths
 from bert_jax.config import checked, flatten, get_config, with_flags
 from bert_jax.config.tasks import incidental_keys
-from bert_jax.errors import Stopped, UserError
+from bert_jax.errors import UserError
 from bert_jax.runner import resume
 from bert_jax.storage import checkpoints, workdir
+from bert_jax.sweeps.processes import LOG_FILE, Processes
 from bert_jax.sweeps.trials import read_trial
 from bert_jax.tasks import finetuning, glue
 
 FORMAT_VERSION = 1
 
 _SETTINGS_FILE = "sweep.json"
-_LOG_FILE = "log.txt"
 _SWEPT = ("optimizer.learning_rate", "train.batch_size", "seed")
 
 _log = logging.getLogger(__name__)
@@ -79,29 +75,61 @@ def _config_of(arguments: Sequence[str]) -> ConfigDict:
     return with_flags(get_config(arguments[0].partition("=")[2]), arguments[1:])
 
 
-def sweep(grid: Grid, output: epath.Path, keep: str, shard: int = 0, shards: int = 1) -> list[str]:
-    """Runs every `shards`-th trial that has no results yet. Gives those that failed."""
+def sweep(
+    grid: Grid,
+    output: epath.Path,
+    keep: str,
+    shard: int = 0,
+    shards: int = 1,
+    chips: Sequence[Mapping[str, str]] = (),
+) -> list[str]:
+    """Runs every `shards`-th trial that has no results yet. Gives those that failed.
+
+    With `chips`, from `chip_environments`, each chip takes the next trial when it is free.
+    """
     trials = list(grid.trials().items())[shard::shards]
-    failed = []
-    for number, (name, arguments) in enumerate(trials, 1):
-        folder = output / name
-        if not finish(folder, arguments, keep, f"[{number}/{len(trials)}] {name}"):
-            failed.append(name)
-            continue
+    left, processes = list(enumerate(trials, 1)), Processes()
+    waiting = iter(left)  # Shared by the threads.
+    failed = set()
+
+    def work(chip: Mapping[str, str]) -> None:
         try:
-            _tidy(folder)
-        except Exception as clash:  # Another host of the sweep may be removing the same files.
-            _log.warning("%s was not tidied: %s", name, clash)
-    return failed
+            for number, (name, arguments) in waiting:
+                title = f"[{number}/{len(trials)}] {name}"
+                if not _finish(processes, output / name, arguments, keep, title, chip):
+                    failed.add(name)
+                    continue
+                try:
+                    _tidy(output / name)
+                except Exception as clash:  # Another chip or host may be removing the same files.
+                    _log.warning("%s was not tidied: %s", name, clash)
+        finally:
+            left.clear()  # After an error, the other chips too take no more.
+
+    with processes.passing_signals(), futures.ThreadPoolExecutor(len(chips) or 1) as pool:
+        list(pool.map(work, chips) if chips else map(work, [{}]))
+    return [name for name, _ in trials if name in failed]
 
 
 def finish(folder: epath.Path, arguments: Sequence[str], keep: str, title: str) -> bool:
-    """Runs or resumes one training, unless it is done. Gives whether it has its results."""
+    """Runs or resumes one training on all chips, unless it is done. Gives whether it succeeded."""
+    with (processes := Processes()).passing_signals():
+        return _finish(processes, folder, arguments, keep, title, {})
+
+
+def _finish(
+    processes: Processes,
+    folder: epath.Path,
+    arguments: Sequence[str],
+    keep: str,
+    title: str,
+    chip: Mapping[str, str],
+) -> bool:
     _note_settings(folder, arguments, keep)
     if (folder / workdir.RESULTS_FILE).exists():
         _log.info("%s: done before", title)
-    elif error := _run(folder, arguments, title):
-        _log.warning("%s failed: %s (see %s)", title, error, folder / _LOG_FILE)
+    elif error := processes.run(folder, arguments, title, chip):
+        _log.warning("%s failed: %s (see %s)", title, error, folder / LOG_FILE)
         return False
     return True
 
@@ -124,35 +152,6 @@ def _note_settings(folder: epath.Path, arguments: Sequence[str], keep: str) -> N
     else:
         folder.mkdir(parents=True, exist_ok=True)
         paths.write_json(file, {"format_version": FORMAT_VERSION, "keep": keep, "config": config})
-
-
-def _run(folder: epath.Path, arguments: Sequence[str], title: str) -> str:
-    """Gives the last words of a trial that failed. A signal is passed on, and the trial saves."""
-    _log.info("%s: running", title)
-    command = [sys.executable, "-m", "bert_jax.main", f"--workdir={folder}", *arguments]
-    received, alone = [], os.environ | {"BERT_JAX_DISTRIBUTED": "0"}
-    with tempfile.TemporaryFile() as log:
-        # Apart from the terminal, it gets one signal for Ctrl-C, from here, and not two.
-        process = subprocess.Popen(
-            command, stdout=log, stderr=log, env=alone, start_new_session=True
-        )
-
-        def pass_on(number: int, _: object) -> None:
-            received.append(number)
-            process.terminate()
-
-        stops = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-        before = {number: signal.signal(number, pass_on) for number in stops}
-        status = process.wait()
-        for number, handler in before.items():
-            signal.signal(number, handler)
-        log.seek(0)
-        text = log.read().decode(errors="replace")
-    paths.write_text(folder / _LOG_FILE, text)
-    if received or status == 128 + signal.SIGTERM:
-        raise Stopped("The sweep has stopped. Run it again to go on.", [*received, 15][0])
-    errors = [line for line in text.splitlines() if line.startswith("error: ")]
-    return [f"exit status {status}", *errors][-1].removeprefix("error: ") if status else ""
 
 
 def _tidy(folder: epath.Path) -> None:

@@ -36,7 +36,7 @@ from bert_jax.training.task import Arrays, Evaluation, Metrics, Outline, Task
 STEMS = {"train": ("train",), "dev": ("dev", "val", "valid", "validation"), "test": ("test",)}
 
 # Compiling a step takes a CPU as long as training on this many tokens over the width squared.
-_COMPILE_COST = 4e9
+_COMPILE_COST = 2.5e9
 # Roughly, in CPUs. It compiles no faster.
 _ACCELERATOR_SPEED = 500
 
