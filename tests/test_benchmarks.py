@@ -35,14 +35,28 @@ def test_our_side_of_pre_training_and_of_fine_tuning_takes_its_turns(corpus, tmp
     ]
     environment = os.environ | {"BERT_BASE": str(model), "JAX_NUM_CPU_DEVICES": "1"}
     lines = subprocess.check_output(command, env=environment, text=True).splitlines()
-    assert [line.split(" | ")[:2] for line in lines[2:]] == [
+    assert [line.split(" | ")[:2] for line in lines[4:]] == [
         ["| pretrain-tiny-128", "bert_jax"],
         ["| finetune-base-mrpc", "bert_jax"],
     ]
-    assert all("tokens/s" in line for line in lines[2:])
+    assert all("tokens/s" in line for line in lines[4:])
 
 
-@pytest.mark.parametrize("file", sorted(TOP.glob("benchmarks/*.py")), ids=lambda file: file.name)
+@pytest.mark.slow
+def test_the_gpu_comparison_needs_no_data_and_goes_on_where_it_stopped(tmp_path):
+    command = [sys.executable, TOP / "benchmarks" / "speed", "--gpu", "--small", "--minutes=0"]
+    command += ["--works", "gpu-embed-base", "gpu-finetune-modernbert", "--settings=none"]
+    command += ["--turns=1", f"--output={tmp_path / 'rows.md'}"]
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
+    assert [subprocess.run(command, env=environment).returncode for _ in range(2)] == [1, 0]
+    rows = (tmp_path / "rows.md").read_text().splitlines()[4:]
+    assert [row.split()[1] for row in rows] == ["gpu-embed-base", "gpu-finetune-modernbert"]
+
+
+IMPORTING = [file for file in TOP.glob("benchmarks/*.py") if "from bert_jax" in file.read_text()]
+
+
+@pytest.mark.parametrize("file", sorted(IMPORTING), ids=lambda file: file.name)
 def test_the_other_benchmarks_find_what_they_use_of_the_package(file):
     tree, names = ast.parse(file.read_text()), {}
     for node in ast.walk(tree):

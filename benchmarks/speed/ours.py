@@ -1,6 +1,11 @@
-"""Our side: the real step on the real input pipeline (CONFIG FLAG...), or encode MODEL TEXTS."""
+"""Our side: the real step on the real input pipeline, or a loaded model.
 
+The arguments are CONFIG FLAG..., or encode MODEL TEXTS, or embed MODEL TEXTS LENGTH DTYPE.
+"""
+
+import itertools
 import json
+import os
 import pathlib
 import sys
 import tempfile
@@ -20,16 +25,21 @@ from bert_jax.training import step
 from bert_jax.training.prefetch import on_devices
 
 
-def encode(model, file):
-    bert, texts = bert_jax.load(model), json.loads(pathlib.Path(file).read_text())
-    positions = np.concatenate([np.arange(len(bert.tokenize(text).ids)) for text in texts])
+def query(method, model, file, length=None, dtype="float32"):
+    bert, texts = bert_jax.load(model, dtype=dtype), json.loads(pathlib.Path(file).read_text())
+    keys = {"max_length": int(length)} if length else {}
+    positions = np.concatenate(
+        [np.arange(len(bert.tokenize(text).ids))[: keys.get("max_length")] for text in texts]
+    )
     row = {"segment_ids": np.ones_like(positions), "positions": positions}
     flops = float(model_flops(bert.config, row)) / 3  # Forwards only.
 
-    def work(_):
-        return {"tokens": sum(map(len, bert.encode(texts))), "flops": flops}
+    def work(steps):
+        for _ in range(steps):
+            getattr(bert, method)(texts, **keys)
+        return {"tokens": steps * len(positions), "flops": steps * flops}
 
-    serve(work, "float32")
+    serve(work, dtype)
 
 
 def train(spec, *flags):
@@ -39,6 +49,9 @@ def train(spec, *flags):
     optimizer, chunks = settings.optimizer(config, task), config.train.accumulation
     state = step.initial_state(starting_params(config, source, task, mesh), optimizer, mesh)
     train_step = step.make_train_step(task, optimizer, mesh, state, config.seed, chunks)
+    with on_devices(task.batches(0), mesh, chunks) as batches:  # No turn waits for the compiler.
+        for batch in itertools.islice(batches, int(os.environ["STEPS"])):
+            train_step.lower(state, batch).compile()
     with on_devices(task.batches(0), mesh, chunks) as batches:
 
         def work(steps):
@@ -65,7 +78,7 @@ def serve(work, dtype):
 
 
 bert_jax.tune_process()
-if sys.argv[1] == "encode":
-    encode(*sys.argv[2:])
+if sys.argv[1] in ("encode", "embed"):
+    query(*sys.argv[1:])
 else:
     train(*sys.argv[1:])

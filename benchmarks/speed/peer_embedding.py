@@ -7,8 +7,7 @@ import re
 import sys
 
 import torch
-import turns
-from peer_tuning import trainer
+from peer_tuning import serve, trainer
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import losses
 
@@ -30,4 +29,4 @@ def work(steps):
     return {"tokens": steps * int(size), "unit": "pairs"}
 
 
-turns.serve(work)
+serve(work)

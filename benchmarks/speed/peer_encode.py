@@ -43,17 +43,17 @@ def export():
     assert abs(states - wanted)[sample["attention_mask"].numpy() > 0].max() < 1e-3
 
 
-def work(_):
+def once():
     ids = sorted(tokenizer(texts)["input_ids"], key=len)
     size = int(how.removeprefix("batch"))
     for start in range(0, len(ids), size):
         batch = dict(tokenizer.pad({"input_ids": ids[start : start + size]}, return_tensors="np"))
         session.run(None, batch | {"token_type_ids": 0 * batch["input_ids"]})
-    return {"tokens": sum(map(len, ids))}
+    return sum(map(len, ids))
 
 
 if how == "export":
     export()
 else:
     session = onnxruntime.InferenceSession(graph)
-    turns.serve(work)
+    turns.serve(lambda steps: {"tokens": sum(once() for _ in range(steps))})

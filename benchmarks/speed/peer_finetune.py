@@ -10,8 +10,7 @@ import sys
 import numpy as np
 import torch
 import transformers
-import turns
-from peer_tuning import trainer
+from peer_tuning import DEVICE, serve, trainer
 
 how, name, file, epochs, output = sys.argv[1:]
 splits, rng = json.loads(pathlib.Path(file).read_text()), random.Random(0)
@@ -24,7 +23,7 @@ model = transformers.AutoModelForSequenceClassification.from_pretrained(
 
 def tokenized(rows):
     *texts, labels = map(list, zip(*rows, strict=True))
-    found = tokenizer(*texts, truncation=True, max_length=128)
+    found = tokenizer(*texts, truncation=True, max_length=128, return_token_type_ids=True)
     labels = map(float if is_number else int, labels)
     return list(zip(found["input_ids"], found["token_type_ids"], labels, strict=True))
 
@@ -33,9 +32,9 @@ def padded(examples):
     ids, types = np.zeros((2, len(examples), max(len(e[0]) for e in examples)), np.int64)
     for row, (own_ids, own_types, _) in enumerate(examples):
         ids[row, : len(own_ids)], types[row, : len(own_ids)] = own_ids, own_types
-    batch = {"input_ids": ids, "token_type_ids": types, "attention_mask": ids > 0}
-    labels = torch.tensor([example[2] for example in examples])
-    return {key: torch.from_numpy(value) for key, value in batch.items()} | {"labels": labels}
+    batch = {"input_ids": ids, "attention_mask": ids > 0, "labels": [each[2] for each in examples]}
+    batch |= {"token_type_ids": types} if model.config.model_type == "bert" else {}
+    return {key: torch.as_tensor(value, device=DEVICE) for key, value in batch.items()}
 
 
 def in_batches(examples, size=32):
@@ -62,7 +61,7 @@ train, dev = tokenized(splits["train"]), tokenized(splits["dev"])
 step, optimizer = trainer(model, how, lambda batch: model(**batch).loss, 3e-4 if output else 3e-5)
 if not int(epochs):
     endless = (batch for _ in itertools.count() for batch in epoch())
-    turns.serve(work)
+    serve(work)
     sys.exit()
 
 total = int(epochs) * math.ceil(len(train) / 32)
@@ -73,7 +72,7 @@ for _ in range(int(epochs)):
         step(batch)
         schedule.step()
     with torch.no_grad():
-        logits = torch.cat([model.eval()(**padded(some)).logits for some in in_batches(dev)])
+        logits = torch.cat([model.eval()(**padded(some)).logits for some in in_batches(dev)]).cpu()
     gold = np.array([example[2] for example in dev])
     right = logits.argmax(1).numpy() == gold
     print("dev", np.corrcoef(logits[:, 0].numpy(), gold)[0, 1] if is_number else right.mean())

@@ -1,4 +1,4 @@
-"""ModernBERT in transformers: HOW encode MODEL TEXTS, or HOW train RECORDS."""
+"""ModernBERT in transformers: HOW encode MODEL TEXTS, or HOW train MODEL ROWS RECORDS."""
 
 import itertools
 import json
@@ -8,8 +8,7 @@ import sys
 import numpy as np
 import torch
 import transformers
-import turns
-from peer_tuning import trainer, use_onednn
+from peer_tuning import DEVICE, serve, trainer, use_onednn
 
 how, job, *arguments = sys.argv[1:]
 attention = "flex_attention" if "flex" in how else "sdpa"
@@ -31,30 +30,35 @@ def encode(name, file):
 
     if "compiled" in how:  # Its second call compiles again, and must not be a timed one.
         work(1)
-    turns.serve(work)
+    serve(work)
 
 
-def train(records):
-    shape = {"num_hidden_layers": 4, "hidden_size": 256, "num_attention_heads": 4}
-    config = transformers.ModernBertConfig(
-        **shape, intermediate_size=1024, sparse_prediction=True, attn_implementation=attention
-    )
-    model = transformers.ModernBertForMaskedLM(config)
+def train(name, rows, records):
+    """On rows that are all but full, cut to one length, so that it needs no padding and no mask."""
+    settings = {"sparse_prediction": True, "attn_implementation": attention}
+    if name == "mini":
+        shape = {"num_hidden_layers": 4, "hidden_size": 256, "num_attention_heads": 4}
+        config = transformers.ModernBertConfig(**shape, intermediate_size=1024, **settings)
+        model = transformers.ModernBertForMaskedLM(config)
+    else:
+        model = transformers.ModernBertForMaskedLM.from_pretrained(name, **settings)
     step, _ = trainer(model, how, lambda batch: model(**batch).loss, 1e-4)
-    found = np.load(records)
-    keys = "token_ids", "segment_ids", "mlm_places", "mlm_labels", "mlm_weights"
-    rows = itertools.cycle(zip(*(torch.tensor(found[key]).long() for key in keys), strict=True))
+    found = {key: torch.tensor(values).long() for key, values in np.load(records).items()}
+    ids, labels = found["token_ids"], found["mlm_labels"].where(found["mlm_weights"] > 0, -100)
+    labels = torch.full_like(ids, -100).scatter(1, found["mlm_places"], labels)
+    lengths = found["segment_ids"].count_nonzero(1)
+    full = lengths > 0.97 * ids.shape[1]
+    parts = (x[full, : lengths[full].min()].to(DEVICE).split(int(rows))[:-1] for x in (ids, labels))
+    batches = itertools.cycle(zip(*parts, strict=True))
 
     def work(steps):
         tokens = 0
-        for ids, segments, places, labels, weights in itertools.islice(rows, steps):
-            ids, wanted = ids[segments > 0], torch.full_like(ids, -100)
-            wanted[places[weights > 0]] = labels[weights > 0]
-            step({"input_ids": ids[None], "labels": wanted[None, : len(ids)]})
-            tokens += len(ids)
+        for ids, labels in itertools.islice(batches, steps):
+            step({"input_ids": ids, "labels": labels})
+            tokens += ids.numel()
         return {"tokens": tokens}
 
-    turns.serve(work)
+    serve(work)
 
 
 {"encode": encode, "train": train}[job](*arguments)

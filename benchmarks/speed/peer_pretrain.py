@@ -6,14 +6,12 @@ import sys
 import numpy as np
 import torch
 import transformers
-import turns
-from peer_tuning import trainer
+from peer_tuning import DEVICE, serve, trainer
 from torch.nn import functional
 
 how, size, rows, records = sys.argv[1:]
-device = "cuda" if "gpu" in how else "cpu"
 layers, width = {"tiny": (2, 128), "base": (12, 768), "large": (24, 1024)}[size]
-with torch.device(device):
+with torch.device(DEVICE):
     model = transformers.BertForPreTraining(
         transformers.BertConfig(
             num_hidden_layers=layers,
@@ -35,7 +33,7 @@ def loss_of(batch):
 
 step, _ = trainer(model, how, loss_of, 1e-4)
 columns = {
-    key: torch.tensor(values, device=device).long().split(int(rows))[:-1]
+    key: torch.tensor(values, device=DEVICE).long().split(int(rows))[:-1]
     for key, values in np.load(records).items()
 }
 batches = itertools.cycle(
@@ -48,7 +46,7 @@ def work(steps):
     for batch in itertools.islice(batches, steps):
         step(batch)
         tokens += batch["segment_ids"].sum()
-    return {"tokens": int(tokens)}  # This waits for the device.
+    return {"tokens": int(tokens)}
 
 
-turns.serve(work, lambda: {"peak": torch.cuda.max_memory_allocated()} if "gpu" in how else {})
+serve(work)

@@ -3,6 +3,9 @@
 import functools
 
 import torch
+import turns
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def product(x, weight):
@@ -35,13 +38,14 @@ def use_onednn(model):
 
 def trainer(model, how, loss_of, rate):
     """Gives the function that takes one step on a batch, and its optimizer."""
-    optimizer = torch.optim.AdamW(model.train().parameters(), rate, eps=1e-6, fused=True)
+    model.to(DEVICE).train()
+    optimizer = torch.optim.AdamW(model.parameters(), rate, eps=1e-6, fused=True)
     if "onednn" in how:
         use_onednn(model)
     loss_of = torch.compile(loss_of) if "compiled" in how else loss_of
 
     def step(batch):
-        with torch.autocast("cuda", torch.bfloat16, enabled="gpu" in how):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled="bf16" in how):
             loss = loss_of(batch)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
@@ -49,3 +53,14 @@ def trainer(model, how, loss_of, rate):
         optimizer.zero_grad()
 
     return step, optimizer
+
+
+def serve(work):
+    """As `turns.serve`. On a GPU a turn waits for it, and the memory is its own."""
+
+    def waited(steps):
+        counts = work(steps)
+        torch.cuda.synchronize()
+        return counts | {"peak": torch.cuda.max_memory_allocated()}
+
+    turns.serve(waited if DEVICE == "cuda" else work)

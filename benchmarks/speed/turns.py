@@ -16,7 +16,7 @@ def serve(work, untimed=dict):
         began = time.perf_counter()
         counts = work(int(line))
         seconds = time.perf_counter() - began
-        print(json.dumps(counts | {"seconds": seconds, "peak": peak()} | untimed()), flush=True)
+        print(json.dumps({"seconds": seconds, "peak": peak()} | counts | untimed()), flush=True)
 
 
 def peak(process="self"):
@@ -28,8 +28,9 @@ def peak(process="self"):
 def alternate(sides, steps, turns, warm_up):
     """`sides` has a command and more environment for each name. Gives each one's turns."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    shared = os.environ | {"STEPS": str(warm_up + steps * turns)}
     running = {
-        name: subprocess.Popen(list(map(str, command)), env=os.environ | more, **pipes)
+        name: subprocess.Popen(list(map(str, command)), env=shared | more, **pipes)
         for name, (command, more) in sides.items()
     }
 
@@ -72,13 +73,13 @@ def whole(command, more):
     return {"seconds": time.perf_counter() - began, "peak": most, "output": output}
 
 
-def table(found):
-    """Ours are named bert_jax. The peer is the fastest other side that does not group lengths."""
+def table(found, time_unit="s"):
+    """Ours are named bert_jax. The peer is the fastest other side."""
     rated = {
         name: [turn.get("tokens", 1) / turn["seconds"] for turn in turns]
         for name, turns in found.items()
     }
-    peers = [name for name in rated if "bert_jax" not in name and "grouped" not in name]
+    peers = [name for name in rated if "bert_jax" not in name]
     best = max((statistics.median(rated[name]) for name in peers), default=0)
     # Peak FLOP/s is measured between our turns, and the FLOPs are counted by our step.
     ours = next(iter(found.values()))
@@ -93,7 +94,7 @@ def table(found):
         low, high = (shown[1], shown[-1]) if speed else (shown[-1], shown[1])
         yield [
             name,
-            f"{shown[0]} {ours[0].get('unit', 'tokens') + '/s' if speed else 's'}",
+            f"{shown[0]} {ours[0].get('unit', 'tokens') + '/s' if speed else time_unit}",
             f"{low} to {high}",
             f"{median / best:.2f}" if best else "",
             f"{max(turn['peak'] for turn in found[name]) / 1e9:.2f}",

@@ -1,5 +1,6 @@
 """What is compared: for each work, the data and each side's command."""
 
+import collections
 import functools
 import json
 import os
@@ -10,6 +11,7 @@ import tempfile
 import time
 
 import numpy as np
+import synthetic
 import turns
 
 import bert_jax
@@ -23,12 +25,16 @@ HERE = pathlib.Path(__file__).parent
 TINY = "google/bert_uncased_L-2_H-128_A-2"
 BASE = os.environ.get("BERT_BASE", "google-bert/bert-base-uncased")  # Or a folder with it.
 MODERNBERT = "answerdotai/ModernBERT-base"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MAIN = [sys.executable, "-m", "bert_jax.main"]
 # bert_jax has glibc keep freed memory. "+malloc" gives the peer the same.
 MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 # "onednn" takes the matrix multiplications from oneDNN, which torch.compile cannot trace.
 CPU_SETTINGS = ["eager+onednn", "eager+onednn+malloc", "eager+malloc", "compiled+malloc"]
 FINETUNING = [how + end for end in ("", "+grouped") for how in CPU_SETTINGS[1:3]]
+GPU_SETTINGS = ["eager", "compiled"]
+PEERS = {"peer_encode.py": "ONNX Runtime"}
+PEERS |= dict.fromkeys(("peer_embed.py", "peer_embedding.py"), "sentence-transformers")
 
 
 def flags(**keys):
@@ -47,12 +53,16 @@ def our_sides(args, *arguments):
     return sides
 
 
+def our_training(args, spec, **keys):
+    """A GPU's layers are scanned, since unrolled they take minutes to compile."""
+    return our_sides(args, spec, *flags(train__dtype=args.dtype, train__scan=args.gpu, **keys))
+
+
 def peer_sides(args, script, settings, *arguments):
-    names = {"peer_encode.py": "ONNX Runtime", "peer_embedding.py": "sentence-transformers"}
-    name = names.get(script, "transformers")
+    name, end = PEERS.get(script, "transformers"), "+bf16" * (args.dtype == "bfloat16")
     return {
-        f"{name}, {how}": (
-            [args.peer_python, HERE / script, how, *arguments],
+        f"{name}, {how}{end}": (
+            [args.peer_python, HERE / script, how + end, *arguments],
             MALLOC if "malloc" in how else {},
         )
         for how in settings
@@ -62,7 +72,7 @@ def peer_sides(args, script, settings, *arguments):
 
 def records(args, length, vocab=BASE, nsp=True):
     """Our packed records, and the same examples one to a row, as an array file for the peer."""
-    folder = args.scratch / str(length)
+    folder = args.scratch / f"{pathlib.Path(vocab).name}-{length}"
     if not folder.exists():
         tokenizer = open_tokenizer(vocab)
         for name, packed in (("packed", True), ("plain", False)):
@@ -73,13 +83,33 @@ def records(args, length, vocab=BASE, nsp=True):
     return folder
 
 
-def pretrain(size, length, rows, steps, args, gpu=False):
-    folder, dtype = records(args, length), "bfloat16" if gpu else "float32"
-    keys = flags(model__size=size, train__batch_size=rows, train__dtype=dtype)
-    sides = our_sides(args, "base_tpu", *keys, *flags(data__dir=folder / "packed"))
-    settings = ["eager+gpu", "compiled+gpu"] if gpu else CPU_SETTINGS
+def in_steady_state(args, sides, steps):
+    steps, warm_up = (10, 10) if args.gpu and not args.small else (steps, 2)
+    return turns.table(turns.alternate(sides, steps, args.turns, warm_up))
+
+
+def pretrain(size, length, rows, steps, args, vocab=BASE):
+    folder = records(args, length, vocab)
+    keys = {"model__size": size, "train__batch_size": rows, "data__dir": folder / "packed"}
+    sides = our_training(args, "base_tpu", **keys)
+    settings = GPU_SETTINGS if args.gpu else CPU_SETTINGS
     sides |= peer_sides(args, "peer_pretrain.py", settings, size, rows, folder / "plain.npz")
-    return turns.table(turns.alternate(sides, steps, args.turns, 2 + 8 * gpu))
+    return in_steady_state(args, sides, steps)
+
+
+def pretrain_modern(model, length, rows, args):
+    """Without dropout. "mini" is a ModernBERT of that size, with random weights."""
+    folder = records(args, length, MODERNBERT if model == "mini" else model, nsp=False)
+    keys = {"model__size": model, "model__family": "modernbert"}
+    keys = keys if model == "mini" else {"init": model}
+    keys |= {"model__dropout": 0, "model__attention_dropout": 0, "data__pairs": "none"}
+    keys |= {"train__batch_size": rows, "data__dir": folder / "packed"}
+    sides, settings = (
+        our_training(args, "base_tpu", **keys),
+        GPU_SETTINGS if args.gpu else CPU_SETTINGS,
+    )
+    sides |= peer_sides(args, "peer_long.py", settings, "train", model, rows, folder / "plain.npz")
+    return in_steady_state(args, sides, 1)
 
 
 def glue_splits(args, task):
@@ -93,18 +123,18 @@ def glue_splits(args, task):
     return file
 
 
-def finetune_base(args):
-    sides = our_sides(args, "glue:mrpc", *flags(init=BASE, data__dir=args.glue))
-    rows = glue_splits(args, "mrpc")
-    sides |= peer_sides(args, "peer_finetune.py", FINETUNING, BASE, rows, 0, "")
-    return turns.table(turns.alternate(sides, 1, args.turns, 2))
+def finetune(model, args, **keys):
+    sides = our_training(args, "glue:mrpc", init=model, data__dir=args.glue, **keys)
+    settings = [f"{how}+grouped" for how in GPU_SETTINGS] if args.gpu else FINETUNING
+    sides |= peer_sides(args, "peer_finetune.py", settings, model, glue_splits(args, "mrpc"), 0, "")
+    return in_steady_state(args, sides, 2)
 
 
 def finetune_tiny(task, epochs, args):
     """From the start of Python to the saved model, with an empty compilation cache."""
     rows, found = glue_splits(args, task), {}
     keys = flags(init=TINY, data__dir=args.glue, train__epochs=epochs)
-    keys += flags(optimizer__learning_rate=3e-4)
+    keys += flags(optimizer__learning_rate=3e-4, train__dtype=args.dtype)
     for _ in range(min(args.turns, 3)):
         with tempfile.TemporaryDirectory() as out:
             ours = [*MAIN, f"--config=glue:{task}", f"--workdir={out}/run", *keys]
@@ -121,44 +151,71 @@ def finetune_tiny(task, epochs, args):
     return turns.table(found)
 
 
+def texts_file(args, texts):
+    (file := args.scratch / "texts.json").write_text(json.dumps(texts))
+    return file
+
+
+def sentences(args):
+    return [x for row in json.loads(glue_splits(args, "mrpc").read_text())["dev"] for x in row[:2]]
+
+
+def encoding_sides(args, file, settings):
+    if not (graph := args.scratch / "base.onnx").exists():
+        turns.whole([args.peer_python, HERE / "peer_encode.py", "export", BASE, graph, file], {})
+    sides = our_sides(args, "encode", BASE, file)
+    return sides | peer_sides(args, "peer_encode.py", settings, BASE, graph, file)
+
+
 def encode(args):
-    dev = json.loads(glue_splits(args, "mrpc").read_text())["dev"]
-    (file := args.scratch / "texts.json").write_text(json.dumps([t for r in dev for t in r[:2]]))
-    graph = args.scratch / "base.onnx"
-    turns.whole([args.peer_python, HERE / "peer_encode.py", "export", BASE, graph, file], {})
-    sides = {"bert_jax": ([sys.executable, HERE / "ours.py", "encode", BASE, file], {})}
-    sides |= peer_sides(args, "peer_encode.py", ["batch8", "batch32"], BASE, graph, file)
+    sides = encoding_sides(args, texts_file(args, sentences(args)), ["batch8", "batch32"])
     return turns.table(turns.alternate(sides, 1, min(args.turns, 3), 1))
+
+
+def latency(args):
+    """One sentence of 23 tokens through Base, from the text to the result."""
+    sides = encoding_sides(args, file := texts_file(args, sentences(args)[:1]), ["batch8"])
+    settings = [f"{how}+batch8" for how in CPU_SETTINGS[1:3]]
+    sides |= peer_sides(args, "peer_embed.py", settings, BASE, file, 512)
+    found = {
+        name: [{"seconds": turn["seconds"] * 1000 / 20, "peak": turn["peak"]} for turn in own]
+        for name, own in turns.alternate(sides, 20, args.turns, 3).items()
+    }
+    return turns.table(found, "ms")
+
+
+def embed(model, count, length, args):
+    """On a CPU, each turn is the first call in a new process, with no compilation cache."""
+    rows = map(json.loads, pathlib.Path(args.corpus).read_bytes().splitlines()[:count])
+    file = texts_file(args, [f"{row['title']} {row['text']}" for row in rows])
+    sides = our_sides(args, "embed", model, file, length, args.dtype)
+    hows, sizes = (GPU_SETTINGS, [128]) if args.gpu else (CPU_SETTINGS[1:3], [8, 32])
+    settings = [f"{how}+batch{size}" for how in hows for size in sizes]
+    sides |= peer_sides(args, "peer_embed.py", settings, model, file, length)
+    if args.gpu:
+        return turns.table(turns.alternate(sides, 1, min(args.turns, 3), 1))
+    found, cold = collections.defaultdict(list), {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+    for name, (command, more) in [*sides.items()] * min(args.turns, 3):
+        found[name] += turns.alternate({name: (command, more | cold)}, 1, 1, 0)[name]
+    return turns.table(found)
 
 
 def encode_long(length, args):
     """One text of exactly this many tokens."""
     text = pathlib.Path(args.text[0]).read_text(encoding="utf-8")[: 20 * length]
     end = open_tokenizer(MODERNBERT).tokenize(text).offsets[length - 2][1]
-    (file := args.scratch / "texts.json").write_text(json.dumps([text[:end]]))
-    sides = {"bert_jax": ([sys.executable, HERE / "ours.py", "encode", MODERNBERT, file], {})}
+    sides = our_sides(args, "encode", MODERNBERT, file := texts_file(args, [text[:end]]))
     # Flex attention skips the blocks that a mask hides. On a CPU it has no gradient.
     settings = [*CPU_SETTINGS, "flex+onednn", "flex+onednn+malloc", "flex+compiled+malloc"]
     sides |= peer_sides(args, "peer_long.py", settings, "encode", MODERNBERT, file)
     return turns.table(turns.alternate(sides, 1, min(args.turns, 3), 1))
 
 
-def pretrain_long(args):
-    """A ModernBERT of Mini's size, without dropout, on one row of 4,096."""
-    folder = records(args, 4096, MODERNBERT, nsp=False)
-    keys = flags(model__size="mini", model__family="modernbert", model__dropout=0)
-    keys += flags(model__attention_dropout=0, train__batch_size=1, data__pairs="none")
-    sides = our_sides(args, "base_tpu", *keys, *flags(data__dir=folder / "packed"))
-    sides |= peer_sides(args, "peer_long.py", CPU_SETTINGS, "train", folder / "plain.npz")
-    return turns.table(turns.alternate(sides, 1, args.turns, 2))
-
-
 def embedding(model, size, args):
     """In-batch negatives. Past a batch of 64, both sides cache gradients."""
-    keys = flags(init=model, data__train=args.pairs, data__max_length=256, train__batch_size=size)
-    sides = our_sides(
-        args, "embedding", *keys, *flags(train__accumulation=size // 16 if size > 64 else 1)
-    )
+    keys = {"train__batch_size": size, "train__accumulation": size // 16 if size > 64 else 1}
+    keys |= {"init": model, "data__train": args.pairs, "data__max_length": 256}
+    sides = our_training(args, "embedding", **keys)
     kinds = [""] * (size == 64) + ["+cached16", "+cached32"] * (size > 64)
     settings = [how + kind for how in CPU_SETTINGS[1:3] for kind in kinds]
     sides |= peer_sides(args, "peer_embedding.py", settings, model, args.pairs, size)
@@ -183,29 +240,44 @@ def first_step(args):
     return turns.table({"bert_jax, warm cache": found[1:], "bert_jax, cold cache": found[:1]})
 
 
+def on_gpu(job, name, args):
+    model, rows = synthetic.model(args.scratch / name, name, args.small), 2 if args.small else 16
+    if job == "embed":
+        return embed(model, 32 if args.small else None, 256, args)
+    if job == "finetune":
+        return finetune(model, args, **{"model__dropout": 0} if name == "modernbert" else {})
+    if name == "modernbert":
+        return pretrain_modern(model, 1024, rows, args)
+    return pretrain("tiny" if args.small else "base", 128, 8 * rows, 1, args, model)
+
+
 ALL = {
     "pretrain-base-128": functools.partial(pretrain, "base", 128, 8, 1),
-    "pretrain-base-512": functools.partial(pretrain, "base", 512, 2, 1),
-    "pretrain-tiny-128": functools.partial(pretrain, "tiny", 128, 32, 8),
+    "pretrain-modernbert-1024": functools.partial(pretrain_modern, MODERNBERT, 1024, 1),
+    "finetune-base-mrpc": functools.partial(finetune, BASE),
     "finetune-tiny-sst2": functools.partial(finetune_tiny, "sst2", 1),
-    "finetune-tiny-stsb": functools.partial(finetune_tiny, "stsb", 3),
-    "finetune-base-mrpc": finetune_base,
     "encode-base": encode,
+    "latency-base": latency,
+    "embed-minilm": functools.partial(embed, MINILM, 600, 256),
     "first-step-base": first_step,
 }
 ON_CPU = list(ALL)
+ALL |= {
+    "pretrain-base-512": functools.partial(pretrain, "base", 512, 2, 1),
+    "pretrain-tiny-128": functools.partial(pretrain, "tiny", 128, 32, 8),
+    "finetune-tiny-stsb": functools.partial(finetune_tiny, "stsb", 3),
+}
 # For these, --text is one long book.
 ALL |= {f"long-encode-{n}": functools.partial(encode_long, n) for n in (512, 2048, 8192)}
-ALL["long-pretrain-4096"] = pretrain_long
+ALL["long-pretrain-4096"] = functools.partial(pretrain_modern, "mini", 4096, 1)
 ALL |= {
     f"embedding-{name}-{size}": functools.partial(embedding, model, size)
-    for name, model in (("tiny", TINY), ("minilm", "sentence-transformers/all-MiniLM-L6-v2"))
+    for name, model in (("tiny", TINY), ("minilm", MINILM))
     for size in (64, 1024)
 }
 ALL |= {
-    f"gpu-pretrain-{size}-{length}": functools.partial(
-        pretrain, size, length, 8192 // length, 10, gpu=True
-    )
-    for size in ("base", "large")
-    for length in (128, 512)
+    f"gpu-{job}-{name}": functools.partial(on_gpu, job, name)
+    for name in synthetic.SHAPES
+    for job in ("pretrain", "finetune", "embed")
 }
+ON_GPU = [name for name in ALL if name.startswith("gpu")]
