@@ -80,11 +80,12 @@ def squad():
 
 
 def rerank():
-    """The released reranker, on the released MiniLM's best ten."""
+    """The released MiniLM's best ten, by the released reranker and after an epoch of training."""
     ours("scifact-before", init=MINILM, mode="eval", data__dir=args.scifact)
     first = args.output / "scifact-before/test_run.trec"
     keys = {"data__dir": args.scifact, "data__first_stage": first, "data__candidates": 10}
     ours("scifact-reranked", "reranker", init=RERANKER, mode="eval", **keys)
+    ours("scifact-reranker", "reranker", init=RERANKER, data__train=mined(args.scifact, 1), **keys)
 
 
 WORKS = {work.__name__: work for work in (scifact, squad, rerank)}

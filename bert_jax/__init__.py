@@ -63,7 +63,7 @@ def tune_process() -> None:
 
     It turns on JAX's persistent compilation cache. On a CPU it also has XLA use all of AVX-512,
     turns off JAX's asynchronous dispatch, and has glibc keep freed memory, so that the process
-    holds on to its peak memory.
+    gives it back only after a compilation.
     """
     from bert_jax.runtime import process
 

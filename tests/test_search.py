@@ -228,3 +228,12 @@ def test_a_positive_with_a_title_is_not_mined_as_a_negative(tmp_path):
     flags = [f"--documents={write_table(tmp_path / 'all.csv', rows)}", "--margin=none"]
     assert cli.main(["mine", "bm25", str(pairs), *flags, f"--output={tmp_path}/out.jsonl"]) == 0
     assert list(json_lines(tmp_path / "out.jsonl")[0].values())[2:] == ["Pets a dog"]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("hub")
+def test_minilm_gets_its_published_score_on_stsb(real_data, tmp_path):
+    config = bert_jax.get_config("embedding")
+    config.mode, config.init = "eval", "sentence-transformers/all-MiniLM-L6-v2"
+    config.data.test = str(real_data / "stsb" / "stsb-en-test.csv")
+    assert bert_jax.run(config, tmp_path)["test"]["spearman"] == pytest.approx(82.03, abs=0.01)
