@@ -95,7 +95,7 @@ class Engine:
         self, model: nn.Module, texts: Iterable[Text], max_length: int, head: Head
     ) -> list[np.ndarray]:
         """For a model with an output for each slot: each text's, or the mean over its windows."""
-        found, count, waiting = [], 0, iter(())
+        found, count, waiting = list[np.ndarray](), 0, iter(())
         for portion in _portions(_sides(texts), self.shapes.portion):
             # The devices are at work on the portion before this one.
             windows, cut = self._windows(portion, max_length, head)

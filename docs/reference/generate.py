@@ -212,7 +212,7 @@ def api_page():
     yield "## A loaded model"
     yield f"`bert_jax.load` returns a `Bert`. {inspect.getdoc(Bert)}"
     for name, method in vars(Bert).items():
-        if not name.startswith("_"):
+        if inspect.isfunction(method) and not name.startswith("_"):
             yield from definition(f"Bert.{name}", method)
     yield "## Results of its methods"
     for name, value in vars(results).items():
