@@ -146,3 +146,11 @@ def test_a_cpu_multiplies_bfloat16_into_float32_in_the_gradient_too():
         np.testing.assert_array_equal(found, wanted.astype("bfloat16"))
     dots = [line for line in ours.lower(x, kernel).as_text().splitlines() if "dot_general" in line]
     assert dots and all(line.count("xbf16>") == 2 and line.endswith("xf32>") for line in dots)
+
+
+def test_a_warning_of_truncation_points_at_the_caller():
+    bert = bert_jax.load(REFERENCE / "distilled_classifier")
+    for method in bert.encode, bert.embed, bert.classify, bert.predict:
+        with pytest.warns(UserWarning, match="truncated") as caught:
+            method(["a " * 100])
+        assert [each.filename for each in caught] == [__file__]

@@ -230,3 +230,8 @@ def test_a_stop_reaches_the_trials_on_all_chips_and_starts_no_other(on_chips, tm
     done"""
     assert on_chips(script) == 130
     assert [file.read_text() for file in tmp_path.glob("out/rte/*/log.txt")] == ["saved\n"] * 2
+
+
+def test_a_stop_between_trials_is_not_lost():
+    with pytest.raises(bert_jax.Stopped), Processes().passing_signals():
+        signal.raise_signal(signal.SIGTERM)

@@ -1,7 +1,7 @@
 """Speed and memory, side by side with transformers, sentence-transformers and ONNX Runtime.
 
     python benchmarks/speed --text TEXT... --glue DIR --corpus FILE [--works NAME...]
-    python benchmarks/speed --gpu --output rows.md
+    python benchmarks/speed --gpu --peer-python PYTHON --output rows.md
 
 docs/results.md has the method. The peers are installed in `.venv-peer` on first use, unless
 `--peer-python` names an interpreter that has them, or `--settings none` leaves them out.
@@ -61,23 +61,35 @@ add("--corpus", help="SciFact's corpus.jsonl")
 add("--pairs", help="JSON Lines with query and positive")
 add("--works", nargs="+", choices=works.ALL, metavar="NAME")
 add("--settings", nargs="+", default=[], help="only these of the peers' settings")
-add("--dtype", choices=("float32", "bfloat16"), default="float32", help="on both sides")
-add("--also", nargs="+", default=[], metavar="KEY=VALUE,...", help="more sides of ours")
-add("--against", type=lambda path: pathlib.Path(path).resolve(), help="a checkout, as a peer")
+add("--dtype", choices=("float32", "bfloat16"), help="on both sides; default: bfloat16 with --gpu")
+add("--also", nargs="+", default=[], metavar="KEY=VALUE,...", help="more sides, in training")
+add("--against", type=lambda path: pathlib.Path(path).resolve(), help="a checkout, in training")
 add("--turns", type=int, default=5)
 add("--peer-python")
 add("--output", type=pathlib.Path, help="gets each row; a work that it has is not run again")
-add("--gpu", action="store_true", help="the gpu works, in bfloat16, with no download and no data")
-add("--minutes", type=float, default=4, help="after these, --gpu starts no further work")
+add("--gpu", action="store_true", help="the gpu works, on one GPU, with no download and no data")
+add("--minutes", type=float, default=10, help="the time that --gpu has")
 add("--small", action="store_true", help="--gpu with tiny models, to try it on a CPU")
 parser.epilog = f"Works: {', '.join(works.ALL)}."
 args, began = parser.parse_args(), time.monotonic()
+args.dtype = args.dtype or ("bfloat16" if args.gpu else "float32")
+args.deadline = began + 0.85 * 60 * args.minutes if args.gpu and not args.small else None
 args.works = args.works or (works.ON_GPU if args.gpu else works.ON_CPU)
 for name in args.works:
     if not getattr(args, needed := INPUTS.get(name.partition("-")[0], "text")):
         parser.error(f"{name} needs --{needed}")
     if args.dtype != "float32" and re.search("encode|latency|first", name):
         parser.error(f"{name} runs only in float32")
+if args.gpu and not args.small:
+    if not args.peer_python:
+        parser.error("--gpu installs nothing, so it needs --peer-python")
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    for python, code in (
+        (sys.executable, "import jax; assert jax.default_backend() == 'gpu'"),
+        (args.peer_python, "import torch; assert torch.cuda.is_available()"),
+    ):
+        if subprocess.run([python, "-c", code]).returncode:
+            parser.error(f"{python} finds no GPU. Install a CUDA build, or try --small")
 if args.settings != ["none"]:
     args.peer_python = args.peer_python or peer_python()
 process.leave_accelerators_alone()  # They are for the sides.
@@ -87,7 +99,7 @@ if not done:
 with tempfile.TemporaryDirectory() as scratch:
     args.scratch = pathlib.Path(scratch)
     if args.gpu:
-        os.environ["HF_HUB_OFFLINE"], args.dtype = "1", "bfloat16"
+        os.environ["HF_HUB_OFFLINE"] = "1"
         synthetic.write_data(args.scratch)
         args.text, args.glue, args.corpus = (
             [f"{scratch}/text.txt"],
@@ -95,6 +107,6 @@ with tempfile.TemporaryDirectory() as scratch:
             f"{scratch}/corpus.jsonl",
         )
     for number, name in enumerate(name for name in args.works if f"| {name} |" not in done):
-        if args.gpu and number and time.monotonic() > began + 60 * args.minutes:
+        if args.gpu and number and time.monotonic() > began + 0.3 * 60 * args.minutes:
             sys.exit(f"The time is up. Run it again with the same --output, to go on with {name}.")
         write("\n".join(f"| {name} | {' | '.join(row)} |" for row in works.ALL[name](args)))

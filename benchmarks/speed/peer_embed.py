@@ -17,7 +17,7 @@ tokens = int(model.preprocess(texts)["attention_mask"].sum())
 if "onednn" in how:
     use_onednn(model)
 if "compiled" in how:
-    model[0].auto_model.compile(dynamic=True)
+    model.compile(dynamic=True)
 
 
 def work(steps):

@@ -42,7 +42,8 @@ def trainer(model, how, loss_of, rate):
     optimizer = torch.optim.AdamW(model.parameters(), rate, eps=1e-6, fused=True)
     if "onednn" in how:
         use_onednn(model)
-    loss_of = torch.compile(loss_of) if "compiled" in how else loss_of
+    mode = "reduce-overhead" if "graphs" in how else None
+    loss_of = torch.compile(loss_of, mode=mode) if "compiled" in how else loss_of
 
     def step(batch):
         with torch.autocast(DEVICE, torch.bfloat16, enabled="bf16" in how):

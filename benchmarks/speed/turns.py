@@ -4,6 +4,7 @@ import json
 import os
 import pathlib
 import re
+import select
 import statistics
 import subprocess
 import sys
@@ -25,8 +26,11 @@ def peak(process="self"):
     return 1024 * int(found[1]) if (found := re.search(r"VmHWM:\s*(\d+)", status)) else 0
 
 
-def alternate(sides, steps, turns, warm_up):
-    """`sides` has a command and more environment for each name. Gives each one's turns."""
+def alternate(sides, steps, turns, warm_up, deadline=None):
+    """`sides` has a command and more environment for each name. Gives each one's turns.
+
+    With a `deadline`, a side that fails, or has not warmed up by then, has none.
+    """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
     shared = os.environ | {"STEPS": str(warm_up + steps * turns)}
     running = {
@@ -34,21 +38,25 @@ def alternate(sides, steps, turns, warm_up):
         for name, (command, more) in sides.items()
     }
 
-    def answer(name):
-        if not (line := running[name].stdout.readline()):
+    def answer(name, by=None):
+        output, seconds = running[name].stdout, by and max(0, by - time.monotonic())
+        line = select.select([output], [], [], seconds)[0] and output.readline()
+        if not line and not deadline:
             sys.exit(f"{name} failed.")
-        return json.loads(line)
+        if not line:
+            running.pop(name).kill()
+        return [json.loads(line)] if line else []
 
     found = {name: [] for name in sides}
     try:
         for process in running.values():
             print(warm_up, file=process.stdin)
-        for name in running:
-            answer(name)
+        for name in list(running):
+            answer(name, deadline)
         for _ in range(turns):
-            for name, process in running.items():
+            for name, process in list(running.items()):
                 print(steps, file=process.stdin)
-                found[name].append(answer(name))
+                found[name] += answer(name)
     finally:
         for process in running.values():
             process.kill()
@@ -75,6 +83,11 @@ def whole(command, more):
 
 def table(found, time_unit="s"):
     """Ours are named bert_jax. The peer is the fastest other side."""
+    for name in [name for name in found if not found[name]]:
+        yield [name, "failed, or not compiled in time", "", "", "", ""]
+        del found[name]
+    if not found:
+        return
     rated = {
         name: [turn.get("tokens", 1) / turn["seconds"] for turn in turns]
         for name, turns in found.items()

@@ -33,6 +33,8 @@ MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 CPU_SETTINGS = ["eager+onednn", "eager+onednn+malloc", "eager+malloc", "compiled+malloc"]
 FINETUNING = [how + end for end in ("", "+grouped") for how in CPU_SETTINGS[1:3]]
 GPU_SETTINGS = ["eager", "compiled"]
+# CUDA graphs need batches of one shape.
+GPU_PRETRAINING = [*GPU_SETTINGS, "compiled+graphs"]
 PEERS = {"peer_encode.py": "ONNX Runtime"}
 PEERS |= dict.fromkeys(("peer_embed.py", "peer_embedding.py"), "sentence-transformers")
 
@@ -41,21 +43,21 @@ def flags(**keys):
     return [f"--config.{key.replace('__', '.')}={value}" for key, value in keys.items()]
 
 
-def our_sides(args, *arguments):
+def our_side(*arguments):
     command = [sys.executable, HERE / "ours.py", *arguments]
-    shared = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    sides = {"bert_jax": (command, shared)}
-    if args.against:
-        theirs = [sys.executable, args.against / "benchmarks/speed/ours.py", *arguments]
-        sides[args.against.name] = theirs, shared | {"PYTHONPATH": str(args.against)}
-    for keys in args.also:
-        sides[f"bert_jax, {keys}"] = [*command, *(f"--config.{k}" for k in keys.split(","))], shared
-    return sides
+    return {"bert_jax": (command, {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"})}
 
 
 def our_training(args, spec, **keys):
     """A GPU's layers are scanned, since unrolled they take minutes to compile."""
-    return our_sides(args, spec, *flags(train__dtype=args.dtype, train__scan=args.gpu, **keys))
+    sides = our_side(spec, *flags(train__dtype=args.dtype, train__scan=args.gpu, **keys))
+    command, shared = sides["bert_jax"]
+    if args.against:
+        theirs = [sys.executable, args.against / "benchmarks/speed/ours.py", *command[2:]]
+        sides[args.against.name] = theirs, shared | {"PYTHONPATH": str(args.against)}
+    for more in args.also:
+        sides[f"bert_jax, {more}"] = [*command, *(f"--config.{k}" for k in more.split(","))], shared
+    return sides
 
 
 def peer_sides(args, script, settings, *arguments):
@@ -85,14 +87,14 @@ def records(args, length, vocab=BASE, nsp=True):
 
 def in_steady_state(args, sides, steps):
     steps, warm_up = (10, 10) if args.gpu and not args.small else (steps, 2)
-    return turns.table(turns.alternate(sides, steps, args.turns, warm_up))
+    return turns.table(turns.alternate(sides, steps, args.turns, warm_up, args.deadline))
 
 
 def pretrain(size, length, rows, steps, args, vocab=BASE):
     folder = records(args, length, vocab)
     keys = {"model__size": size, "train__batch_size": rows, "data__dir": folder / "packed"}
     sides = our_training(args, "base_tpu", **keys)
-    settings = GPU_SETTINGS if args.gpu else CPU_SETTINGS
+    settings = GPU_PRETRAINING if args.gpu else CPU_SETTINGS
     sides |= peer_sides(args, "peer_pretrain.py", settings, size, rows, folder / "plain.npz")
     return in_steady_state(args, sides, steps)
 
@@ -104,10 +106,8 @@ def pretrain_modern(model, length, rows, args):
     keys = keys if model == "mini" else {"init": model}
     keys |= {"model__dropout": 0, "model__attention_dropout": 0, "data__pairs": "none"}
     keys |= {"train__batch_size": rows, "data__dir": folder / "packed"}
-    sides, settings = (
-        our_training(args, "base_tpu", **keys),
-        GPU_SETTINGS if args.gpu else CPU_SETTINGS,
-    )
+    sides = our_training(args, "base_tpu", **keys)
+    settings = [*GPU_PRETRAINING, "flex+compiled"] if args.gpu else CPU_SETTINGS
     sides |= peer_sides(args, "peer_long.py", settings, "train", model, rows, folder / "plain.npz")
     return in_steady_state(args, sides, 1)
 
@@ -161,9 +161,9 @@ def sentences(args):
 
 
 def encoding_sides(args, file, settings):
-    if not (graph := args.scratch / "base.onnx").exists():
+    if not (graph := args.scratch / "base.onnx").exists() and args.settings != ["none"]:
         turns.whole([args.peer_python, HERE / "peer_encode.py", "export", BASE, graph, file], {})
-    sides = our_sides(args, "encode", BASE, file)
+    sides = our_side("encode", BASE, file)
     return sides | peer_sides(args, "peer_encode.py", settings, BASE, graph, file)
 
 
@@ -188,12 +188,12 @@ def embed(model, count, length, args):
     """On a CPU, each turn is the first call in a new process, with no compilation cache."""
     rows = map(json.loads, pathlib.Path(args.corpus).read_bytes().splitlines()[:count])
     file = texts_file(args, [f"{row['title']} {row['text']}" for row in rows])
-    sides = our_sides(args, "embed", model, file, length, args.dtype)
+    sides = our_side("embed", model, file, length, args.dtype)
     hows, sizes = (GPU_SETTINGS, [128]) if args.gpu else (CPU_SETTINGS[1:3], [8, 32])
     settings = [f"{how}+batch{size}" for how in hows for size in sizes]
     sides |= peer_sides(args, "peer_embed.py", settings, model, file, length)
     if args.gpu:
-        return turns.table(turns.alternate(sides, 1, min(args.turns, 3), 1))
+        return turns.table(turns.alternate(sides, 1, min(args.turns, 3), 1, args.deadline))
     found, cold = collections.defaultdict(list), {"JAX_ENABLE_COMPILATION_CACHE": "false"}
     for name, (command, more) in [*sides.items()] * min(args.turns, 3):
         found[name] += turns.alternate({name: (command, more | cold)}, 1, 1, 0)[name]
@@ -204,7 +204,7 @@ def encode_long(length, args):
     """One text of exactly this many tokens."""
     text = pathlib.Path(args.text[0]).read_text(encoding="utf-8")[: 20 * length]
     end = open_tokenizer(MODERNBERT).tokenize(text).offsets[length - 2][1]
-    sides = our_sides(args, "encode", MODERNBERT, file := texts_file(args, [text[:end]]))
+    sides = our_side("encode", MODERNBERT, file := texts_file(args, [text[:end]]))
     # Flex attention skips the blocks that a mask hides. On a CPU it has no gradient.
     settings = [*CPU_SETTINGS, "flex+onednn", "flex+onednn+malloc", "flex+compiled+malloc"]
     sides |= peer_sides(args, "peer_long.py", settings, "encode", MODERNBERT, file)

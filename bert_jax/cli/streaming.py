@@ -70,7 +70,7 @@ def engine_for(source: str, dtype: str | None) -> Iterator[Any]:
         )
 
 
-def stream(args: argparse.Namespace, compute: Compute, lines_at_once: int = _PORTION_LINES) -> None:
+def stream(args: argparse.Namespace, compute: Compute, lines_at_once: int = 0) -> None:
     """Writes one line for each that it reads."""
     lines = _read(args.input, args.encoding)
     first = list(itertools.islice(lines, 10))  # A missing file should not wait for the model.
@@ -119,15 +119,13 @@ def _line(
     return Line(number, texts, record.get("id"))
 
 
-def portions(
-    lines: Iterator[AnyLine], scale: int, most: int = _PORTION_LINES
-) -> Iterator[list[AnyLine]]:
-    """`scale` is the engine's."""
-    portion, size = [], 0
+def portions(lines: Iterator[AnyLine], scale: int, most: int = 0) -> Iterator[list[AnyLine]]:
+    """`scale` is the engine's. `most` bounds the lines, where each has a large output."""
+    portion, size, most = [], 0, most or _PORTION_LINES * scale
     for line in lines:
         portion.append(line)
         size += sum(map(len, line.texts))
-        if size > _PORTION_CHARACTERS * scale or len(portion) == most * scale:
+        if size > _PORTION_CHARACTERS * scale or len(portion) == most:
             yield portion
             portion, size = [], 0
     if portion:

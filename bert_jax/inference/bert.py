@@ -21,7 +21,9 @@ from bert_jax.text.tokenizer import Tokens
 class Bert:
     """A model with its `config`, `params`, `tokenizer` and `head`.
 
-    A call that fills more than one batch runs on all of this host's devices.
+    A call that fills more than one batch runs on all of this host's devices. In bfloat16, the
+    encoder's kernels in `params` are rounded to that.
+
     In a list of texts, a tuple of two is a pair. Where a method does not read a long text in
     windows, it truncates it, with a warning.
     """

@@ -1,7 +1,10 @@
 """Runs a model on any number of examples, in packed batches of few shapes."""
 
+import collections
 import dataclasses
 import itertools
+import sys
+import traceback
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -20,8 +23,7 @@ from bert_jax.inference.batches import Shapes, power_of_two
 from bert_jax.inference.weights import Replicas, apply, on_device, plain
 from bert_jax.model.config import DTYPES, Compute
 from bert_jax.model.encoder import Encoder
-from bert_jax.model.roles import trainable
-from bert_jax.storage.source import Source, checked_params, expected_params, take_params
+from bert_jax.storage.source import Source, expected_params, take_params
 
 # One text, or a pair.
 Text = str | tuple[str, ...]
@@ -29,6 +31,8 @@ Text = str | tuple[str, ...]
 # What a text counts for beside its own, since an empty one too takes a slot.
 _TEXT_CHARACTERS = 32
 _LEAST_PLACES = 16
+# The batches that an accelerator has to go on with while the next texts are tokenized.
+_AHEAD = 32
 
 
 class Truncated(UserWarning):
@@ -45,7 +49,7 @@ class Engine:
         # The heads may read several layers. Everything else means the last.
         self.head_config = source.config.with_compute(Compute(dtype))
         self.config = dataclasses.replace(self.head_config, read_layers=())
-        self.params = on_device(trainable(checked_params(source), self.config), self.config)
+        self.params = on_device(source, self.config)
         self.shapes, self._replicas = Shapes.for_this_host(self.config), Replicas()
         # How many texts have been truncated so far.
         self.truncated = 0
@@ -95,16 +99,24 @@ class Engine:
         self, model: nn.Module, texts: Iterable[Text], max_length: int, head: Head
     ) -> list[np.ndarray]:
         """For a model with an output for each slot: each text's, or the mean over its windows."""
-        found, count, waiting = list[np.ndarray](), 0, iter(())
-        for portion in _portions(_sides(texts), self.shapes.portion):
-            # The devices are at work on the portion before this one.
-            windows, cut = self._windows(portion, max_length, head)
-            examples = list(itertools.chain(*windows))
-            started = [self._started(model, batch) for batch in self.shapes.batches(examples)]
-            found += waiting
-            count, waiting = count + cut, _by_text(started, list(map(len, windows)))
-        self._warn(count, max_length, head)
-        return [*found, *waiting]
+        counts, cuts, outputs = list[int](), list[int](), dict[int, np.ndarray]()
+
+        def started() -> Iterator[tuple[np.ndarray, np.ndarray, jax.Array]]:
+            for portion in _portions(_sides(texts), self.shapes.portion):
+                first, (windows, cut) = sum(counts), self._windows(portion, max_length, head)
+                counts.extend(map(len, windows))
+                cuts.append(cut)
+                for batch in self.shapes.batches(list(itertools.chain(*windows))):
+                    filled = batch["example_weights"] > 0
+                    yield first + batch["example_ids"][filled], filled, self._start(model, batch)
+
+        for indices, filled, output in _late(started(), 0 if self.shapes.on_cpu else _AHEAD):
+            outputs.update(zip(indices, np.asarray(output)[filled], strict=True))
+        self._warn(sum(cuts), max_length, head)
+        return [
+            np.mean([outputs[stop - 1 - i] for i in range(n)], 0) if n > 1 else outputs[stop - 1]
+            for n, stop in zip(counts, itertools.accumulate(counts), strict=True)
+        ]
 
     def by_token(
         self,
@@ -128,11 +140,9 @@ class Engine:
                 spans.append((index, row, slice(first, first + size)))
             width = power_of_two(max(_LEAST_PLACES, *map(len, wanted)))
             table = np.array([own + [0] * (width - len(own)) for own in wanted], np.int32)
-            return spans, self._started(model, batch, *[None, table] * bool(places))[1]
+            return spans, self._start(model, batch, *[None, table] * bool(places))
 
-        # The next batch is started before one is fetched, so that the device does not wait.
-        started = itertools.chain(map(start, self.shapes.batches(examples)), [None])
-        for (spans, output), _ in itertools.pairwise(started):  # type: ignore[misc]
+        for spans, output in _late(map(start, self.shapes.batches(examples)), 1):
             whole = np.asarray(output)
             yield from ((index, whole[row, span].copy()) for index, row, span in spans)
 
@@ -158,16 +168,20 @@ class Engine:
             self.truncated += count
             size = f"{head.max_windows} windows of " * (head.long_texts == "windows")
             message = f"{count} text(s) were truncated to {size}{max_length} tokens."
-            warnings.warn(message, Truncated, stacklevel=5)
+            names = (
+                f.f_globals.get("__name__", "") for f, _ in traceback.walk_stack(sys._getframe())
+            )
+            ours = itertools.takewhile(lambda name: name.startswith("bert_jax."), names)
+            warnings.warn(message, Truncated, stacklevel=1 + len(list(ours)))
 
-    def _started(self, model: nn.Module, batch: Arrays, *more: Any) -> tuple[Arrays, jax.Array]:
+    def _start(self, model: nn.Module, batch: Arrays, *more: Any) -> jax.Array:
         """The output may still be under way. A batch that one device can take runs on one."""
         self._check(model)
         rows, length = batch["token_ids"].shape
         is_shared = rows > self.shapes.height(length)
         params = self._replicas.of(self.params) if is_shared else self.params
         own = params["encoder"] if isinstance(model, Encoder) else params
-        return batch, (self._replicas.apply if is_shared else apply)(model, own, batch, *more)
+        return (self._replicas.apply if is_shared else apply)(model, own, batch, *more)
 
     def _check(self, model: nn.Module) -> None:
         if model not in self._checked and not isinstance(model, Encoder | Embedder):
@@ -180,14 +194,14 @@ class Engine:
             self._checked.add(model)
 
 
-def _by_text(started: Sequence[tuple[Arrays, jax.Array]], counts: list[int]) -> Iterator[Any]:
-    outputs: dict[int, np.ndarray] = {}
-    for batch, output in started:
-        filled = batch["example_weights"] > 0
-        outputs.update(zip(batch["example_ids"][filled], np.asarray(output)[filled], strict=True))
-    for count, stop in zip(counts, itertools.accumulate(counts), strict=True):
-        own = [outputs[index] for index in range(stop - count, stop)]
-        yield own[0] if count == 1 else np.mean(own, 0)
+def _late(started: Iterable[Any], ahead: int) -> Iterator[Any]:
+    """Gives each once so many more have been started, so that the devices never wait for it."""
+    waiting = collections.deque[Any]()
+    for each in started:
+        waiting.append(each)
+        if len(waiting) > ahead:
+            yield waiting.popleft()
+    yield from waiting
 
 
 def _sides(texts: Iterable[Text]) -> list[list[str]]:

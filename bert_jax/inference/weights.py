@@ -13,7 +13,8 @@ from jax.sharding import Mesh
 from bert_jax.model.config import EncoderConfig
 from bert_jax.model.encoder import Batch, Params
 from bert_jax.model.layers import on_cpu
-from bert_jax.model.roles import Role, roles
+from bert_jax.model.roles import roles, trainable
+from bert_jax.storage.source import Source, checked_params
 
 
 class _Transposed(NamedTuple):
@@ -22,17 +23,17 @@ class _Transposed(NamedTuple):
     array: jax.Array
 
 
-def on_device(params: Params, config: EncoderConfig) -> Params:
-    """Some leaves are then of a kind that only `plain` and `apply` read."""
-
-    def put(leaf: Any, role: Role) -> Any:
+def on_device(source: Source, config: EncoderConfig) -> Params:
+    """Some leaves are of a kind that only `plain` and `apply` read."""
+    leaves, tree = jax.tree.flatten(trainable(checked_params(source), config))
+    # One by one, so that the host never has them all twice.
+    for i, role in enumerate(jax.tree.leaves(roles(tree.unflatten(leaves), config))):
         is_turned = role.is_encoder_kernel and on_cpu(config)
         dtype = jnp.dtype(config.dtype if role.is_encoder_kernel else "float32")
-        # One by one, so that the host never has them all twice.
-        array = jax.device_put(np.asarray(leaf.T if is_turned else leaf, dtype)).block_until_ready()
-        return _Transposed(array) if is_turned else array
-
-    return jax.tree.map(put, params, roles(params, config))
+        array = jax.device_put(np.asarray(leaves[i].T if is_turned else leaves[i], dtype))
+        leaves[i] = _Transposed(array) if is_turned else array
+        array.block_until_ready()
+    return tree.unflatten(leaves)
 
 
 def plain(params: Params) -> Params:
@@ -46,7 +47,8 @@ def plain(params: Params) -> Params:
 
 @functools.partial(jax.jit, static_argnums=0)
 def apply(model: nn.Module, params: Params, *inputs: Any) -> Any:
-    return model.apply({"params": plain(params)}, *inputs).astype(jnp.float32)  # type: ignore[union-attr]
+    output: Any = model.apply({"params": plain(params)}, *inputs)
+    return output.astype(jnp.float32)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -5,6 +5,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 from bert_jax.model.config import EncoderConfig
 
@@ -44,7 +45,7 @@ def _flat_matmul(x: jax.Array, kernel: jax.Array, _: Any, precision: Any) -> jax
     """
     rows = x.reshape(-1, x.shape[-1])
     if x.dtype == jnp.bfloat16:
-        flat = _narrow_matmul(rows, kernel)
+        flat = checkpoint_name(_narrow_matmul(rows, kernel), KEPT)
     elif len(rows) <= _FEW_ROWS:
         # Each call copies the right side into the processor's order, so that is the small one.
         flat = jax.lax.optimization_barrier(jnp.dot(kernel.T, rows.T, precision=precision)).T

@@ -3,9 +3,11 @@
 import contextlib
 import logging
 import os
+import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import filelock
 import numpy as np
 
 from bert_jax.errors import UserError
@@ -46,7 +48,9 @@ def _builder(name: str, remedy: str) -> Iterator[Any]:
     offline = os.environ.get("BERT_JAX_OFFLINE", "") not in ("", "0")
     try:
         tfds = tensorflow_datasets()
-        with _without_public_bucket(tfds):
+        # The trials of a sweep start together, and only one may download.
+        lock = f"{tempfile.gettempdir()}/bert_jax_tfds_{os.getuid()}.lock"
+        with _without_public_bucket(tfds), filelock.FileLock(lock):
             builder = tfds.builder(name)
             if not offline:
                 builder.download_and_prepare()

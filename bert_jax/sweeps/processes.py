@@ -59,6 +59,7 @@ class Processes:
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
+        self._raise_if_stopped()
 
     def run(
         self, folder: epath.Path, arguments: Sequence[str], title: str, chip: Mapping[str, str]
