@@ -27,13 +27,13 @@ def on_device(source: Source, config: EncoderConfig) -> Params:
     """Some leaves are of a kind that only `plain` and `apply` read."""
     leaves, tree = jax.tree.flatten(trainable(checked_params(source), config))
     # One by one, so that the host never has them all twice.
-    for i, role in enumerate(jax.tree.leaves(roles(tree.unflatten(leaves), config))):
+    for i, role in enumerate(jax.tree.leaves(roles(jax.tree.unflatten(tree, leaves), config))):
         is_turned = role.is_encoder_kernel and on_cpu(config)
         dtype = jnp.dtype(config.dtype if role.is_encoder_kernel else "float32")
         array = jax.device_put(np.asarray(leaves[i].T if is_turned else leaves[i], dtype))
         leaves[i] = _Transposed(array) if is_turned else array
         array.block_until_ready()
-    return tree.unflatten(leaves)
+    return jax.tree.unflatten(tree, leaves)
 
 
 def plain(params: Params) -> Params:
