@@ -185,7 +185,9 @@ def test_fine_tuning_batches_are_full_resumable_and_of_few_shapes():
     assert np.bincount(sum(labels, [])).tolist() == [2] * 200
     assert drawn(1, 0, 25)[0] == labels
     assert drawn(64, 11, 3)[0] == labels[11:14]
-    assert len({batch["token_ids"].shape for batch in batches}) <= 2
+    assert len({batch["token_ids"].shape for batch in batches}) <= 5
+    costly = Batcher(examples, np.arange(200), 16, 64).training(0, worth=1000)
+    assert len({batch["token_ids"].shape for batch in itertools.islice(costly, 25)}) == 1
     assert (
         np.mean([np.mean(batch["segment_ids"] > 0) for batch in batches]) > 0.7
     )  # Unpacked: 0.44.
