@@ -3,6 +3,7 @@
 import collections
 import json
 import pathlib
+import random
 import sys
 
 import datasets
@@ -44,7 +45,11 @@ settings = st.SentenceTransformerTrainingArguments(
     save_strategy="no",
     report_to="none",
 )
-pairs, loss = datasets.Dataset.from_list(rows(train)), losses.MultipleNegativesRankingLoss(model)
+# It takes no empty cell, so a row without a negative gets a random one.
+table, rng = rows(train), random.Random(0)
+others = [row["negative_1"] for row in table if row.get("negative_1")]
+filled = [{key: text or rng.choice(others) for key, text in row.items()} for row in table]
+pairs, loss = datasets.Dataset.from_list(filled), losses.MultipleNegativesRankingLoss(model)
 st.SentenceTransformerTrainer(model, settings, pairs, loss=loss).train()
 evaluator = evaluation.InformationRetrievalEvaluator(
     queries, corpus, relevant, precision_recall_at_k=[100], batch_size=8

@@ -173,7 +173,7 @@ def encode(args):
 
 
 def latency(args):
-    """One sentence of 23 tokens through Base, from the text to the result."""
+    """One sentence of 25 tokens through Base, from the text to the result."""
     sides = encoding_sides(args, file := texts_file(args, sentences(args)[:1]), ["batch8"])
     settings = [f"{how}+batch8" for how in CPU_SETTINGS[1:3]]
     sides |= peer_sides(args, "peer_embed.py", settings, BASE, file, 512)
