@@ -85,7 +85,8 @@ def rerank():
     first = args.output / "scifact-before/test_run.trec"
     keys = {"data__dir": args.scifact, "data__first_stage": first, "data__candidates": 10}
     ours("scifact-reranked", "reranker", init=RERANKER, mode="eval", **keys)
-    ours("scifact-reranker", "reranker", init=RERANKER, data__train=mined(args.scifact, 1), **keys)
+    keys |= {"data__train": mined(args.scifact, 1), "data__max_length": 256}
+    ours("scifact-reranker", "reranker", init=RERANKER, **keys)
 
 
 WORKS = {work.__name__: work for work in (scifact, squad, rerank)}
