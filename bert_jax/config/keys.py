@@ -2,7 +2,7 @@
 
 from bert_jax.config.key import Key, Resume
 from bert_jax.families import FAMILIES
-from bert_jax.model.config import DIRECTIONS, GELUS, POSITIONS, SIZES
+from bert_jax.model.config import DIRECTIONS, DTYPES, GELUS, POSITIONS, SIZES
 
 BRANCH, MOVABLE, FREE = Resume.BRANCH, Resume.MOVABLE, Resume.FREE
 INCIDENTAL = Resume.INCIDENTAL
@@ -59,7 +59,7 @@ COMMON = (
     Key("train.accumulation", 1, "Computes each update in this many chunks, to save memory.",
         INCIDENTAL, range=(1, 2**16)),
     Key("train.dtype", "auto", "The precision of matrix multiplications. `auto` is bfloat16 on "
-        "TPUs and on GPUs from Ampere on.", FREE, ("auto", "float32", "bfloat16")),
+        "TPUs and on GPUs from Ampere on.", FREE, ("auto", *DTYPES)),
     Key("train.remat", False, "Recomputes each layer in the backward pass, to save memory.",
         INCIDENTAL),
     Key("train.scan", bool, "Compiles the layers as one loop. If unset, an accelerator does so "

@@ -149,3 +149,7 @@ def row_length(longest: int) -> int:
 
 def round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()

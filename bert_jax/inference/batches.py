@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from bert_jax.data.batching import few_sizes
-from bert_jax.data.packing import Arrays, Example, lay_out, pack, pad_rows, round_up
+from bert_jax.data.packing import Arrays, Example, lay_out, pack, pad_rows, power_of_two, round_up
 from bert_jax.model.config import EncoderConfig
 
 # Shorter examples share rows. A longer one does not make the others' rows as long as its own.
@@ -86,7 +86,3 @@ class Shapes:
             chosen = np.take(lengths, np.searchsorted(lengths, needed))
             for length in np.unique(chosen).tolist():
                 yield length, 1, [[index] for index in np.compress(chosen == length, indices)]
-
-
-def power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()

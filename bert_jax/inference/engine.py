@@ -14,12 +14,12 @@ import jax
 import numpy as np
 
 from bert_jax.data.long_texts import fitted
-from bert_jax.data.packing import Arrays, Example
+from bert_jax.data.packing import Arrays, Example, power_of_two
 from bert_jax.errors import UserError
 from bert_jax.heads.embedding import Embedder
 from bert_jax.heads.head import Head
 from bert_jax.heads.kinds import HEADS
-from bert_jax.inference.batches import Shapes, power_of_two
+from bert_jax.inference.batches import Shapes
 from bert_jax.inference.weights import Replicas, apply, on_device, plain
 from bert_jax.model.config import DTYPES, Compute
 from bert_jax.model.encoder import Encoder
@@ -138,9 +138,11 @@ class Engine:
                     first = len(wanted[row]) - len(places[index])
                 size = len(places[index] if places else examples[index].ids)
                 spans.append((index, row, slice(first, first + size)))
+            if not places:
+                return spans, self._start(model, batch)
             width = power_of_two(max(_LEAST_PLACES, *map(len, wanted)))
             table = np.array([own + [0] * (width - len(own)) for own in wanted], np.int32)
-            return spans, self._start(model, batch, *[None, table] * bool(places))
+            return spans, self._start(model, batch, None, table)
 
         for spans, output in _late(map(start, self.shapes.batches(examples)), 1):
             whole = np.asarray(output)

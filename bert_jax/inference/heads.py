@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 from scipy.special import logsumexp, softmax
 
-from bert_jax.data.packing import join
+from bert_jax.data.packing import join, power_of_two
 from bert_jax.errors import UserError
 from bert_jax.heads import classifier
 from bert_jax.heads import span as spans
 from bert_jax.heads.kinds import HEADS, model_of
 from bert_jax.heads.results import Answer, Candidate, Tagged
 from bert_jax.heads.tagger import word_windows
-from bert_jax.inference.batches import power_of_two
 from bert_jax.inference.engine import Engine, Text, checked, listed
 from bert_jax.inference.weights import apply
 from bert_jax.model.encoder import Encoder

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bert_jax.data.packing import power_of_two
 from bert_jax.heads.embedding import similarities
 
 _QUERIES, _DOCUMENTS = 512, 16_384
@@ -45,7 +46,7 @@ def nearest(
 
 def _block(count: int, most: int) -> int:
     """A power of two, so that few shapes are compiled."""
-    return min(most, 1 << (count - 1).bit_length())
+    return min(most, power_of_two(count))
 
 
 def _cut(values: np.ndarray, start: int, size: int) -> np.ndarray:
