@@ -15,7 +15,7 @@ from bert_jax.data.batching import few_sizes
 from bert_jax.data.packing import Example
 from bert_jax.inference import weights
 from bert_jax.inference.batches import Shapes
-from bert_jax.model import flash, kernels, layers
+from bert_jax.model import kernels, layers
 
 MODEL = REFERENCE / "pretraining"
 TEXTS = phrases(150)
@@ -80,16 +80,15 @@ def test_all_devices_give_what_one_gives_for_each_text(on_cpu, monkeypatch):
 
 
 def test_full_batches_alone_take_the_fused_kernel(monkeypatch):
-    bert, rows, attend = bert_jax.load(MODEL), set(), flash.attend
+    bert, rows = bert_jax.load(MODEL), set()
     plain = bert.embed(TEXTS)
 
-    def watched(vectors, *rest):
-        rows.add(vectors[0].shape[0] * vectors[0].shape[1])
-        return attend(vectors, *rest)
+    def stand_in(config, q, k, v, segments, visible, window):
+        rows.add(segments.size)
+        return jax.nn.dot_product_attention(q, k, v, mask=visible, scale=1.0)
 
-    monkeypatch.setattr(flash, "attend", watched)
-    monkeypatch.setattr(kernels, "_FLASH_HEAD_WIDTHS", [bert.config.width // bert.config.heads])
-    bert._engine._kernel = "flash_interpreted"
+    monkeypatch.setattr(kernels, "attend", stand_in)
+    bert._engine._kernel = "cudnn"
     bert.embed(TEXTS[:1])
     assert not rows
     np.testing.assert_allclose(bert.embed(TEXTS), plain, atol=1e-5)

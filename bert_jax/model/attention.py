@@ -55,15 +55,14 @@ class Attention(nn.Module):
                 is_global=softmax_attention.replaced(nowhere_BxL, globals_BxG, jnp.bool(True))
             )
 
-        # cuDNN has a window only to the left. Given a mask, it would compute all the pairs.
-        is_fused = kernels.apply_to(c, length, seeds is not None) and not (
-            in_blocks and c.kernel == "cudnn" or globals_BxG is not None or is_inspected
-        )
+        is_fused = kernels.computes(c, kind, layout, seeds is not None) and not is_inspected
+        if is_fused and in_blocks:
+            is_fused = kernels.KERNELS[c.kernel].skips_outside_window
         weights_BxHxQxL = None
         if early is None and is_fused:
             visible_Bx1xQxL = patterns.readings(c.direction, kind, queries, keys)
             inputs = queries.vectors, keys.vectors, v_BxLxHxK, layout.segments, visible_Bx1xQxL
-            y_BxQxHxK = kernels.attend(c, *inputs, kind.window, seeds)
+            y_BxQxHxK = kernels.attend(c, *inputs, kind.window)
         elif in_blocks:
             form = softmax_attention.block_sparse if kind.block else softmax_attention.local
             y_BxQxHxK = softmax_attention.over_heads(form, rules, queries, keys, v_BxLxHxK)

@@ -78,7 +78,7 @@ class Compute:
     scan: bool = False
     # A frozen encoder has no dropout and passes no gradient.
     frozen: bool = False
-    # Fused attention where it applies: "splash", "flash" or "cudnn". Empty: the plain one.
+    # Fused attention where it applies: a name in `kernels.KERNELS`. Empty: the plain one.
     kernel: str = ""
     # The devices that it is compiled for, if they are not this process's own.
     platform: str = ""

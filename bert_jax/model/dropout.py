@@ -38,32 +38,21 @@ def dropout(x: jax.Array, rate: float, seeds: Seeds, index: jax.Array | None = N
     """
     if seeds is None or rate == 0:
         return x
-    keep = is_kept(*_counters(seeds, x.shape[1:], index), rate)
+    keep = _bits(seeds, x.shape[1:], index) >= np.uint32(rate * 2**32)
     # bfloat16 would round 1/0.9 by 0.16%, which would bias every activation.
     return jnp.where(keep, x.astype(jnp.float32) * (1 / (1 - rate)), 0).astype(x.dtype)
 
 
-def is_kept(index: jax.Array, first: jax.Array, second: jax.Array, rate: float) -> jax.Array:
-    """For the elements at `index` in a row whose seed has these two words."""
-    return _bits(index, first, second) >= np.uint32(rate * 2**32)
-
-
 def uniform(seeds: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """For each row, numbers of this shape that lie strictly between 0 and 1."""
-    return ((_bits(*_counters(seeds, shape)) >> 9).astype(jnp.float32) + 0.5) * 2.0**-23
+    return ((_bits(seeds, shape) >> 9).astype(jnp.float32) + 0.5) * 2.0**-23
 
 
-def _counters(
-    seeds: jax.Array, shape: tuple[int, ...], index: jax.Array | None = None
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _bits(seeds: jax.Array, shape: tuple[int, ...], index: jax.Array | None = None) -> jax.Array:
+    """Read only the high bits: they need no last shift to be well mixed."""
     if index is None:
         index = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(1, *shape)
     first, second = (seeds[:, i].reshape((-1,) + (1,) * len(shape)) for i in range(2))
-    return index, first, second
-
-
-def _bits(index: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:
-    """Read only the high bits: they need no last shift to be well mixed."""
     bits = index + first
     bits = (bits ^ (bits >> 16)) * _FIRST
     return (bits ^ (bits >> 15) ^ second) * _SECOND

@@ -1,34 +1,80 @@
-"""Fused attention, which never stores the scores: splash on a TPU, and flash or cuDNN on a GPU.
+"""Fused attention, which never stores the scores: splash on a TPU, and cuDNN's on a GPU.
+
+A kernel is given queries, keys, values and a mask, so it would silently leave out any other term
+of the scores. It therefore runs only where every setting that is switched on is listed here. A new
+field of `EncoderConfig`, `LayerKind` or `Layout` gets plain attention until it is listed.
 
 Shapes: B rows, L row length, H heads, K width of a head.
 """
 
+import dataclasses
 from typing import Any
 
 import jax
 import numpy as np
 
-from bert_jax.model.config import EncoderConfig
-from bert_jax.model.dropout import Seeds
+from bert_jax.model.config import Compute, EncoderConfig, LayerKind
 from bert_jax.model.layers import KEPT
-
-# What a row's length must be a multiple of. For tests, "interpreted" is splash on any device, and
-# "flash_interpreted" is flash.
-_TILES = {"splash": 128, "interpreted": 128, "cudnn": 2, "flash": 1, "flash_interpreted": 1}
-_FLASH_HEAD_WIDTHS = (16, 32, 64, 128)
+from bert_jax.model.patterns import Layout
 
 
-def allowed(config: EncoderConfig, training: bool) -> bool:
-    """No kernel is given a bias or BigBird's blocks, and only flash has dropout."""
-    has_bias = "alibi" in config.attention_positions or config.relative_buckets
-    has_blocks = any(kind.block for kind in config.layer_kinds)
-    if config.kernel.startswith("flash"):
-        return not (has_bias or has_blocks) and config.width // config.heads in _FLASH_HEAD_WIDTHS
-    return not (has_bias or has_blocks or training and config.attention_dropout)
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    # The devices on which a run chooses it.
+    platform: str
+    # What a row's length must be a multiple of.
+    tile: int
+    # Whether it skips the keys outside a window, or only hides them.
+    skips_outside_window: bool
 
 
-def apply_to(config: EncoderConfig, length: int, training: bool) -> bool:
-    return bool(config.kernel) and allowed(config, training) and not length % _TILES[config.kernel]
+KERNELS = {
+    "splash": Kernel("tpu", tile=128, skips_outside_window=True),
+    # JAX offers cuDNN's own window only to the left of a token.
+    "cudnn": Kernel("gpu", tile=2, skips_outside_window=False),
+    # Splash attention in Pallas' interpreter, for tests.
+    "interpreted": Kernel("", tile=128, skips_outside_window=True),
+}
+
+# Settings that act before or after the softmax attention, which is all that a kernel replaces.
+_OUTSIDE_KERNEL = {
+    *vars(Compute()),
+    *("layers", "width", "heads", "mlp_width", "vocab_size", "max_positions", "type_count"),
+    *("gelu", "norm_epsilon", "pooler", "read_layers", "dropout", "family", "embedding_width"),
+    *("shared_layers", "position_offset", "layer_kinds", "final_norm", "own_decoder"),
+    *("position_table", "biases", "first_norm", "summary", "classifier_pooler", "span_mlp"),
+    *("norm", "mlp", "rope_theta", "global_weights"),
+}
+# What the kernels compute, by the mask or because the queries and keys already hold it.
+_SUPPORTED_SETTINGS = {"window"}
+_SUPPORTED_CHOICES = {
+    "positions": ("learned", "rotary"),
+    "direction": ("both", "left_to_right", "right_to_left", "two_way"),
+}
+_SUPPORTED_INPUTS = {"segments", "positions", "starts"}
+
+
+def unsupported(config: EncoderConfig, kind: LayerKind, training: bool) -> list[str]:
+    """The settings of a layer that are switched on, and that no kernel computes."""
+    settings = vars(config) | vars(kind) | {"positions": kind.positions or config.positions}
+    if not training:
+        del settings["attention_dropout"]
+    return [
+        name
+        for name, value in settings.items()
+        if value
+        and name not in _OUTSIDE_KERNEL | _SUPPORTED_SETTINGS
+        and value not in _SUPPORTED_CHOICES.get(name, ())
+    ]
+
+
+def computes(config: EncoderConfig, kind: LayerKind, layout: Layout, training: bool) -> bool:
+    """Whether the config has a kernel, and it computes all of this layer's attention."""
+    if not config.kernel or unsupported(config, kind, training):
+        return False
+    inputs = {name for name, value in layout._asdict().items() if value is not None}
+    length = layout.segments.shape[1]
+    return inputs <= _SUPPORTED_INPUTS and length % KERNELS[config.kernel].tile == 0
 
 
 def attend(
@@ -39,7 +85,6 @@ def attend(
     segments_BxL: jax.Array,
     visible_Bx1xLxL: jax.Array,
     window: int,
-    seeds: Seeds = None,
 ) -> jax.Array:
     """The queries come scaled."""
     inputs = q_BxLxHxK, k_BxLxHxK, v_BxLxHxK
@@ -47,17 +92,11 @@ def attend(
         return jax.nn.dot_product_attention(
             *inputs, mask=visible_Bx1xLxL, scale=1.0, implementation="cudnn"
         )
-    # The others skip the blocks that a token cannot reach.
-    left, right = (
-        0 if config.direction == x else window or None for x in ("right_to_left", "left_to_right")
-    )
-    if config.kernel.startswith("flash"):
-        from bert_jax.model import flash
-
-        rate, interpret = config.attention_dropout, config.kernel != "flash"
-        return flash.attend(inputs, segments_BxL, (left, right), rate, seeds, interpret)
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
+    # Splash attention skips the blocks that a token cannot reach.
+    left = 0 if config.direction == "right_to_left" else window or None
+    right = 0 if config.direction == "left_to_right" else window or None
     length = segments_BxL.shape[1]
     shape = length, length
     mask = (

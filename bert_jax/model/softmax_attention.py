@@ -25,7 +25,7 @@ _BLOCK, _CHUNK = 64, 256
 _MOST_DENSE_PAIRS = 1024**2
 # From this distance on, all keys on one side share a bias.
 _MOST_RELATIVE_DISTANCE = 128
-HIDDEN = np.float32(-1e30)
+_HIDDEN = np.float32(-1e30)
 
 
 class Rules(NamedTuple):
@@ -80,9 +80,9 @@ def dense(
     if queries.picks is not None:
         scores_BxHxQxL += jnp.log(jnp.maximum(readings_Bx1xQxL, 1))
     if on_cpu(c):  # A sum with a whole array joins the kernel of the softmax, and `where` does not.
-        scores_BxHxQxL += jax.lax.optimization_barrier(jnp.where(readings_Bx1xQxL, 0, HIDDEN))
+        scores_BxHxQxL += jax.lax.optimization_barrier(jnp.where(readings_Bx1xQxL, 0, _HIDDEN))
     else:
-        scores_BxHxQxL = jnp.where(readings_Bx1xQxL, scores_BxHxQxL, HIDDEN)
+        scores_BxHxQxL = jnp.where(readings_Bx1xQxL, scores_BxHxQxL, _HIDDEN)
     top_BxHxQ = checkpoint_name(jax.lax.stop_gradient(scores_BxHxQxL).max(-1), KEPT)
     # The TPU compiler (libtpu 0.0.42) can crash where it fuses that matmul with the next one.
     scores_BxHxQxL = jax.lax.platform_dependent(

@@ -9,7 +9,7 @@ import jax
 import jax.extend
 from jax.sharding import AbstractMesh
 
-from bert_jax.model import kernels, softmax_attention
+from bert_jax.model import softmax_attention
 from bert_jax.model.roles import roles, trainable
 from bert_jax.runtime import devices
 from bert_jax.training.step import State
@@ -54,9 +54,7 @@ def chip_memory(
     traced = jax.make_jaxpr(lambda params: task.apply(params, row, None))(state.params)
     operations = list(_operations(traced.jaxpr))
     # A head that gives some tokens global attention has no kernel.
-    fused = kernels.apply_to(c, length, training=True) and any(
-        each.primitive.name == "pallas_call" for each in operations
-    )
+    fused = any(each.primitive.name == "pallas_call" for each in operations)
     kinds = [c.kind_of(layer) for layer in range(c.layers)]
     keys = statistics.fmean(softmax_attention.keys_held(kind, length) for kind in kinds)
     scores = c.heads * (_BYTES_OF_SPLASH_SUM if fused else _BYTES_OF_SCORE * keys)

@@ -9,82 +9,127 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import traverse_util
 
-from bert_jax.data.packing import segment_layout
+from bert_jax.data.packing import Arrays, round_up, segment_layout
 from bert_jax.model import kernels
-from bert_jax.model.attention import Attention
 from bert_jax.model.config import EncoderConfig
-from bert_jax.model.dropout import row_seeds
-from bert_jax.model.patterns import Layout
+from bert_jax.model.encoder import Encoder, Params
 from bert_jax.runtime import compiler, hosts
 
-# In order of preference. Flash needs Pallas' Triton backend, which JAX means to remove.
-_KERNELS = {"tpu": ("splash",), "gpu": ("cudnn", "flash")}
 # Each compiles to other tiles.
 _LENGTHS = (128, 512)
-# Of the difference's norm, against the plain path's. bfloat16 alone gives under 0.01.
-_TOLERANCE = 0.03
+# Of a difference's norm, against the plain path's. bfloat16 alone gives about 0.01.
+_TOLERANCE = 0.04
+_VOCABULARY = 64
 
 _log = logging.getLogger(__name__)
 
 
-def kernel_for(config: EncoderConfig, after: str = "") -> str:
-    """The best kernel that the settings allow, if any. With `after`, the next best to that."""
-    known = _KERNELS.get(config.platform or jax.default_backend(), ())
-    if any(kind.window for kind in config.layer_kinds):  # cuDNN cannot take those layers.
-        known = known[::-1]
-    for kernel in known[known.index(after) + 1 :] if after in known else known:
-        own = dataclasses.replace(config, kernel=kernel)
-        if config.dtype == "bfloat16" and kernels.allowed(own, training=not config.frozen):
-            return kernel
-    return ""
+def kernel_for(config: EncoderConfig) -> str:
+    """That of the devices, if it computes any of the layers."""
+    training = not config.frozen
+    if all(kernels.unsupported(config, kind, training) for kind in config.layer_kinds):
+        return ""
+    platform = config.platform or jax.default_backend()
+    names = [name for name, kernel in kernels.KERNELS.items() if kernel.platform == platform]
+    return names[0] if names and config.dtype == "bfloat16" else ""
 
 
 def checked(
     config: EncoderConfig, agreed: Callable[[bool], bool] = hosts.everywhere
 ) -> EncoderConfig:
-    """The config, with the next best kernel or none if its own fails on any host."""
+    """The config, without its kernel if that fails on any host."""
     if not config.kernel:
         return config
-    fault = _fault(config)
-    if agreed(not fault):
+    cause = fault(config)
+    if agreed(not cause):
         _log.info("Attention is fused (%s).", config.kernel)
         return config
-    cause, other = fault or "it failed on another host", kernel_for(config, config.kernel)
-    outcome = f"tries {other}" if other else "is not fused"
-    _log.warning("Attention %s, since %s failed its check: %s", outcome, config.kernel, cause)
-    return checked(dataclasses.replace(config, kernel=other), agreed)
+    cause = cause or "it failed on another host"
+    _log.warning("Attention is not fused, since %s failed its check: %s", config.kernel, cause)
+    return dataclasses.replace(config, kernel="")
 
 
-def _fault(config: EncoderConfig) -> str:
-    try:
-        worst = np.max([difference(config, length) for length in _LENGTHS])
-    except Exception as error:  # A kernel can fail in tracing, in compiling or on the device.
-        first_line = str(error).partition("\n")[0]
-        return f"{type(error).__name__}: {first_line[:200]}"
-    return "" if worst < _TOLERANCE else f"it differs from plain attention by {worst:.1%}"
+def fault(config: EncoderConfig) -> str:
+    """What is wrong with the config's kernel on this host, if anything."""
+    # Only in rows that reach past a window does it show whether the kernel keeps to it.
+    past_window = round_up(2 * max(kind.window for kind in config.layer_kinds), 128)
+    for length in *_LENGTHS[:-1], max(_LENGTHS[-1], past_window):
+        try:
+            found = differences(config, length)
+        except Exception as error:  # A kernel can fail in tracing, in compiling or on the device.
+            first_line = str(error).partition("\n")[0]
+            return f"{type(error).__name__}: {first_line[:200]}"
+        worst = max(found, key=lambda name: np.nan_to_num(found[name], nan=np.inf))
+        if not found[worst] < _TOLERANCE:
+            return f"it differs from plain attention by {found[worst]:.0%} in {worst}"
+    return ""
 
 
-def difference(config: EncoderConfig, length: int) -> float:
-    """Between the two paths on packed rows, in the output or in the input's gradient."""
-    ends = np.array([[0.3, 0.35, 0.9], [1, 1, 1], [0, 0, 0]]) * length
-    segments = (1 + (np.arange(length)[:, None] >= ends[:, None]).sum(-1)) % 4
-    arrays: Any = segments, segment_layout(segments, 3)["positions"]
-    # Large inputs give sharp weights, in which a wrong mask or scale shows.
-    size = 70 / config.width**0.5
-    x, slope = np.random.default_rng(0).normal(0, size, (2, *segments.shape, config.width))
+def differences(config: EncoderConfig, length: int) -> dict[str, float]:
+    """Between the two paths of the real encoder, in its states and in each module's gradient.
+
+    The encoder is cut down to one layer of each kind, whose weights are all drawn at random, so
+    that a term that starts at zero counts too. A term that the kernel drops has no gradient.
+    """
+    small = dataclasses.replace(
+        config,
+        layers=len(config.layer_kinds),
+        vocab_size=_VOCABULARY,
+        max_positions=max(length, min(config.max_positions, _LENGTHS[-1])),
+        read_layers=(),
+        frozen=False,
+    )
+    rng = np.random.default_rng(0)
+    batch = _packed_rows(length, rng)
+    plain = Encoder(dataclasses.replace(small, kernel=""))
+    params = _random_like(jax.eval_shape(plain.init, jax.random.key(0), batch)["params"], rng)
+    # Nothing reads padding, which the two paths may order differently.
+    real = (batch["segment_ids"] > 0)[..., None]
+    cotangent = real * rng.standard_normal((*real.shape[:2], small.output_width), np.float32)
 
     @functools.partial(jax.jit, static_argnums=0, compiler_options=compiler.options())
-    def run(kernel: str, x: jax.Array, slope: jax.Array, layout: Layout) -> Any:
-        context = layout, None, None if config.frozen else row_seeds(0, 0, len(x))
-        own = dataclasses.replace(config, kernel=kernel, direction=next(iter(config.stacks)))
-        attention = Attention(own, max(config.layer_kinds, key=lambda kind: kind.window))
-        params = attention.init(jax.random.key(0), x, *context)
-        y, pull = jax.vjp(lambda x: attention.apply(params, x, *context), x)
-        # Nothing reads padding, which the two paths may order differently.
-        real = (segments > 0)[..., None]
-        return jnp.float32(y * real), *pull(jnp.astype(slope * real, config.dtype))
+    def run(encoder: Encoder, params: Params, batch: Arrays, cotangent: jax.Array) -> Any:
+        def states(params: Params) -> jax.Array:
+            return jnp.float32(encoder.apply({"params": params}, batch)) * real
 
-    fused, plain = jax.device_get([run(k, x, slope, Layout(*arrays)) for k in (config.kernel, "")])
+        output, backward = jax.vjp(states, params)
+        return output, *backward(cotangent)
+
+    def by_name(encoder: Encoder) -> dict[str, np.ndarray]:
+        output, gradient = jax.device_get(run(encoder, params, batch, cotangent))
+        # A module's weights count together, since the gradient of a key's bias is all rounding.
+        modules: dict[str, list[np.ndarray]] = {"the states": [output.ravel()]}
+        for path, leaf in traverse_util.flatten_dict(gradient).items():
+            module = path[:-1] if path[-1] in ("kernel", "bias", "scale") else path
+            modules.setdefault(f"the gradient of {'/'.join(module)}", []).append(leaf.ravel())
+        return {name: np.concatenate(leaves) for name, leaves in modules.items()}
+
+    found, expected = by_name(Encoder(small)), by_name(plain)
     norm = np.linalg.norm
-    return float(np.max([norm(a - b) / norm(b) for a, b in zip(fused, plain, strict=True)]))
+    return {
+        name: float(norm(found[name] - expected[name]) / norm(expected[name]))
+        for name in expected
+        if found[name].any() or expected[name].any()
+    }
+
+
+def _packed_rows(length: int, rng: np.random.Generator) -> Arrays:
+    """A row of three examples and padding, a row of one, and an empty row."""
+    ends = np.array([[0.3, 0.35, 0.9], [1, 1, 1], [0, 0, 0]]) * length
+    segments = np.int32(1 + (np.arange(length)[:, None] >= ends[:, None]).sum(-1)) % 4
+    tokens = rng.integers(_VOCABULARY, size=segments.shape, dtype=np.int32)
+    return {"token_ids": tokens, "type_ids": tokens % 2} | segment_layout(np.asarray(segments), 3)
+
+
+def _random_like(shapes: Params, rng: np.random.Generator) -> Params:
+    """Weights that keep their input's size, so that scores vary enough to show a wrong scale."""
+
+    def draw(path: tuple[str, ...], leaf: Any) -> np.ndarray:
+        normal = rng.standard_normal(leaf.shape, np.float32)
+        if path[-1] == "kernel":
+            return normal / np.float32(leaf.shape[0] ** 0.5)
+        return {"scale": 1 + normal / 10, "bias": normal / 10}.get(path[-1], normal)
+
+    return traverse_util.path_aware_map(draw, shapes)
