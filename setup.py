@@ -9,6 +9,12 @@ BEAM = "apache-beam>=2.78,<3"
 # download every release there has been.
 JAX_VERSIONS = ">=0.10.2,<0.13"
 
+
+def cuda(extra: str) -> list[str]:
+    """Before 0.11.2, cuDNN's attention computes a needless gradient for the mask."""
+    return [f"jax[{extra}]{JAX_VERSIONS}", "jax>=0.11.2; python_version >= '3.12'"]
+
+
 setup(
     name="bert-jax",
     version="0.1.0",
@@ -56,8 +62,8 @@ setup(
     ],
     extras_require={
         "tpu": [f"jax[tpu]{JAX_VERSIONS}"],
-        "cuda": [f"jax[cuda12]{JAX_VERSIONS}"],
-        "cuda13": [f"jax[cuda13]{JAX_VERSIONS}"],
+        "cuda": cuda("cuda12"),
+        "cuda13": cuda("cuda13"),
         "beam": [BEAM, "apache-beam[gcp]"],  # Dataflow needs the second, and the tests do not.
         "dev": [
             *(BEAM, "hypothesis", "import-linter", "mypy", "pytest", "ruff", "seqeval"),

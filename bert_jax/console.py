@@ -1,5 +1,6 @@
 """What the commands share: messages on standard error, and errors without a traceback."""
 
+import contextlib
 import io
 import logging
 import sys
@@ -13,7 +14,9 @@ from bert_jax.errors import Stopped, failure_status, is_for_user
 class _AboveBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+        # A shutdown may close the terminal or the pipe first, which must not prevent the save.
+        with contextlib.suppress(OSError):
+            tqdm.tqdm.write(prefix + record.getMessage(), file=sys.stderr)
 
 
 def show_messages() -> None:
@@ -34,7 +37,8 @@ def exit_status(command: Callable[[], object]) -> int:
     try:
         command()
     except Stopped as stop:
-        print(stop, file=sys.stderr)
+        with contextlib.suppress(OSError):
+            print(stop, file=sys.stderr)
         return 128 + stop.signal_number
     except KeyboardInterrupt:
         return 130

@@ -14,7 +14,7 @@ from jax._src import xla_bridge  # noqa: E402
 from bert_jax.main import main  # noqa: E402
 from bert_jax.training import loop  # noqa: E402
 
-make_train_step, notes = loop.make_train_step, os.environ["NOTES"]
+train, notes = loop.train, os.environ["NOTES"]
 cue_step, cue_signal = map(int, os.environ.get("CUE", "0 0").split())
 
 # On a pod, `jax.process_index()` follows the chips' wiring, and not the id at the coordinator.
@@ -24,9 +24,7 @@ xla_bridge.xla_client.make_cpu_client = lambda **options: make_client(
 )
 
 
-def watched(*arguments):
-    train_step = make_train_step(*arguments)
-
+def watched(task, train_step, *arguments):
     def run(state, batch):
         step = int(state.step) + 1
         shards = batch["token_ids"].addressable_shards
@@ -40,10 +38,10 @@ def watched(*arguments):
             time.sleep(1)  # The others hear of it before the next step.
         return train_step(state, batch)
 
-    return run
+    return train(task, run, *arguments)
 
 
-loop.make_train_step = watched
+loop.train = watched
 status = main()
 gc.freeze()
 sys.exit(status)

@@ -24,7 +24,7 @@ from bert_jax.runner import settings
 from bert_jax.runner.start import initial_source, with_run_settings
 from bert_jax.runtime import devices
 from bert_jax.training import step
-from bert_jax.training.evaluation import make_evaluator
+from bert_jax.training.evaluation import make_eval_step, make_evaluator
 from bert_jax.training.prefetch import on_devices
 
 MODEL = {"init": REFERENCE / "pretraining", "data.max_length": 16}
@@ -220,7 +220,10 @@ def test_such_a_loss_is_evaluated_over_whole_batches_too(contrastive):
     _, task, params, _ = contrastive
     meshes = [devices.make_mesh(1, jax.devices()[:count]) for count in (1, 4)]
     one, four = (
-        make_evaluator(task, m)(step.initial_params(task, params, [], 0, m)) for m in meshes
+        make_evaluator(task, m, make_eval_step(task, m))(
+            step.initial_params(task, params, [], 0, m)
+        )
+        for m in meshes
     )
     assert one["dev"] == pytest.approx(four["dev"], rel=1e-5) and one["dev"]["loss"] > 1
 

@@ -1,13 +1,17 @@
 """The FLOP count against XLA's, and `bert-jax plan` against the TPU compiler's figures."""
 
+import inspect
 import json
 import pathlib
 import re
 
 import jax
 import numpy as np
+import optax
 import pytest
-from support import REFERENCE, WORDS, configure, logged
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from support import REFERENCE, WORDS, abstract, configure, logged
 
 import bert_jax
 from bert_jax.cli import main
@@ -15,12 +19,14 @@ from bert_jax.config import checked
 from bert_jax.families import preset
 from bert_jax.model.dropout import row_seeds
 from bert_jax.model.flops import model_flops
-from bert_jax.planning.outline import outline
-from bert_jax.planning.plan import full_row_flops
+from bert_jax.planning.outline import outline, stand_in_tokenizer
+from bert_jax.planning.plan import full_row_flops, muon_flops
+from bert_jax.runner import settings
 from bert_jax.runner.start import initial_source
-from bert_jax.runtime import hardware
+from bert_jax.runtime import devices, hardware
+from bert_jax.tasks.pretrain_records import batch_misfit
 from bert_jax.text.wordpiece import SPECIAL_TOKENS, WordPiece
-from bert_jax.training.step import abstract_params
+from bert_jax.training.step import abstract_params, abstract_state
 
 BERTS_SIZE = WordPiece([*SPECIAL_TOKENS, *map(str, range(30522 - len(SPECIAL_TOKENS)))], True)
 
@@ -106,6 +112,71 @@ def test_the_papers_run_adds_up(plan, capsys):
 def test_what_does_not_suit_the_slice_gets_a_warning(plan, slice_name, flags, warning):
     found = plan("large_tpu", slice_name, "--config.model.layers=1", *flags)
     assert any(warning in each for each in found["warnings"])
+
+
+def test_a_budget_that_reads_its_text_very_often_gets_a_warning(plan, records, corpus):
+    def warnings(spec, *keys):
+        found = plan(spec, "v5e-1", "--config.model.layers=1", *(f"--config.{k}" for k in keys))
+        return " ".join(found["warnings"])
+
+    (split,) = json.loads((records / "manifest.json").read_text())["train"]
+    keys = f"data.dir={records}", f"train.batch_size={sum(s['rows'] for s in split['shards'])}"
+    # A step is one pass over the records, which hold the text three times.
+    assert "about 300 times" in warnings("tiny_cpu", *keys, "train.steps=100")
+    assert "times" not in warnings("tiny_cpu", *keys, "train.steps=13")
+    assert "by heart" in warnings("modern:small", f"data.train={corpus}")
+    assert "by heart" not in warnings("modern:small", f"data.train={corpus}", "train.steps=1")
+
+
+@pytest.mark.parametrize(("fsdp", "most"), [(1, 1), (4, 1.35)])
+def test_muons_work_on_a_device_is_near_xlas_count(fsdp, most):
+    keys = {"model.layers": 2, "model.width": 256, "model.mlp_width": 512, "data.vocab_size": 300}
+    config = checked(configure("modern:small", keys))
+    task, _ = outline(config, initial_source(config, stand_in_tokenizer(config)), 1)
+    optimizer, mesh = settings.optimizer(config, task), devices.make_mesh(fsdp)
+    state = abstract_state(task, optimizer)
+    state = abstract(state, devices.state_shardings(mesh, state))
+    arguments = state.step, state.params, state.optimizer, state.params, 0.0
+    compiled = jax.jit(optimizer.update).lower(*arguments).compile()
+    # XLA counts the body of a loop once.
+    turns = inspect.signature(optax.contrib.muon).parameters["ns_steps"].default
+    counted = turns * compiled.cost_analysis()["flops"]
+    assert 0.95 < muon_flops(task, state.params, fsdp) / counted < most
+
+
+def test_muon_adds_to_the_hours_unless_a_measured_mfu_has_it_already(plan):
+    keys = "modern", "v5e-16", "--config.model.layers=3"
+    assumed, measured = plan(*keys), plan(*keys, "--mfu=35")
+    assert assumed["mfu"] == 35 and assumed["optimizer_flops"] > 0
+    assert assumed["hours"] / measured["hours"] == pytest.approx(
+        1 + assumed["optimizer_flops"] / assumed["flops"]
+    )
+
+
+def test_a_tpu7x_chip_is_two_devices(plan):
+    found = plan("base_tpu", "tpu7x-8", "--config.model.layers=1", "--mfu=50")
+    assert (found["chips"], found["capacity_bytes"]) == (4, 96 * 2**30)
+    assert found["hours"] == pytest.approx(found["flops"] / (4 * 2307e12 / 2) / 3600)
+
+
+@given(
+    st.integers(1, 600),
+    st.lists(st.sampled_from([1, 2, 1 / 2, 1 / 4, 1 / 32]), min_size=1, max_size=3),
+    st.sampled_from([1, 2, 4, 8, 12]),
+    st.integers(1, 8),
+)
+def test_the_remedy_for_a_batch_that_does_not_divide_mends_it(batch, factors, count, parts):
+    def misfit(batch, parts):
+        return batch_misfit(batch, [round(batch * x) for x in factors], count, parts)
+
+    assume(all((batch * x).is_integer() for x in map(float, factors)))
+    message = misfit(batch, parts)
+    assert bool(message) == any(batch * x % (count * parts) for x in factors)
+    if fewer := re.search(r"Set train.accumulation=(\d+)", message):
+        assert not misfit(batch, int(fewer[1]))
+    elif message:
+        multiple = int(re.search(r"train.batch_size a multiple of (\d+)", message)[1])
+        assert not misfit(multiple, parts) and not misfit(3 * multiple, parts)
 
 
 def test_it_counts_the_records_and_the_examples_that_are_there(

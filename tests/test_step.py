@@ -27,7 +27,7 @@ from bert_jax.storage.lookup import open_source
 from bert_jax.storage.source import expected_params
 from bert_jax.tasks import pretrain
 from bert_jax.training import step
-from bert_jax.training.evaluation import make_evaluator
+from bert_jax.training.evaluation import make_eval_step, make_evaluator
 
 ROWS = [[0, 1, 2], [1], [], [2, 0], [0], [], [], [1]]  # Parts of 2 to 10 targets.
 
@@ -142,7 +142,8 @@ def test_evaluation_is_exact_for_any_batch_and_mesh(build):
     for count, size in (1, 64), (4, 12):
         _, source, task = build({"train.batch_size": size})
         params = step.initial_params(task, source.read_params(), [], 0, mesh_of(count))
-        results.append(make_evaluator(task, mesh_of(count))(params)["dev"])
+        mesh = mesh_of(count)
+        results.append(make_evaluator(task, mesh, make_eval_step(task, mesh))(params)["dev"])
     assert results[0] == pytest.approx(results[1], rel=1e-5)
 
 

@@ -13,6 +13,7 @@ _VERBS = (
     "vocab",
     "plan",
     "compile",
+    "check",
     "sweep",
     "report",
     "errors",

@@ -38,10 +38,11 @@ def _as_text(name: str, report: dict[str, Any]) -> str:
     price = (
         "give --price for one chip-hour" if report["price"] is None else f"${report['price']:,.2f}"
     )
+    muon = report["optimizer_flops"]
     totals = {
         "Parameters": f"{report['parameters']:,}",
         "Tokens": f"{report['tokens']:,}",
-        "FLOPs": f"{report['flops']:.3g}",
+        "FLOPs": f"{report['flops']:.3g}" + (f", and {muon:.3g} in Muon" if muon else ""),
         "Hours": f"{report['hours']:,.1f} ({report['chip_hours']:,.1f} chip-hours)",
         "Price": price,
         "Records": f"{report['records_bytes'] / 1e9:,.1f} GB",

@@ -72,7 +72,8 @@ class Batcher:
         for indices in self._draws(start):
             rows = self._pack(indices)
             while sizes[-1] < len(rows):
-                sizes.append(min(2 * sizes[-1], self._most_rows))
+                # In small steps, since the memory is known to suffice only for the height before.
+                sizes.append(min(sizes[-1] + sizes[-1] // 8 + 1, self._most_rows))
             size = next(size for size in sizes if size >= len(rows))
             yield self._training_batch(indices, rows, size)
 

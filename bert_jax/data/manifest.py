@@ -46,6 +46,20 @@ class Records:
         ]
         return hashlib.sha256(json.dumps(sizes).encode()).hexdigest()
 
+    def to_json(self) -> dict[str, Any]:
+        """For the other hosts, which then need not look at the files."""
+        counts = None if self.token_counts is None else self.token_counts.tolist()
+        return dataclasses.asdict(self) | {"token_counts": counts}
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "Records":
+        def split(each: dict[str, Any]) -> Split:
+            return Split(Shape(**each["shape"]), tuple(Shard(**s) for s in each["shards"]))
+
+        train, dev = (tuple(map(split, values[name])) for name in ("train", "dev"))
+        counts = None if values["token_counts"] is None else np.array(values["token_counts"])
+        return cls(train, dev, counts, Masking(**values["masking"]), values["pairs"])
+
 
 def write_manifest(
     folder: epath.Path, records: Records, tokenizer: Tokenizer, details: dict[str, Any]

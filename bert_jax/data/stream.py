@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from bert_jax.data.tfrecords import Split, parse, read_in_order
+from bert_jax.data.tfrecords import Split, parse, read_in_order, unreadable
 from bert_jax.runtime.process import tensorflow
 
 _MAX_LANES = 64
@@ -33,16 +33,22 @@ def training_batches(
     rows = np.arange(batch_size) if rows is None else rows
     own = np.unique(rows // share)
     wanted = np.searchsorted(own, rows // share) * share + rows % share
+    lanes, step = batch_size // share, start
     try:
         for first in range(start, stop, stride):
-            steps = min(stride, stop - first)
-            records = _records(split, batch_size // share, own, share, seed, first, steps)
-            yield from parse(records.map(lambda batch: tf.gather(batch, wanted)), split.shape)
-    except tf.errors.OpError:
-        # tf.data does not say which file failed. Reading them one by one does.
-        for _ in read_in_order([shard.path for shard in split.shards], split.shape, 1024):
+            records = _records(split, lanes, own, share, seed, first, min(stride, stop - first))
+            for batch in parse(records.map(lambda batch: tf.gather(batch, wanted)), split.shape):
+                yield batch
+                step += 1
+    except (tf.errors.DataLossError, tf.errors.InvalidArgumentError):
+        # tf.data does not say which file is damaged. It is one that the lanes have just reached.
+        plans = _plan(split, lanes, own.tolist(), seed, step * share, share + _WINDOW)
+        reached = sorted({split.shards[span[0]].path for plan in plans for span in plan})
+        for _ in read_in_order(reached, split.shape, 1024):
             pass
         raise
+    except tf.errors.OpError as error:
+        raise unreadable(f"A file in {split.shards[0].path.rpartition('/')[0]}", error) from None
 
 
 def _records(
@@ -55,8 +61,8 @@ def _records(
     bounds = tf.constant(np.cumsum([0, *map(len, plans)]))
     files = tf.constant([shard.path for shard in split.shards])
 
-    def read_span(span: Any) -> Any:
-        file, offset, count, epoch, done = tf.unstack(span, 5)
+    def read_windows(span: Any) -> Any:
+        file, offset, count, epoch, _ = tf.unstack(span, 5)
 
         def shuffle(index: Any, window: Any) -> Any:
             key = tf.stack([epoch * 2**31 + seed, file * 2**32 + offset + index * _WINDOW])
@@ -64,11 +70,15 @@ def _records(
             return tf.gather(window, order)
 
         records = tf.data.TFRecordDataset(files[file], buffer_size=2**20).skip(offset).take(count)
-        return records.batch(_WINDOW).enumerate().map(shuffle).unbatch().skip(done)
+        return records.batch(_WINDOW).enumerate().map(shuffle)
 
     def read_lane(lane: Any) -> Any:
         spans = table[bounds[lane] : bounds[lane + 1]]
-        return tf.data.Dataset.from_tensor_slices(spans).flat_map(read_span)
+        windows = tf.data.Dataset.from_tensor_slices(spans).flat_map(read_windows)
+        # A bucket sends a whole shard in one blocking read, which would stall every host. So each
+        # lane has a thread that stays a window, and at least two steps, ahead.
+        ahead = windows.prefetch(math.ceil(2 * share / _WINDOW))
+        return ahead.unbatch().skip(spans[0, 4])  # Only the first span can have been begun.
 
     interleaved = tf.data.Dataset.range(len(own)).interleave(read_lane, len(own), share)
     return interleaved.batch(len(own) * share, drop_remainder=True).take(steps)

@@ -129,7 +129,17 @@ def read_in_order(
                 "of a split need one shape: remove this one, or write it again."
             ) from None
         except (tf.errors.OpError, IndexError) as error:
-            raise _damaged(file, error) from None
+            raise _failure(file, error) from None
+
+
+def count_records(file: str) -> int:
+    """Verifies each record's checksum, and parses none."""
+    tf = tensorflow()
+    try:
+        batches = tf.data.TFRecordDataset(file, buffer_size=2**20).batch(1024)
+        return sum(len(batch) for batch in batches.as_numpy_iterator())
+    except tf.errors.OpError as error:
+        raise _failure(file, error) from None
 
 
 def read_shape(file: str) -> Shape:
@@ -143,7 +153,7 @@ def read_shape(file: str) -> Shape:
     except StopIteration:
         raise UserError(f"{file} has no records. Remove it, or write it again.") from None
     except (tf.errors.OpError, DecodeError) as error:
-        raise _damaged(file, error) from None
+        raise _failure(file, error) from None
     if missing := [name for name, _ in _FEATURES.values() if name not in features]:
         raise UserError(
             f"{file} does not hold pre-training records: it lacks {', '.join(missing)}. "
@@ -153,9 +163,23 @@ def read_shape(file: str) -> Shape:
     return Shape(*(len(features[name].int64_list.value) for name in sized_by))
 
 
-def _damaged(file: str, error: Exception) -> UserError:
-    cause = str(error).split("}}")[-1].split("[Op:")[0].strip()
+def unreadable(what: str, error: Exception) -> UserError:
+    """For an error of the file system or the bucket, which says nothing of the contents."""
     return UserError(
-        f"{file} is truncated, damaged or not an uncompressed TFRecord file ({cause}). "
+        f"{what} could not be read ({type(error).__name__}: {_cause(error)}). See that it is there "
+        "and that every host may read it. After an outage, run the command again to resume."
+    )
+
+
+def _failure(file: str, error: Exception) -> UserError:
+    errors = tensorflow().errors
+    if isinstance(error, errors.OpError) and not isinstance(error, errors.DataLossError):
+        return unreadable(file, error)
+    return UserError(
+        f"{file} is truncated, damaged or not an uncompressed TFRecord file ({_cause(error)}). "
         "Copy it again, or make records from text with `bert-jax prepare`."
     )
+
+
+def _cause(error: Exception) -> str:
+    return str(error).split("}}")[-1].split("[Op:")[0].strip()[:300]

@@ -13,8 +13,9 @@ from ml_collections import ConfigDict
 from bert_jax.errors import UserError
 from bert_jax.planning import hlo, topology
 from bert_jax.planning.outline import outline, source_on_tpu
-from bert_jax.planning.plan import full_row_flops, remedies
+from bert_jax.planning.plan import full_row_flops
 from bert_jax.runner import settings
+from bert_jax.runner.compilation import memory_bytes
 from bert_jax.runtime import devices, hardware, process
 from bert_jax.training import step
 from bert_jax.training.task import Arrays, Task
@@ -66,11 +67,7 @@ def _compile(
         report["memory_bytes"] = round(float(used[1]) * _UNITS[used[2]]) if used else None
         report["fits"] = False
     else:
-        memory, text = compiled.memory_analysis(), compiled.as_text()
-        # The new state takes the place of the old.
-        held = memory.argument_size_in_bytes + memory.generated_code_size_in_bytes
-        held += memory.output_size_in_bytes - memory.alias_size_in_bytes
-        report["memory_bytes"] = max(memory.peak_memory_in_bytes, held + memory.temp_size_in_bytes)
+        report["memory_bytes"], text = memory_bytes(compiled), compiled.as_text()
         report["fits"] = report["memory_bytes"] <= capacity
         cycles, collectives = hlo.costs(text)
         # A kernel has no estimate, so the sum leaves its work out, and gives no share of the peak.
@@ -83,4 +80,6 @@ def _compile(
             "kernel_calls": kernels,
         }
     report["compile_seconds"] = time.perf_counter() - began
-    return report if report["fits"] else report | {"advice": remedies(config, rows // mesh.size)}
+    if not report["fits"]:
+        report["advice"] = settings.memory_remedies(config, rows, mesh.size)
+    return report

@@ -2,32 +2,41 @@
 
 from ml_collections import ConfigDict
 
-from bert_jax import tasks
+from bert_jax import paths, tasks
 from bert_jax.errors import UserError
 from bert_jax.model.config import EncoderConfig
 from bert_jax.runner import settings
 from bert_jax.runner.inherit import settle_data
 from bert_jax.runner.start import initial_source, with_run_settings
 from bert_jax.runtime import process
+from bert_jax.storage.locations import open_tokenizer
 from bert_jax.storage.source import Source
 from bert_jax.tasks import finetuning
+from bert_jax.text.files import has_tokenizer
+from bert_jax.text.tokenizer import Tokenizer
 from bert_jax.text.wordpiece import SPECIAL_TOKENS, WordPiece
 from bert_jax.training.task import Outline
 
 
 def source_on_tpu(config: ConfigDict) -> Source:
-    """Fills in what the config leaves open. Random weights with no vocabulary get BERT's size."""
+    """Fills in what the config leaves open."""
     if config.mode != "train":
         raise UserError(f"mode is {config.mode}, and only training is estimated. Remove it.")
     settings.check_optimizer(config, custom=False)
-    if not (config.init or config.vocab or config.data.dir or config.data.get("embedded")):
-        config.vocab = config.data.get("usual_vocab", "")
-    size = config.data.get("vocab_size") or EncoderConfig.vocab_size
-    blanks = map(str, range(size - len(SPECIAL_TOKENS)))
-    source = initial_source(config, WordPiece([*SPECIAL_TOKENS, *blanks], True))
+    source = initial_source(config, stand_in_tokenizer(config))
     source = with_run_settings(source, config, "tpu")
     settle_data(config, source)
     return source
+
+
+def stand_in_tokenizer(config: ConfigDict) -> Tokenizer:
+    """For random weights that have no records yet, a vocabulary of the size that they will have."""
+    data = config.data
+    has_own = config.init or config.vocab or (data.dir and has_tokenizer(paths.absolute(data.dir)))
+    if data.get("usual_vocab") and not (has_own or data.embedded):
+        return open_tokenizer(data.usual_vocab, config.lowercase)
+    size = data.get("vocab_size") or EncoderConfig.vocab_size
+    return WordPiece([*SPECIAL_TOKENS, *map(str, range(size - len(SPECIAL_TOKENS)))], True)
 
 
 def outline(config: ConfigDict, source: Source, device_count: int) -> Outline:

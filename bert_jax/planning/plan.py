@@ -6,6 +6,7 @@ import re
 import tempfile
 from typing import Any
 
+import jax
 import numpy as np
 from ml_collections import ConfigDict
 
@@ -13,7 +14,9 @@ from bert_jax import paths, tasks
 from bert_jax.corpus.recipe import Recipe
 from bert_jax.data import manifest
 from bert_jax.errors import UserError
-from bert_jax.planning import memory, topology
+from bert_jax.model.encoder import Params
+from bert_jax.model.roles import roles, trainable
+from bert_jax.planning import memory, rereading, topology
 from bert_jax.planning.outline import outline, source_on_tpu
 from bert_jax.runner import settings
 from bert_jax.runtime.hardware import TPUS
@@ -23,12 +26,13 @@ from bert_jax.training.step import abstract_state
 from bert_jax.training.task import Arrays, Task
 
 # In percent. They are assumed, not measured.
-_USUAL_MFU = {"v3": 30.0, "v4": 30.0, "v5e": 35.0, "v5p": 30.0, "v6e": 20.0}
+_USUAL_MFU = {"v3": 30.0, "v4": 30.0, "v5e": 35.0, "v5p": 30.0, "v6e": 20.0, "tpu7x": 20.0}
 # With fewer tokens for each chip in a step, sending the gradients takes longer than computing them.
 _FEW_TOKENS = 1024
 # The paper's corpus has 3.3 billion words. A record has 190 bytes of framing and feature names.
 _CORPUS_TOKENS, _BYTES_OF_TOKEN, _BYTES_OF_ROW = 4.3e9, 5.3, 190
 _SAMPLED_BATCHES = 20
+_MUON_ITERATIONS = 5
 
 
 def plan(
@@ -37,7 +41,8 @@ def plan(
     """The report, as JSON values. `price` is that of a chip for an hour."""
     generation, sides = topology.parse(name)
     tpu, chips = TPUS[generation], math.prod(sides)
-    count, mfu = chips * tpu.devices_on_chip, mfu or _USUAL_MFU[generation]
+    count, is_measured = chips * tpu.devices_on_chip, mfu is not None
+    mfu = mfu or _USUAL_MFU[generation]
     warnings: list[str] = []
     fsdp = count if config.mesh.fsdp == -1 else config.mesh.fsdp
     if not fsdp or count % fsdp:
@@ -54,6 +59,10 @@ def plan(
     task, batches = outline(whole, source, 1)
     state = abstract_state(task, settings.optimizer(whole, task))
     capacity = round(tpu.memory_gib * 2**30)
+    muon = count * muon_flops(task, state.params, fsdp) if config.optimizer.name == "muon" else 0
+    # A run's log has the model's FLOPs alone, so an MFU from there has Muon's time in it already.
+    unseen = 0 if is_measured else muon
+    speed = count * tpu.teraflops * 1e12 * mfu / 100
     phases = []
     for batch, (steps, tokens, flops) in zip(
         batches, _work(whole, source, task, batches), strict=True
@@ -62,21 +71,19 @@ def plan(
         parts = memory.chip_memory(task, state, batch, -(-rows // (count * chunks)), fsdp, chunks)
         phase = {"steps": steps, "rows": rows, "length": length, "tokens": round(steps * tokens)}
         phase |= {"flops": steps * flops, "memory_bytes": sum(parts.values()), "memory": parts}
-        phase["hours"] = phase["flops"] / (count * tpu.teraflops * 1e12 * mfu / 100) / 3600
+        phase["optimizer_flops"] = steps * muon
+        phase["hours"] = steps * (flops + unseen) / speed / 3600
         phases.append(phase | {"fits": phase["memory_bytes"] <= capacity})
-        warnings += _misfits(config, phases[-1], tokens, count)
-    if not (fits := all(phase["fits"] for phase in phases)) and settings.may_need_scan(
-        config, "tpu"
-    ):
-        return plan(settings.with_scan(config), name, price, mfu)  # As a run would.
+        warnings += _phase_warnings(config, phases[-1], tokens, count)
+    warnings += _batch_warnings(config, phases, count) + rereading.warnings(whole, source, phases)
+    fits = all(phase["fits"] for phase in phases)
+    if not fits and settings.may_need_scan(config, "tpu"):  # As a run would.
+        return plan(settings.with_scan(config), name, price, mfu if is_measured else None)
 
-    totals = {
-        key: sum(phase[key] for phase in phases) for key in ("steps", "tokens", "flops", "hours")
-    }
-    kept, (records, about_records) = (
-        _kept_checkpoints(config, totals["steps"]),
-        _records(whole, source, batches),
-    )
+    summed = "steps", "tokens", "flops", "optimizer_flops", "hours"
+    totals = {key: sum(phase[key] for phase in phases) for key in summed}
+    kept = kept_checkpoints(config, totals["steps"])
+    records, about_records = _records(whole, source, batches)
     layers = "scanned" if source.config.scan else "unrolled"
     return {
         "estimate": True,
@@ -116,18 +123,16 @@ def full_row_flops(task: Task, batch: Arrays) -> float:
     return rows * float(task.count_flops(row))
 
 
-def remedies(config: ConfigDict, rows_on_chip: int) -> list[str]:
-    """For a step that does not fit, the changes that the config has not made yet."""
-    parts = config.train.accumulation
-    more_parts = next((n for n in range(2 * parts, rows_on_chip + 1) if rows_on_chip % n == 0), 0)
-    found = {
-        "--config.train.remat=true keeps one layer's activations at a time": not config.train.remat,
-        f"--config.train.accumulation={more_parts} takes fewer rows at a time": more_parts,
-        "--config.mesh.fsdp=-1 splits the weights and the optimizer's state": config.mesh.fsdp == 1,
-        "--config.train.dtype=bfloat16 halves the activations": config.train.dtype == "float32",
-        "a larger slice, or chips with more memory (v4, v5p, v6e)": True,
-    }
-    return [remedy for remedy, applies in found.items() if applies]
+def muon_flops(task: Task, params: Params, fsdp: int) -> float:
+    """What one device spends in a step on making the layers' updates orthogonal.
+
+    Each iteration on an m x n matrix has two products with it, which the devices of an fsdp group
+    share, and one of m x m matrices, which each device may have to compute whole.
+    """
+    trained = trainable(params, task.encoder)
+    pairs = zip(*map(jax.tree.leaves, (trained, roles(trained, task.encoder))), strict=True)
+    shapes = [sorted(leaf.shape) for leaf, role in pairs if role.in_layer and role.is_matrix]
+    return _MUON_ITERATIONS * sum(4 * m * m * n / fsdp + 2 * m**3 for m, n in shapes)
 
 
 def _work(
@@ -140,45 +145,45 @@ def _work(
         some = list(itertools.islice(real.batches(0), _SAMPLED_BATCHES))
         tokens = np.mean([np.sum(batch["segment_ids"] > 0) for batch in some])
         return [(real.steps, float(tokens), float(np.mean(list(map(real.count_flops, some)))))]
-    by_epochs = not config.train.steps or (
-        config.train.epochs and not config.data.get("raw_text", True)
-    )
-    by_epochs = by_epochs and not config.train.get("tokens")
-    if by_epochs and not (task.phase_ends and pretrain_records.existing_folder(config)):
+    has_records = task.phase_ends and pretrain_records.existing_folder(config)
+    if pretrain_records.is_by_epochs(config) and not has_records:
         raise UserError(
             "The run's length is in train.epochs, and there is no data to count. Name the data "
             "with data.dir or data.train, or set train.steps."
         )
-    steps = [n for n in np.diff([0, *(task.phase_ends or [task.steps])]).tolist() if n]
     return [
-        (n, batch["token_ids"].size, full_row_flops(task, batch))
-        for n, batch in zip(steps, batches, strict=True)
+        (len(steps), batch["token_ids"].size, full_row_flops(task, batch))
+        for steps, batch in zip(task.phases(), batches, strict=True)
     ]
 
 
-def _misfits(config: ConfigDict, phase: dict[str, Any], tokens: float, count: int) -> list[str]:
-    rows, unit, found = phase["rows"], count * config.train.accumulation, []
-    if rows % unit:
-        fate = "the run would be refused" if "phases" in config.train else "some would idle"
-        found.append(
-            f"A batch of {rows:,} does not divide by {count} devices x train.accumulation "
-            f"{config.train.accumulation}, so {fate}. Make train.batch_size a multiple of {unit}."
-        )
+def _batch_warnings(config: ConfigDict, phases: list[dict[str, Any]], count: int) -> list[str]:
+    sizes, parts = [phase["rows"] for phase in phases], config.train.accumulation
+    if not (misfit := pretrain_records.batch_misfit(config.train.batch_size, sizes, count, parts)):
+        return []
+    fate = "The run would be refused" if "phases" in config.train else "Some devices would idle"
+    return [f"{fate}: {misfit}"]
+
+
+def _phase_warnings(
+    config: ConfigDict, phase: dict[str, Any], tokens: float, count: int
+) -> list[str]:
+    warnings = []
     if count > 1 and tokens / count < _FEW_TOKENS:
-        found.append(
+        warnings.append(
             f"At length {phase['length']}, a device has only {tokens / count:,.0f} tokens in a "
             "step, so it will mostly wait for the gradients of the others, and the hours will be "
             "more. Raise train.batch_size, or take a smaller slice."
         )
     if not phase["fits"]:
-        found.append(
+        warnings.append(
             f"At length {phase['length']}, the step is unlikely to fit in memory. Try: "
-            f"{'; '.join(remedies(config, rows // count))}."
+            f"{'; '.join(settings.memory_remedies(config, phase['rows'], count))}."
         )
-    return found
+    return warnings
 
 
-def _kept_checkpoints(config: ConfigDict, steps: int) -> int:
+def kept_checkpoints(config: ConfigDict, steps: int) -> int:
     """At the end. While a run goes on, it holds one or two more."""
     every, permanent = config.checkpoint.every, config.checkpoint.keep_every
     lasting = range(permanent, steps + 1, permanent) if permanent else range(0)

@@ -3,9 +3,8 @@
 import gc
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
-import jax
 from etils import epath
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
@@ -15,10 +14,11 @@ from bert_jax.config import checked, flatten, get_config, override
 from bert_jax.errors import Diverged, UserError
 from bert_jax.readers.memory import write_examples
 from bert_jax.runner import resume, settings
+from bert_jax.runner.compilation import DoesNotFit, enough_memory
 from bert_jax.runner.inherit import inherit_data, settle_data
 from bert_jax.runner.job import Job
 from bert_jax.runner.start import initial_source, starting_params, with_run_settings
-from bert_jax.runner.train import after_divergence, find_past, starting_state, train
+from bert_jax.runner.train import Past, after_divergence, find_past, starting_state, train
 from bert_jax.runtime import devices, hosts, process
 from bert_jax.storage import workdir
 from bert_jax.storage.huggingface_config import their_config
@@ -26,12 +26,13 @@ from bert_jax.storage.locations import settled
 from bert_jax.storage.lookup import open_source, training_data
 from bert_jax.storage.source import Source
 from bert_jax.tasks import adapt
-from bert_jax.training import loop
-from bert_jax.training.evaluation import make_evaluator
+from bert_jax.text.tokenizer import Tokenizer
+from bert_jax.training.evaluation import make_eval_step, make_evaluator
 from bert_jax.training.optimizer import MakeOptimizer
 from bert_jax.training.task import Results, Task
 
 Builder = Callable[[ConfigDict, Source, epath.Path], Task]
+Outcome = TypeVar("Outcome")
 
 _log = logging.getLogger(__name__)
 
@@ -52,34 +53,46 @@ def run(
 ) -> Results:
     """See `bert_jax.run`. `arguments` are those of `main`, for a message that repeats them."""
     config = checked(get_config(config) if isinstance(config, str) else config)
-    folder = paths.absolute(workdir_path) if workdir_path else default_workdir(config)
-    settings.check_optimizer(config, custom=optimizer is not None)
-    resume.check_new_workdir(folder, config)
-    process.tune(join_hosts=True)
+    folder = checked_workdir(config, workdir_path, custom_optimizer=optimizer is not None)
+    process.tune(join_hosts=hosts.start)
     mesh = devices.make_mesh(config.mesh.fsdp)
-    with hosts.first_then_others("data"):
-        _resolve(config, folder, examples or {})
+    with hosts.first_then_others():
+        resolve(config, folder, examples or {})
 
     def attempt(config: ConfigDict) -> Results:
         try:
-            return _in_workdir(config, folder, mesh, build, optimizer)
+            with enough_memory(config):
+                return _in_workdir(config, folder, mesh, build, optimizer)
         except Diverged as error:
             raise after_divergence(error, config, folder, arguments) from None
 
     with hosts.claim(folder):
-        try:
-            return attempt(config)
-        except loop.OutOfMemory as error:
-            # Every host fails to compile alike. Memory may run out on one alone, which must end.
-            together = jax.process_count() == 1 or "compile" in str(error).lower()
-            if not (together and settings.may_need_scan(config)):
-                raise
-        gc.collect()  # The first attempt's state.
-        _log.warning("The unrolled layers do not fit in memory. Going on with train.scan=true.")
-        return attempt(settings.with_scan(config))
+        return scanned_if_need_be(attempt, config)
 
 
-def _resolve(config: ConfigDict, folder: epath.Path, examples: Mapping[str, Any]) -> None:
+def checked_workdir(
+    config: ConfigDict, path: paths.PathLike | None, custom_optimizer: bool
+) -> epath.Path:
+    """The run's folder, after the refusals that need no device and no file."""
+    folder = paths.absolute(path) if path else default_workdir(config)
+    settings.check_optimizer(config, custom_optimizer)
+    resume.check_new_workdir(folder, config)
+    return folder
+
+
+def scanned_if_need_be(attempt: Callable[[ConfigDict], Outcome], config: ConfigDict) -> Outcome:
+    """Where unrolled layers were our choice and do not fit, it tries again with scanned ones."""
+    try:
+        return attempt(config)
+    except DoesNotFit as error:
+        if not settings.may_need_scan(config):
+            raise
+        _log.warning("%s Going on with train.scan=true.", str(error).partition("\n")[0])
+    gc.collect()  # The first attempt's state.
+    return attempt(settings.with_scan(config))
+
+
+def resolve(config: ConfigDict, folder: epath.Path, examples: Mapping[str, Any]) -> None:
     """Fills in the default data, and makes local paths absolute, in the run's own copy."""
     data = config.data
     for split, given in examples.items():
@@ -98,8 +111,35 @@ def _resolve(config: ConfigDict, folder: epath.Path, examples: Mapping[str, Any]
     for key in ("dir", "train", "dev", "test", "label_names"):
         if data.get(key) and "," not in data[key] and not data[key].startswith("tfds:"):
             data[key] = str(paths.absolute(data[key]))
-    if resolve := getattr(tasks.module_of(config.task), "resolve", None):
-        resolve(config)
+    if resolve_data := getattr(tasks.module_of(config.task), "resolve", None):
+        resolve_data(config)
+
+
+def open_job(
+    config: ConfigDict,
+    folder: epath.Path,
+    mesh: Mesh,
+    build: Builder | None,
+    vocabulary: Callable[[ConfigDict, epath.Path], Tokenizer | None] = adapt.learnt_vocabulary,
+) -> tuple[Job, Past | None]:
+    """Finds the model, the data and the checkpoint to go on from.
+
+    Only `build` and `vocabulary`, which gives a tokenizer if the config leads to none, may write.
+    """
+    earlier = resume.earlier_run(folder, config)
+    past = find_past(folder, config, earlier)
+    if past and settings.may_need_scan(config) and past.description.config["train"].get("scan"):
+        config = settings.with_scan(config)  # It need not find out again that they do not fit.
+    if past or earlier:
+        source = open_source(f"{past.folder}@{past.checkpoint.step}" if past else folder)
+    else:
+        source = initial_source(config, vocabulary(config, folder))
+    source = with_run_settings(source, config)
+    settle_data(config, source)
+    if config.checkpoint.export and config.mode == "train":
+        their_config(source.config)  # It refuses an architecture that transformers lacks.
+    task = (build or tasks.module_of(config.task).build)(config, source, folder)
+    return Job(config, folder, mesh, source, task, earlier), past
 
 
 def _in_workdir(
@@ -109,20 +149,7 @@ def _in_workdir(
     build: Builder | None,
     optimizer: MakeOptimizer | None,
 ) -> Results:
-    earlier = resume.earlier_run(folder, config)
-    past = find_past(folder, config, earlier)
-    if past and settings.may_need_scan(config) and past.description.config["train"].get("scan"):
-        config = settings.with_scan(config)  # It need not find out again that they do not fit.
-    if past or earlier:
-        source = open_source(f"{past.folder}@{past.checkpoint.step}" if past else folder)
-    else:
-        source = initial_source(config, adapt.learnt_vocabulary(config, folder))
-    source = with_run_settings(source, config)
-    settle_data(config, source)
-    if config.checkpoint.export and config.mode == "train":
-        their_config(source.config)  # It refuses an architecture that transformers lacks.
-    task = (build or tasks.module_of(config.task).build)(config, source, folder)
-    job = Job(config, folder, mesh, source, task, earlier)
+    job, past = open_job(config, folder, mesh, build)
     if config.mode != "train":
         return _evaluate(job)
     start = starting_state(job, past, optimizer)
@@ -138,7 +165,8 @@ def _evaluate(job: Job) -> Results:
     hosts.wait("the others have read the workdir")
     if not job.earlier and hosts.is_first():
         job.describe()
-    results = before | make_evaluator(job.task, job.mesh)(params, at_end=True)
+    evaluate = make_evaluator(job.task, job.mesh, make_eval_step(job.task, job.mesh))
+    results = before | evaluate(params, at_end=True)
     if hosts.is_first():
         job.write_results(results)
     return results

@@ -1,6 +1,7 @@
 """From the config to the small records that the code below the tasks takes."""
 
 import dataclasses
+import math
 
 import jax
 from ml_collections import ConfigDict
@@ -79,6 +80,25 @@ def with_scan(config: ConfigDict) -> ConfigDict:
     scanned = ConfigDict(config.to_dict())
     scanned.train.scan = True
     return scanned.lock()
+
+
+def memory_remedies(config: ConfigDict, rows: int, device_count: int) -> list[str]:
+    """For a step on so many rows that does not fit, the changes that the config has not made."""
+    train = config.train
+    if "phase_batches" in train:  # The chunks must divide the batch of every phase.
+        rows = math.gcd(*(round(train.batch_size * x) for x in train.phase_batches or [1]))
+    on_device = rows // device_count
+    more = [n for n in range(2 * train.accumulation, on_device + 1) if on_device % n == 0]
+    remedies = []
+    if not train.remat:
+        remedies.append("--config.train.remat=true keeps one layer's activations at a time")
+    if more:
+        remedies.append(f"--config.train.accumulation={more[0]} takes fewer rows at a time")
+    if config.mesh.fsdp == 1 and device_count > 1:
+        remedies.append("--config.mesh.fsdp=-1 splits the weights and the optimizer's state")
+    if train.dtype == "float32":
+        remedies.append("--config.train.dtype=bfloat16 halves the activations")
+    return [*remedies, "more devices, or devices with more memory"]
 
 
 def _optimizer_settings(section: ConfigDict) -> OptimizerSettings:

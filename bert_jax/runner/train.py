@@ -17,6 +17,7 @@ from bert_jax import paths
 from bert_jax.errors import Diverged, UserError
 from bert_jax.model.roles import trainable
 from bert_jax.runner import resume, settings
+from bert_jax.runner.compilation import compile_run
 from bert_jax.runner.job import Job
 from bert_jax.runner.start import starting_params
 from bert_jax.runner.underfit import warn_if_underfit
@@ -163,6 +164,7 @@ def _first_guard(past: Past) -> dict[str, Any]:
 def train(job: Job, start: Start) -> Results:
     config, folder, task, state = job.config, job.folder, job.task, start.state
     saved, step = folder / workdir.CHECKPOINTS, int(state.step)
+    train_step, eval_step = compile_run(job, start.optimizer, state)
     hosts.wait("the others have read the workdir")
     permanent: list[int] = []
     if hosts.is_first():
@@ -184,7 +186,7 @@ def train(job: Job, start: Start) -> Results:
         f"{jax.devices()[0].device_kind} in {job.source.config.dtype}. Workdir: {folder}"
     )
 
-    evaluate = make_evaluator(task, job.mesh)
+    evaluate = make_evaluator(task, job.mesh, eval_step)
     if not job.earlier:
         before = evaluate(state.params, at_end=True) if config.eval.at_start else {}
         log_results(step, before)
@@ -196,7 +198,7 @@ def train(job: Job, start: Start) -> Results:
     is_branch = bool(config.resume_from) and not job.earlier
     results = loop.train(
         task,
-        start.optimizer,
+        train_step,
         state,
         start.metadata,
         loop_settings,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import time
 
 import jax
@@ -36,7 +37,16 @@ TPUS = {
     "v5e": Tpu(("TPU v5 lite", "TPU v5e"), 197, 4 * 128**2 * 2, 15.7, 1, 2),
     "v5p": Tpu(("TPU v5", "TPU v5p"), 459, 8 * 128**2 * 2, 95, 2, 3),
     "v6e": Tpu(("TPU v6 lite", "TPU v6e"), 918, 4 * 256**2 * 2, 31.2, 1, 2),
+    "tpu7x": Tpu(("TPU7x",), 1153.5, 2 * 256**2 * 2 * 2, 96, 2, 3, devices_on_chip=2),
 }
+
+
+def memory_capacity() -> int | None:
+    """The bytes that one device may use, if that is known."""
+    device = jax.local_devices()[0]
+    if device.platform == "cpu":  # Simulated devices share the machine's.
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // jax.local_device_count()
+    return (device.memory_stats() or {}).get("bytes_limit")
 
 
 class Peak:

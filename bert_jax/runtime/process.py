@@ -12,15 +12,20 @@ import os
 import pathlib
 import platform
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
+
+from bert_jax import paths
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From malloc.h.
 _LONG_COMPILATION_SECONDS = 0.3
 
 
-def tune(join_hosts: bool = False) -> None:
-    """See `bert_jax.tune_process`. Call it before the first use of a device."""
+def tune(join_hosts: Callable[[], None] | None = None) -> None:
+    """See `bert_jax.tune_process`. Call it before the first use of a device.
+
+    A run passes `hosts.start`, which has to come between the settings.
+    """
     import jax
 
     from bert_jax.runtime import hosts
@@ -38,7 +43,7 @@ def tune(join_hosts: bool = False) -> None:
     if join_hosts:
         if not jax.distributed.is_initialized():
             jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
-        hosts.start()
+        join_hosts()
         if not hosts.is_first():
             logging.getLogger("bert_jax").setLevel(logging.ERROR)
     if keep_memory and jax.default_backend() == "cpu" and platform.libc_ver()[0] == "glibc":
@@ -49,6 +54,9 @@ def tune(join_hosts: bool = False) -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None and jax.process_count() == 1:
         home = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or pathlib.Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "bert_jax" / "xla"))
+    # JAX hands that folder on to XLA's autotuner for GPUs, which cannot open a bucket.
+    if paths.is_remote(jax.config.values["jax_compilation_cache_dir"] or ""):
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 

@@ -1,4 +1,4 @@
-"""The signals that the loop acts on: SIGTERM and Ctrl-C to stop, SIGUSR1 for a profile."""
+"""The signals that the loop acts on: SIGTERM, SIGHUP and Ctrl-C to stop, SIGUSR1 for a profile."""
 
 import contextlib
 import signal
@@ -45,12 +45,15 @@ def noted(mesh: Mesh) -> Iterator[Requests]:
     def stop(number: int, _: Any) -> None:
         if number == signal.SIGINT and requests.stop:
             raise KeyboardInterrupt
-        requests.stop = number
+        requests.stop = requests.stop or number
 
     def profile(*_: Any) -> None:
         requests.profile = True
 
     handlers = {signal.SIGINT: stop, signal.SIGTERM: stop, signal.SIGUSR1: profile}
+    # systemd sends SIGHUP straight after SIGTERM when a host shuts down. Under nohup it is no stop.
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        handlers[signal.SIGHUP] = stop
     before: dict[int, Any] = {}
     if threading.current_thread() is threading.main_thread():
         before = {number: signal.signal(number, handler) for number, handler in handlers.items()}

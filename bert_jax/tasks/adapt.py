@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import logging
 import re
-from collections.abc import Callable
 
 from etils import epath
 from ml_collections import ConfigDict
@@ -24,7 +23,7 @@ from bert_jax.errors import UserError
 from bert_jax.families import family_of
 from bert_jax.runtime import hosts
 from bert_jax.storage.source import Source
-from bert_jax.tasks.pretrain_records import named_vocabulary, phase_sizes, wanted_masking
+from bert_jax.tasks.pretrain_records import NoRecords, named_vocabulary, phase_sizes, wanted_masking
 from bert_jax.text.files import read_tokenizer
 from bert_jax.text.learn_bytes import learn_byte_bpe
 from bert_jax.text.tokenizer import Tokenizer
@@ -57,7 +56,7 @@ def learnt_vocabulary(config: ConfigDict, workdir: epath.Path) -> Tokenizer | No
     folder = (
         workdir / "records" / f"vocab-{hashlib.sha256(repr(settings).encode()).hexdigest()[:24]}"
     )
-    with hosts.first_then_others("vocabulary"):
+    with hosts.first_then_others():
         if not (done := folder / "FINISHED").exists():
             _log.info(f"Learning a vocabulary of {data.vocab_size:,} tokens from {text}")
             texts = map(" ".join, read_documents([text], None, _reading(config)))
@@ -83,9 +82,7 @@ def row_lengths(config: ConfigDict) -> tuple[int, ...]:
     return lengths
 
 
-def prepared(
-    config: ConfigDict, source: Source, workdir: epath.Path, has_nsp_head: Callable[[], bool]
-) -> Records:
+def prepared(config: ConfigDict, source: Source, workdir: epath.Path, make: bool) -> Records:
     """Unless the config decides, there are pairs if both the model and the text allow them."""
     data, lengths = config.data, row_lengths(config)
     if not 8 <= lengths[0] <= lengths[-1] <= source.config.max_positions:
@@ -105,7 +102,7 @@ def prepared(
         )
     shares = tuple(round(count / sum(tokens), 9) for count in tokens) if len(tokens) > 1 else ()
     asked = data.nsp if data.nsp is not None or data.pairs == "any" else data.pairs != "none"
-    pairs = has_nsp_head() if asked is None else asked
+    pairs = "nsp" in source.read_params() if asked is None else asked
     # What ALBERT's head for pairs knows is their order.
     by_order = data.pairs == "sop" or (
         data.pairs == "any" and family_of(source.config).pairs == "sop"
@@ -121,15 +118,17 @@ def prepared(
         reading=_reading(config),
     )
     try:
-        return _with_dev(config, source, workdir, recipe)
+        return _with_dev(config, source, workdir, recipe, make)
+    except NoRecords:
+        if asked or not pairs:
+            raise
     except NoPairs as error:
         cause = str(error).partition(". ")[0]
         if asked:
             raise UserError(f"{cause}. Set data.nsp=false.") from None
         _log.info("%s. Training without next-sentence prediction.", cause)
-        return _with_dev(
-            config, source, workdir, dataclasses.replace(recipe, nsp=False, sentence_order=False)
-        )
+    without_pairs = dataclasses.replace(recipe, nsp=False, sentence_order=False)
+    return _with_dev(config, source, workdir, without_pairs, make)
 
 
 def _reading(config: ConfigDict) -> Reading:
@@ -143,11 +142,15 @@ def _check_apart(config: ConfigDict, workdir: epath.Path) -> None:
         raise UserError(f"The workdir {workdir} lies in the folder of the text. Name another.")
 
 
-def _with_dev(config: ConfigDict, source: Source, workdir: epath.Path, recipe: Recipe) -> Records:
+def _with_dev(
+    config: ConfigDict, source: Source, workdir: epath.Path, recipe: Recipe, make: bool
+) -> Records:
     def records_of(text: str, recipe: Recipe) -> Records:
         # The name follows the files, so changed text is never taken for that of an earlier start.
         folder = workdir / "records" / signature(find_units([text]), source.tokenizer, recipe)
         if not (folder / manifest.MANIFEST_FILE).exists():
+            if not make:
+                raise NoRecords(f"{workdir} has no records of {text} yet.")
             _log.info("Preparing records of %s", text)
             summary = prepare([text], source.tokenizer, folder, recipe)
             _log.info("; ".join(f"{round(value, 2):,} {name}" for name, value in summary.items()))

@@ -41,7 +41,7 @@ def resolve(config: ConfigDict) -> None:
             recipe = pretrain_records.with_wanted_pairs(config, embedded.RECIPE)
             data.dir = str(embedded.embedded_records(tokenizer, recipe))
         elif data.raw_text:
-            raise UserError(
+            raise pretrain_records.NoRecords(
                 "There is no text. Name files or a folder with --config.data.train, or records "
                 "with --config.data.dir."
             )
@@ -54,13 +54,22 @@ def resolve(config: ConfigDict) -> None:
 def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
     if config.mode == "predict":
         raise UserError("mode=predict is for fine-tuning. Use bert_jax.load(...).fill_mask(text).")
+    # If every host looked at every shard, a large slice would exceed a bucket's rate of requests.
+    found = hosts.by_first(lambda: find_records(config, source, folder).to_json())
+    return on_records(config, source, Records.from_json(found))
+
+
+def find_records(
+    config: ConfigDict, source: Source, folder: epath.Path, make: bool = True
+) -> Records:
+    """Without `make`, raw text must have its records in the folder already."""
     _check_objective(config, source)
-    has_nsp_head = functools.cache(lambda: "nsp" in source.read_params())
-    with hosts.first_then_others("records"):
-        if adapt.names_text(config):
-            found = adapt.prepared(config, source, folder, has_nsp_head)
-        else:
-            found = pretrain_records.find(config, source, folder)
+    if adapt.names_text(config):
+        return adapt.prepared(config, source, folder, make)
+    return pretrain_records.find(config, source, folder)
+
+
+def on_records(config: ConfigDict, source: Source, found: Records) -> Task:
     found = pretrain_records.checked(config, source, found)
     if config.mode == "train" and config.model.lengthen and source.objective.earlier_limit:
         pretrain_records.check_reach(found, source.objective.earlier_limit)
@@ -70,7 +79,7 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
     for p in (phase for phase in phases if phase.first < phase.last):
         size = f"{p.split.rows:,} rows of {p.split.shape.length} tokens"
         _log.info("Steps %d to %d: %s.", p.first + 1, p.last, size)
-    return _task(config, source, found, phases, has_nsp_head)
+    return _task(config, source, found, phases, lambda: "nsp" in source.read_params())
 
 
 def outline(config: ConfigDict, source: Source, device_count: int) -> Outline:

@@ -32,6 +32,10 @@ _SAMPLED_ROWS = 256
 _log = logging.getLogger(__name__)
 
 
+class NoRecords(UserError):
+    """They have not been made yet."""
+
+
 def default_folder() -> epath.Path:
     return paths.root() / "records" / "pretrain"
 
@@ -80,7 +84,7 @@ def require(config: ConfigDict) -> None:
         if unfinished or not _loose_files(folder):
             vocab = named_vocabulary(config) or data.usual_vocab or "google-bert/bert-base-uncased"
             flags = f"--vocab {vocab}{_PAIR_FLAGS.get(data.pairs, '')} {data.usual_flags}"
-            raise UserError(
+            raise NoRecords(
                 f"There are no {'whole ' * unfinished}records in {folder}. Make them with\n"
                 f"  bert-jax prepare TEXT... {flags} --output {folder}\n"
                 "or name other records with --config.data.dir."
@@ -173,28 +177,52 @@ def phase_sizes(config: ConfigDict, lengths: Sequence[int]) -> list[tuple[float,
     return list(zip(shares, sizes, strict=False))
 
 
+def is_by_epochs(config: ConfigDict) -> bool:
+    """Whether the run's length depends on the size of its data."""
+    train = config.train
+    # Whichever of the two the config file leaves at 0 is the user's override.
+    epochs_win = train.epochs and not config.data.get("raw_text", True)
+    return not train.get("tokens") and bool(epochs_win or not train.steps)
+
+
 def phases(config: ConfigDict, found: Records, device_count: int) -> list[Phase]:
     """One for each length. A phase whose share rounds to no step is empty."""
     train, lengths = config.train, [split.shape.length for split in found.train]
     shares, sizes = zip(*phase_sizes(config, lengths), strict=True)
-    unit = device_count * train.accumulation
-    for size in sizes:
-        if size % unit or not size:
-            what = "" if size == train.batch_size else f" and a phase's batch {size}"
-            raise UserError(
-                f"train.batch_size is {train.batch_size}{what}, which does not divide by "
-                f"{device_count} device(s) x train.accumulation {train.accumulation}. Make it a "
-                f"multiple of {unit}."
-            )
-    # Whichever of the two the config file leaves at 0 is the user's override.
-    by_epochs = math.ceil(train.epochs * found.train[0].rows / sizes[0])
-    steps = (train.steps or by_epochs) if config.data.raw_text else (by_epochs or train.steps)
+    if misfit := batch_misfit(train.batch_size, sizes, device_count, train.accumulation):
+        raise UserError(misfit)
+    steps = train.steps
+    if is_by_epochs(config):
+        steps = math.ceil(train.epochs * found.train[0].rows / sizes[0])
     if train.tokens:
         in_step = sum(math.prod(each) for each in zip(shares, sizes, lengths, strict=False))
         if (steps := math.ceil(round(train.tokens / in_step, 6))) > STEPS[1]:
             raise UserError(f"train.tokens makes {steps:,} steps. Lower it, or raise the batch.")
     ends = [round(steps * share) for share in itertools.accumulate(shares)]
     return [Phase(*each) for each in zip(found.train, sizes, [0, *ends], ends, strict=False)]
+
+
+def batch_misfit(batch_size: int, sizes: Sequence[int], device_count: int, parts: int) -> str:
+    """Why a phase's batch does not divide among the devices and chunks, and what would mend it."""
+    unit = device_count * parts
+    if not (odd := [size for size in sizes if size % unit or not size]):
+        return ""
+    cause = f"train.batch_size is {batch_size}"
+    if odd[0] != batch_size:
+        cause += f", and train.phase_batches makes that {odd[0]} rows in one phase"
+    cause += f", which does not divide by {device_count} device(s) x train.accumulation {parts}."
+    common = math.gcd(*sizes)
+    if 0 in sizes:
+        return f"{cause} Raise that phase's factor in train.phase_batches."
+    if common % device_count == 0:
+        fewer = max(n for n in range(1, parts) if common // device_count % n == 0)
+        return f"{cause} Set train.accumulation={fewer}, which changes no update."
+    # Every phase's batch grows in proportion to train.batch_size.
+    multiple = math.lcm(*(batch_size * unit // math.gcd(batch_size * unit, n) for n in sizes))
+    remedy = f"Make train.batch_size a multiple of {multiple}"
+    if set(sizes) != {batch_size}:
+        remedy += f", or change train.phase_batches so that each phase has a multiple of {unit}"
+    return f"{cause} {remedy}."
 
 
 def wanted_masking(config: ConfigDict, stored: Masking) -> Masking:

@@ -17,8 +17,10 @@ from bert_jax.training.gradients import gather_rows
 from bert_jax.training.prefetch import on_devices
 from bert_jax.training.task import Evaluation, Results, Task
 
+EvalStep = Callable[[Params, Batch], Any]
 
-def make_eval_step(task: Task, mesh: Mesh) -> Callable[[Params, Batch], Any]:
+
+def make_eval_step(task: Task, mesh: Mesh) -> EvalStep:
     """It gives a batch's metrics, and each slot's outputs, example id and whether it is filled."""
     options = compiler.options(task.encoder.platform)
 
@@ -44,9 +46,8 @@ def make_eval_step(task: Task, mesh: Mesh) -> Callable[[Params, Batch], Any]:
     return step
 
 
-def make_evaluator(task: Task, mesh: Mesh) -> Callable[..., Results]:
-    """A function that runs the task's evaluations, and compiles once."""
-    step = make_eval_step(task, mesh)
+def make_evaluator(task: Task, mesh: Mesh, step: EvalStep) -> Callable[..., Results]:
+    """A function that runs the task's evaluations."""
 
     def evaluate(params: Params, split: str, evaluation: Evaluation) -> dict[str, float]:
         sums: dict[str, Any] = collections.defaultdict(lambda: np.zeros(2, np.float64))

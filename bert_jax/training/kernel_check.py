@@ -126,10 +126,10 @@ def _packed_rows(length: int, rng: np.random.Generator) -> Arrays:
 def _random_like(shapes: Params, rng: np.random.Generator) -> Params:
     """Weights that keep their input's size, so that scores vary enough to show a wrong scale."""
 
-    def draw(path: tuple[str, ...], leaf: Any) -> np.ndarray:
+    def draw(path: Any, leaf: Any) -> np.ndarray:
         normal = rng.standard_normal(leaf.shape, np.float32)
         if path[-1] == "kernel":
             return normal / np.float32(leaf.shape[0] ** 0.5)
         return {"scale": 1 + normal / 10, "bias": normal / 10}.get(path[-1], normal)
 
-    return traverse_util.path_aware_map(draw, shapes)
+    return dict(traverse_util.path_aware_map(draw, shapes))

@@ -10,27 +10,22 @@ import jax.numpy as jnp
 from etils import epath
 from jax.sharding import Mesh
 
-from bert_jax.errors import Diverged, Stopped, UserError
+from bert_jax.errors import Diverged, Stopped
 from bert_jax.model.encoder import Params
 from bert_jax.runtime import devices, signals
 from bert_jax.storage.checkpoints import Metadata
 from bert_jax.training.keeper import Keeper, LoopSettings
-from bert_jax.training.optimizer import Optimizer
 from bert_jax.training.prefetch import on_devices
 from bert_jax.training.progress import Progress
-from bert_jax.training.step import State, make_train_step
-from bert_jax.training.task import Results, Task
+from bert_jax.training.step import State, TrainStep
+from bert_jax.training.task import Arrays, Results, Task
 
 _MOST_DEFAULT_EVALUATIONS = 20
 
 
-class OutOfMemory(UserError):
-    """The step does not fit on a device."""
-
-
 def train(
     task: Task,
-    optimizer: Optimizer,
+    train_step: TrainStep,
     state: State,
     metadata: Metadata,
     settings: LoopSettings,
@@ -45,17 +40,12 @@ def train(
     does not have that checkpoint yet.
     """
     start = int(state.step)
-    train_step = make_train_step(task, optimizer, mesh, state, settings.seed, settings.accumulation)
-    eval_every = settings.eval_every
-    if not eval_every and task.epoch_steps:  # Each epoch, or every few if there are many.
-        epochs = math.ceil(task.steps / task.epoch_steps / _MOST_DEFAULT_EVALUATIONS)
-        eval_every = epochs * task.epoch_steps
+    eval_every = evaluation_interval(task, settings.eval_every)
 
     def due(step: int, *intervals: int) -> bool:
         return step == task.steps or any(every and step % every == 0 for every in intervals)
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_enough_memory())
         requests = stack.enter_context(signals.noted(mesh))
         keeper = stack.enter_context(contextlib.closing(Keeper(folder, task, settings, metadata)))
         if save_first:
@@ -64,9 +54,7 @@ def train(
             return evaluate(state.params)
         progress = Progress(folder, task, start, settings.log_every)
         stack.callback(progress.close)
-        own_rows = functools.partial(devices.own_rows, mesh)
-        by_host = task.host_batches if jax.process_count() > 1 else None
-        read = by_host(start, own_rows) if by_host else task.batches(start)
+        read = own_batches(task, mesh, start)
         batches = stack.enter_context(on_devices(read, mesh, settings.accumulation))
 
         late = None  # Values are fetched a step late, so that the device never waits for them.
@@ -106,21 +94,20 @@ def train(
     return results
 
 
+def evaluation_interval(task: Task, asked: int) -> int:
+    """In steps. Unless one is asked for, it is an epoch, or a few if there are many."""
+    if asked or not task.epoch_steps:
+        return asked
+    return task.epoch_steps * math.ceil(task.steps / task.epoch_steps / _MOST_DEFAULT_EVALUATIONS)
+
+
+def own_batches(task: Task, mesh: Mesh, start: int) -> Iterator[Arrays]:
+    """The training batches from a step on. The rows of other hosts may be left empty."""
+    if task.host_batches and jax.process_count() > 1:
+        return task.host_batches(start, functools.partial(devices.own_rows, mesh))
+    return task.batches(start)
+
+
 @jax.jit
 def _all_finite(params: Params) -> jax.Array:
     return jnp.all(jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(params)]))
-
-
-@contextlib.contextmanager
-def _enough_memory() -> Iterator[None]:
-    try:
-        yield
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        cause = str(error).partition("\n")[0][:300]
-        raise OutOfMemory(
-            f"The step does not fit in a device's memory: {cause}\n"
-            "Run again with --config.train.remat=true, or a higher --config.train.accumulation. "
-            "Neither changes the update, and the run resumes."
-        ) from None

@@ -59,15 +59,14 @@ def initial_state(params: Params, optimizer: Optimizer, mesh: Mesh) -> State:
     return State(devices.put(np.int32(optimizer.start), devices.replicated(mesh)), params, own)
 
 
-def make_train_step(
-    task: Task, optimizer: Optimizer, mesh: Mesh, state: State, seed: int, accumulation: int
-) -> TrainStep:
-    """The step donates its state. `state` gives shapes only, and may be abstract.
+def make_gradients(
+    task: Task, mesh: Mesh, params: Params, seed: int, accumulation: int
+) -> Callable[[State, Batch], tuple[Params, dict[str, jax.Array]]]:
+    """A function from the state and a batch to the gradient and the losses.
 
-    A batch's rows must divide by the number of devices times `accumulation`.
+    `params` gives shapes only. A batch's rows must divide by the devices times `accumulation`.
     """
-    shardings = devices.state_shardings(mesh, state)
-    specs = jax.tree.map(lambda sharding: sharding.spec, shardings.params)
+    specs = jax.tree.map(lambda sharding: sharding.spec, devices.state_shardings(mesh, params))
     rows, encoder = devices.by_rows(mesh), task.encoder
 
     # Each device differentiates its own rows, and the gradients meet once, after accumulation.
@@ -83,9 +82,21 @@ def make_train_step(
         grads, values = local_gradients(task, params, batch, seeds, accumulation)
         return jax.tree.map(_reduced, grads, trainable(specs, encoder)), values
 
+    def at_step(state: State, batch: Batch) -> Any:
+        return gradients(state.params, batch, row_seeds(seed, state.step, len(batch["token_ids"])))
+
+    return at_step
+
+
+def make_train_step(
+    task: Task, optimizer: Optimizer, mesh: Mesh, state: State, seed: int, accumulation: int
+) -> TrainStep:
+    """The step donates its state. `state` gives shapes only, and may be abstract."""
+    gradients = make_gradients(task, mesh, state.params, seed, accumulation)
+    shardings, encoder = devices.state_shardings(mesh, state), task.encoder
+
     def train_step(state: State, batch: Batch) -> tuple[State, dict[str, jax.Array]]:
-        seeds = row_seeds(seed, state.step, len(batch["token_ids"]))
-        grads, values = gradients(state.params, batch, seeds)
+        grads, values = gradients(state, batch)
         params, own = optimizer.update(
             state.step, trainable(state.params, encoder), state.optimizer, grads, values["loss"]
         )
@@ -99,7 +110,7 @@ def make_train_step(
 
     return jax.jit(
         train_step,
-        in_shardings=(shardings, rows),
+        in_shardings=(shardings, devices.by_rows(mesh)),
         out_shardings=(shardings, devices.replicated(mesh)),
         donate_argnums=0,
         compiler_options=compiler.options(encoder.platform),

@@ -1,6 +1,7 @@
 """What the loop needs to know about a task."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -90,6 +91,11 @@ class Task:
     def __post_init__(self) -> None:
         head, notes = self.head.reconciled(self._head_before, self.labels, self.notes)
         vars(self).update(head=head, _head_before=head, labels=head.labels, notes=notes)
+
+    def phases(self) -> list[range]:
+        """The steps, counted from 0, of each phase that has any."""
+        ends = self.phase_ends or (self.steps,)
+        return [range(*pair) for pair in itertools.pairwise((0, *ends)) if pair[0] < pair[1]]
 
     def count_flops(self, batch: Batch) -> jax.Array:
         return self.flops(batch) if self.flops else model_flops(self.encoder, batch)

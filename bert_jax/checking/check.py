@@ -1,0 +1,197 @@
+"""The stages of a check in their order, and the run's hours from what they measured."""
+
+import dataclasses
+
+from etils import epath
+from ml_collections import ConfigDict
+
+from bert_jax.checking import machines, numbers, timing
+from bert_jax.checking.report import Report, duration
+from bert_jax.checking.restart import check_restart
+from bert_jax.checking.shards import check_shards
+from bert_jax.checking.subject import Data
+from bert_jax.data.packing import Arrays
+from bert_jax.runner import compilation
+from bert_jax.runner.compilation import Compiled
+from bert_jax.runner.job import Job
+from bert_jax.runner.run import scanned_if_need_be
+from bert_jax.runner.train import Start, starting_state
+from bert_jax.runtime import devices, hardware, hosts, process
+from bert_jax.tasks.pretrain_records import is_by_epochs
+from bert_jax.training import loop
+from bert_jax.training.evaluation import EvalStep, make_eval_step
+from bert_jax.training.step import TrainStep, make_train_step
+
+
+@dataclasses.dataclass(frozen=True)
+class _Phase:
+    steps: range
+    batch: Arrays
+    compiled: Compiled
+
+
+@dataclasses.dataclass(frozen=True)
+class _Program:
+    """A job with all of its steps compiled."""
+
+    job: Job
+    train_step: TrainStep
+    eval_step: EvalStep
+    phases: list[_Phase]
+    evaluations: list[Compiled]
+
+
+def check(report: Report, config: ConfigDict, workdir: epath.Path) -> None:
+    """Call it on every host, once they have joined. It raises a failure that it cannot go past."""
+    machines.check_hosts(report, config)
+    report.begin("devices")
+    with hosts.together():
+        mesh = devices.make_mesh(config.mesh.fsdp)
+    machines.check_devices(report, mesh)
+
+    report.begin("workdir")
+    with machines.scratch_in(workdir) as scratch, compilation.enough_memory(config):
+        report.add("passed", f"Every host can write to {workdir}, and sees the first one's files.")
+
+        report.begin("data")
+        data = Data(config, workdir, scratch)
+        job, past = data.open(mesh)
+        start = starting_state(job, past, None)
+        del past  # The checkpoint's arrays are on the devices now.
+        _check_data(report, data, job)
+
+        report.begin("attention")
+        numbers.check_attention(report, job)
+        with process.quiet_logger("bert_jax.tasks"):  # They would describe the data again.
+            _check_training(report, data, dataclasses.replace(job, folder=scratch), start)
+
+
+def _check_data(report: Report, data: Data, job: Job) -> None:
+    if data.lack:
+        report.add("skipped", f"The check makes up its rows. {data.lack}")
+    elif data.records:
+        check_shards(report, data.records)
+    else:
+        report.add("passed", f"The files are read, and make {job.task.steps:,} steps.")
+
+
+def _check_training(report: Report, data: Data, job: Job, start: Start) -> None:
+    report.begin("compilation")
+
+    def attempt(config: ConfigDict) -> _Program:
+        own = job if config is job.config else data.with_compute(job, scan=True)
+        return _compile(dataclasses.replace(own, config=config), start)
+
+    program = scanned_if_need_be(attempt, job.config)
+    job, state, first_step = program.job, start.state, int(start.state.step)
+    _report_compilation(report, program)
+
+    scanned = job if job.source.config.scan else data.with_compute(job, scan=True)
+    plain = data.with_compute(job, dtype="float32", kernel="", scan=True, remat=True)
+    step_seconds = []
+    for phase in program.phases:
+        name = f"length {phase.batch['token_ids'].shape[1]}"
+        report.begin(f"{name} loss")
+        state = numbers.check_numbers(
+            report, scanned, plain, program.train_step, state, phase.batch
+        )
+        report.begin(f"{name} speed")
+        state, seconds = timing.check_speed(
+            report, job, program.train_step, state, phase.steps, has_input=not data.lack
+        )
+        step_seconds.append(seconds)
+
+    report.begin("evaluation")
+    evaluation_seconds = {
+        split: timing.evaluation_seconds(job, program.eval_step, state.params, evaluation)
+        for split, evaluation in job.task.evaluations.items()
+    }
+    if taken := [f"{split} takes {duration(s)}" for split, s in evaluation_seconds.items()]:
+        report.add("passed", f"The split {', and '.join(taken)}.", seconds=evaluation_seconds)
+    else:
+        report.add("skipped", "There is no held-out data.")
+
+    report.begin("checkpoint")
+    save_seconds = check_restart(report, job, program.train_step, state, program.phases[0].batch)
+
+    report.begin("time")
+    if data.lack and (job.config.task != "pretrain" or is_by_epochs(job.config)):
+        report.add("skipped", "It depends on data that the check has not read.")
+    else:
+        _report_time(report, job, first_step, step_seconds, evaluation_seconds, save_seconds)
+
+
+def _compile(job: Job, start: Start) -> _Program:
+    """As `compile_run` does, but also the phases that a resumed run has behind it."""
+    task, state, parts = job.task, start.state, job.config.train.accumulation
+    train_step = make_train_step(task, start.optimizer, job.mesh, state, job.config.seed, parts)
+    phases = []
+    for steps in task.phases():
+        batch = compilation.largest_batch(job, steps)
+        compiled = compilation.compile_step(job, train_step, state, batch, parts)
+        phases.append(_Phase(steps, batch, compiled))
+    eval_step = make_eval_step(task, job.mesh)
+    evaluations = compilation.compile_evaluations(job, eval_step, state)
+    return _Program(job, train_step, eval_step, phases, evaluations)
+
+
+def _report_compilation(report: Report, program: _Program) -> None:
+    encoder, capacity = program.job.source.config, hardware.memory_capacity()
+    steps = {
+        "{:,} rows of {}".format(*phase.batch["token_ids"].shape): phase.compiled
+        for phase in program.phases
+    }
+    if program.evaluations:
+        steps["evaluation"] = max(program.evaluations, key=lambda each: each.memory_bytes)
+    compiled = [phase.compiled for phase in program.phases] + program.evaluations
+    seconds = sum(each.seconds for each in compiled)
+    needs = ", ".join(f"{c.memory_bytes / 2**30:.2f} GiB for {name}" for name, c in steps.items())
+    text = (
+        f"It took {duration(seconds)}, with {'scanned' if encoder.scan else 'unrolled'} layers in "
+        f"{encoder.dtype}. A device needs {needs}."
+    )
+    if capacity:
+        text += f" It has {capacity / 2**30:.2f} GiB."
+    memory = {name: each.memory_bytes for name, each in steps.items()}
+    figures = {"seconds": seconds, "memory_bytes": memory, "capacity_bytes": capacity}
+    report.add("passed", text, scan=encoder.scan, dtype=encoder.dtype, **figures)
+
+
+def _report_time(
+    report: Report,
+    job: Job,
+    first_step: int,
+    step_seconds: list[float],
+    evaluation_seconds: dict[str, float],
+    save_seconds: float,
+) -> None:
+    config, task = job.config, job.task
+
+    def times_due(*intervals: int) -> int:
+        """After the last step too."""
+        due = {task.steps}.union(*(range(0, task.steps, every) for every in intervals if every))
+        return sum(step > first_step for step in due)
+
+    training = sum(
+        seconds * len(range(max(first_step, steps.start), steps.stop))
+        for steps, seconds in zip(task.phases(), step_seconds, strict=True)
+    )
+    evaluating = 0.0
+    for split, evaluation in task.evaluations.items():
+        count = (
+            1 if evaluation.at_end else times_due(loop.evaluation_interval(task, config.eval.every))
+        )
+        if config.eval.at_start and not job.earlier:
+            count += 1
+        evaluating += count * evaluation_seconds[split]
+    saving = save_seconds * times_due(config.checkpoint.every, config.checkpoint.keep_every)
+
+    total = training + evaluating + saving
+    what = f"From step {first_step:,} on, the run" if first_step else "The run"
+    text = (
+        f"{what} will take about {duration(total)}: {duration(training)} of training, "
+        f"{duration(evaluating)} of evaluation and {duration(saving)} of saving. Starting, "
+        "preparing records and compiling come on top of that."
+    )
+    parts = {"training_seconds": training, "evaluation_seconds": evaluating}
+    report.add("passed", text, hours=total / 3600, saving_seconds=saving, **parts)

@@ -1,0 +1,143 @@
+"""Stops the real loop by SIGTERM, as a pre-emption does, and resumes from its checkpoint."""
+
+import contextlib
+import dataclasses
+import itertools
+import signal
+import time
+from typing import Any
+
+import jax
+import numpy as np
+
+from bert_jax.checking.machines import room_warning
+from bert_jax.checking.report import Report, Status, duration
+from bert_jax.data.packing import Arrays
+from bert_jax.errors import Stopped
+from bert_jax.planning.memory import tree_bytes
+from bert_jax.planning.plan import kept_checkpoints
+from bert_jax.runner import resume, settings
+from bert_jax.runner.job import Job
+from bert_jax.runner.train import find_past, starting_state
+from bert_jax.runtime import devices, hosts, process
+from bert_jax.storage import checkpoints, workdir
+from bert_jax.storage.checkpoints import Checkpoint, Metadata
+from bert_jax.training import loop
+from bert_jax.training.optimizer import flat_state
+from bert_jax.training.prefetch import on_devices
+from bert_jax.training.step import State, TrainStep
+
+# What Google gives a pre-empted VM between SIGTERM and the end.
+_NOTICE_SECONDS = 30
+# The second loss depends on the optimizer's state.
+_COMPARED_STEPS = 2
+# A run holds a new checkpoint, and the last healthy one, beside those that it keeps.
+_MORE_CHECKPOINTS = 2
+
+
+def check_restart(
+    report: Report, job: Job, train_step: TrainStep, state: State, batch: Arrays
+) -> float:
+    """Gives the seconds for which a save holds up training. `job.folder` is a scratch folder."""
+    kept = kept_checkpoints(job.config, job.task.steps) + _MORE_CHECKPOINTS
+    size = tree_bytes(state)
+    # A run that has no end in sight, on one batch.
+    task = dataclasses.replace(
+        job.task, steps=2**30, batches=lambda _: itertools.repeat(batch), host_batches=None
+    )
+    job = dataclasses.replace(job, task=task, earlier=None)
+    with hosts.together():
+        if hosts.is_first():
+            job.describe()
+
+    state, stop_seconds = _train_until_stopped(job, train_step, state)
+    state, expected = _next_losses(job, train_step, state, batch)
+    jax.tree.map(lambda leaf: leaf.delete(), state)  # Two states may not fit.
+    began = time.perf_counter()
+    state = _resumed(job)
+    resume_seconds = time.perf_counter() - began
+    state, found = _next_losses(job, train_step, state, batch)
+    if not np.allclose(found, expected, rtol=1e-2 if job.task.encoder.dtype != "float32" else 1e-4):
+        raise hosts.OnAllHosts(
+            f"After a resume the losses are {found}, and without one {expected}. Do not start a "
+            "run that may be pre-empted, and please report this."
+        )
+    pause_seconds = _save_again(job, state)
+
+    status: Status = "passed"
+    text = (
+        f"After SIGTERM the run saved {size / 1e6:,.1f} MB and stopped in "
+        f"{duration(stop_seconds)}. It resumed in {duration(resume_seconds)}, with the same "
+        f"losses. A save holds up training for {duration(pause_seconds)}."
+    )
+    if stop_seconds > _NOTICE_SECONDS:
+        status = "warning"
+        text += (
+            f" A pre-emption gives about {_NOTICE_SECONDS} s, so it may lose the steps since the "
+            "last checkpoint. Use a bucket in the hosts' region, or lower checkpoint.every."
+        )
+    if lack := hosts.by_first(lambda: room_warning(job.folder, kept * size)):
+        status, text = "warning", f"{text} {lack}"
+    seconds = {"stop_seconds": stop_seconds, "resume_seconds": resume_seconds}
+    report.add(status, text, bytes=size, pause_seconds=pause_seconds, **seconds)
+    return pause_seconds
+
+
+def _train_until_stopped(job: Job, train_step: TrainStep, state: State) -> tuple[State, float]:
+    """Only the last host gets the signal. Gives the state that was saved, and the seconds."""
+    latest = state._replace(step=devices.put(np.int32(0), devices.replicated(job.mesh)))
+    signalled = 0.0
+
+    def step_and_signal(state: State, batch: Any) -> Any:
+        nonlocal latest, signalled
+        if not signalled:
+            signalled = time.perf_counter()
+            if jax.process_index() == jax.process_count() - 1:
+                signal.raise_signal(signal.SIGTERM)
+        latest, values = train_step(state, batch)
+        return latest, values
+
+    own = dataclasses.replace(settings.loop(job.config, ()), profile_at=0, keep_best=False)
+    with contextlib.suppress(Stopped), process.quiet_logger("bert_jax"):
+        loop.train(
+            job.task, step_and_signal, latest, Metadata(), own, job.mesh, job.folder, lambda _: {}
+        )
+    hosts.wait("the checkpoint is whole")
+    return latest, hosts.from_first(time.perf_counter() - signalled)
+
+
+def _resumed(job: Job) -> State:
+    with process.quiet_logger("bert_jax"):
+        earlier = resume.earlier_run(job.folder, job.config)
+        past = find_past(job.folder, job.config, earlier)
+        return starting_state(dataclasses.replace(job, earlier=earlier), past, None).state
+
+
+def _next_losses(
+    job: Job, train_step: TrainStep, state: State, batch: Arrays
+) -> tuple[State, list[float]]:
+    losses = []
+    with on_devices(
+        iter([batch] * _COMPARED_STEPS), job.mesh, job.config.train.accumulation
+    ) as ready:
+        for each in ready:
+            state, values = train_step(state, each)
+            losses.append(float(values["loss"]))
+    return state, losses
+
+
+def _save_again(job: Job, state: State) -> float:
+    """This one is saved in the background, and must delete the first."""
+    folder, step = job.folder / workdir.CHECKPOINTS, int(state.step)
+    moments = flat_state(state.optimizer) or {"step": state.step}
+    with contextlib.closing(checkpoints.Saver(folder, keep=1, keep_every=0)) as saver:
+        began = time.perf_counter()
+        saver.save(Checkpoint(step, state.params, moments, Metadata()), also_keep=())
+        seconds = time.perf_counter() - began
+    hosts.wait("the second checkpoint is whole")
+    if hosts.by_first(lambda: checkpoints.saved_steps(folder)) != [step]:
+        raise hosts.OnAllHosts(
+            f"An old checkpoint could not be deleted from {job.folder.parent}. Let the hosts "
+            "delete files there, or name another --workdir."
+        )
+    return hosts.from_first(seconds)

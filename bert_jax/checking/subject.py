@@ -1,0 +1,135 @@
+"""The run that a check tries: opened as `main` would, on its own data or on made-up rows."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+from jax.sharding import Mesh
+from ml_collections import ConfigDict
+
+from bert_jax import paths, tasks
+from bert_jax.data.manifest import Records
+from bert_jax.data.packing import Arrays, segment_layout
+from bert_jax.errors import UserError
+from bert_jax.planning.outline import outline, stand_in_tokenizer
+from bert_jax.runner import run
+from bert_jax.runner.job import Job
+from bert_jax.runner.train import Past
+from bert_jax.runtime import hosts
+from bert_jax.storage.source import Source
+from bert_jax.tasks import adapt, finetuning, pretrain
+from bert_jax.tasks.pretrain_records import NoRecords
+from bert_jax.text.tokenizer import Tokenizer
+from bert_jax.training.task import Task
+
+# Of raw text. More would take a large part of the check's time to prepare.
+_MOST_BYTES_TO_PREPARE = 50e6
+
+
+@dataclasses.dataclass
+class Data:
+    """It writes only to `scratch`."""
+
+    config: ConfigDict
+    workdir: epath.Path
+    scratch: epath.Path
+    # Why the rows are made up. Empty: they are the run's own.
+    lack: str = ""
+    records: Records | None = None
+
+    def open(self, mesh: Mesh) -> tuple[Job, Past | None]:
+        """The job's folder is still the real workdir, which `starting_state` only reads."""
+        self._resolve()
+        job, past = run.open_job(self.config, self.workdir, mesh, self._build, self._vocabulary)
+        if past and self.lack:
+            raise hosts.OnAllHosts(f"The run in {past.folder} cannot go on. {self.lack}")
+        return job, past
+
+    def with_compute(self, job: Job, **changes: Any) -> Job:
+        """The same job, with other values for fields of `Compute`."""
+        encoder = dataclasses.replace(job.source.config, **changes)
+        source = dataclasses.replace(job.source, config=encoder)
+        return dataclasses.replace(job, source=source, task=self._task(job.config, source))
+
+    def _resolve(self) -> None:
+        with hosts.first_then_others():
+            try:
+                run.resolve(self.config, self.workdir, {})
+            except NoRecords as error:
+                self.lack = str(error)
+        if self.config.task != "pretrain" and not finetuning.names_files(self.config):
+            self.lack = "No files are named, as by data.train or data.dir."
+        is_nowhere = hosts.everywhere(bool(self.lack))
+        with hosts.together():
+            if self.lack and not is_nowhere:
+                raise UserError(f"Other hosts see the records. {self.lack}")
+
+    def _vocabulary(self, config: ConfigDict, _: epath.Path) -> Tokenizer | None:
+        if self.lack or (config.data.get("vocab_size") and not self._is_small_text()):
+            return stand_in_tokenizer(config)
+        return adapt.learnt_vocabulary(config, self.scratch)
+
+    def _build(self, config: ConfigDict, source: Source, _: epath.Path) -> Task:
+        if config.task == "pretrain" and not self.lack:
+            if found := hosts.by_first(lambda: self._find_records(config, source)):
+                self.records = Records.from_json(found)
+            else:
+                self.lack = "The run will make its records from more text than a check can."
+        return self._task(config, source)
+
+    def _find_records(self, config: ConfigDict, source: Source) -> dict[str, Any] | None:
+        if not adapt.names_text(config):
+            return pretrain.find_records(config, source, self.scratch).to_json()
+        try:
+            return pretrain.find_records(config, source, self.workdir, make=False).to_json()
+        except NoRecords:
+            if not self._is_small_text():
+                return None
+        return pretrain.find_records(config, source, self.scratch).to_json()
+
+    def _is_small_text(self) -> bool:
+        text = self.config.data.train or self.config.data.dir
+        sizes = (file.stat().length for file in paths.find_files(text))
+        return not text.startswith("tfds:") and sum(sizes) <= _MOST_BYTES_TO_PREPARE
+
+    def _task(self, config: ConfigDict, source: Source) -> Task:
+        if self.lack:
+            return _on_made_up_rows(config, source)
+        if self.records:
+            return pretrain.on_records(config, source, self.records)
+        return tasks.module_of(config.task).build(config, source, self.scratch)
+
+
+def _on_made_up_rows(config: ConfigDict, source: Source) -> Task:
+    task, blanks = outline(config, source, jax.device_count())
+    made_up = [_filled(blank, source.tokenizer) for blank in blanks]
+
+    def batches(start: int) -> Iterator[Arrays]:
+        for steps, batch in zip(task.phases(), made_up, strict=True):
+            yield from itertools.repeat(batch, steps.stop - max(start, steps.start))
+
+    return dataclasses.replace(task, batches=batches, host_batches=None, evaluations={})
+
+
+def _filled(blank: Arrays, tokenizer: Tokenizer) -> Arrays:
+    """Random tokens. A row for pre-training is one example, with a [MASK] in every slot."""
+    rng, (rows, length) = np.random.default_rng(0), blank["token_ids"].shape
+    tokens = rng.integers(len(tokenizer), size=(rows, length), dtype=np.int32)
+    if "mlm_places" not in blank:
+        return blank | {"token_ids": tokens}
+    slots, segments = blank["nsp_labels"].shape[1], np.ones_like(tokens)
+    places = np.linspace(1, length - 2, blank["mlm_places"].shape[1]).astype(np.int32)
+    labels, tokens[:, places] = tokens[:, places], tokenizer.mask_id
+    return {
+        **blank,
+        **segment_layout(segments, slots),
+        "token_ids": tokens,
+        "segment_ids": segments,
+        "mlm_places": np.tile(places, (rows, 1)),
+        "mlm_labels": labels,
+        "mlm_weights": np.ones_like(blank["mlm_weights"]),
+    }

@@ -1,0 +1,151 @@
+"""Compiles every step of a run before the first, so that one which does not fit shows at once."""
+
+import contextlib
+import dataclasses
+import itertools
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from ml_collections import ConfigDict
+
+from bert_jax.data.packing import round_up
+from bert_jax.errors import UserError
+from bert_jax.runner import settings
+from bert_jax.runner.job import Job
+from bert_jax.runtime import devices, hardware, hosts
+from bert_jax.training import loop
+from bert_jax.training.evaluation import EvalStep, make_eval_step
+from bert_jax.training.optimizer import Optimizer
+from bert_jax.training.step import State, TrainStep, make_train_step
+from bert_jax.training.task import Arrays
+
+# Fine-tuning's batches have a few heights, of which the greatest is among the first batches.
+_SAMPLED_BATCHES, _SAMPLED_TOKENS = 64, 2**22
+
+
+class DoesNotFit(hosts.OnAllHosts):
+    """A step cannot be compiled, or needs more memory than a device has."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Compiled:
+    seconds: float
+    # On one device.
+    memory_bytes: int
+
+
+def compile_run(job: Job, optimizer: Optimizer, state: State) -> tuple[TrainStep, EvalStep]:
+    """The steps, compiled for each phase that is still to come and for each evaluation."""
+    config, task, start = job.config, job.task, int(state.step)
+    parts = config.train.accumulation
+    train_step = make_train_step(task, optimizer, job.mesh, state, config.seed, parts)
+    for phase in task.phases():
+        if steps := range(max(start, phase.start), phase.stop):
+            compile_step(job, train_step, state, largest_batch(job, steps), parts)
+    eval_step = make_eval_step(task, job.mesh)
+    compile_evaluations(job, eval_step, state)
+    return train_step, eval_step
+
+
+def largest_batch(job: Job, steps: range) -> Arrays:
+    """Of these steps of one phase. Reading it also shows that the phase's files can be read."""
+    with hosts.together():
+        batches = loop.own_batches(job.task, job.mesh, steps.start)
+        sample = [next(batches)]
+        if not job.task.phase_ends:
+            count = min(
+                len(steps), _SAMPLED_BATCHES, _SAMPLED_TOKENS // sample[0]["token_ids"].size
+            )
+            sample += itertools.islice(batches, max(0, count - 1))
+    return max(sample, key=lambda batch: batch["token_ids"].size)
+
+
+def compile_evaluations(job: Job, eval_step: EvalStep, state: State) -> list[Compiled]:
+    with hosts.together():
+        batches = [next(each.batches()) for each in job.task.evaluations.values()]
+    idle = bytes_on_device(state.optimizer)
+    return [
+        compile_step(job, eval_step, state.params, batch, what="evaluation", also_held=idle)
+        for batch in batches
+    ]
+
+
+def compile_step(
+    job: Job,
+    step: Any,
+    first_argument: Any,
+    batch: Arrays,
+    parts: int = 1,
+    what: str = "training",
+    also_held: int = 0,
+) -> Compiled:
+    """JAX keeps the result for the jitted step's first call.
+
+    `also_held` is the bytes that a device holds meanwhile, beside the step's arguments.
+    """
+    began, length = time.perf_counter(), batch["token_ids"].shape[1]
+    rows = round_up(len(batch["token_ids"]), job.mesh.size * parts)
+    shapes = {
+        key: jax.ShapeDtypeStruct(
+            (rows, *value.shape[1:]),
+            jax.dtypes.canonicalize_dtype(value.dtype),
+            sharding=devices.by_rows(job.mesh),
+        )
+        for key, value in batch.items()
+    }
+    lowered, needed, cause = step.lower(first_argument, shapes), 0, ""
+    # A TPU's compiler refuses a step that is too large, in words that change between releases.
+    # Any failure is therefore taken for that. The others compile it, and give its size.
+    try:
+        needed = memory_bytes(lowered.compile()) + also_held
+    except jax.errors.JaxRuntimeError as error:
+        cause = f"it could not be compiled ({_first_line(error)})"
+    capacity = hardware.memory_capacity()
+    if capacity and needed > capacity:
+        cause = f"it needs {needed / 2**30:.2f} GiB on a device that has {capacity / 2**30:.2f}"
+    if causes := [each for each in hosts.from_all(cause) if each]:
+        raise DoesNotFit(
+            f"The {what} step on {rows:,} rows of {length} tokens does not fit in memory: "
+            f"{causes[0]}.\n{_advice(job.config, rows)}"
+        )
+    return Compiled(time.perf_counter() - began, needed)
+
+
+def memory_bytes(compiled: jax.stages.Compiled) -> int:
+    """What a program needs on each device, by the compiler's account."""
+    memory: Any = compiled.memory_analysis()
+    # The new state takes the place of the old.
+    held = memory.argument_size_in_bytes + memory.generated_code_size_in_bytes
+    held += memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return max(memory.peak_memory_in_bytes, held + memory.temp_size_in_bytes)
+
+
+def bytes_on_device(tree: Any) -> int:
+    return sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(tree))
+
+
+@contextlib.contextmanager
+def enough_memory(config: ConfigDict) -> Iterator[None]:
+    """For memory that runs out all the same, as when another program takes some."""
+    try:
+        yield
+    # After a step's first call, JAX raises the second kind.
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        # It may have run out on one host alone, which can then only end.
+        kind = DoesNotFit if jax.process_count() == 1 else UserError
+        advice = _advice(config, config.train.batch_size)
+        raise kind(f"A device ran out of memory: {_first_line(error)}\n{advice}") from None
+
+
+def _advice(config: ConfigDict, rows: int) -> str:
+    remedies = settings.memory_remedies(config, rows, jax.device_count())
+    listed = "".join(f"\n  {remedy}" for remedy in remedies)
+    return f"Run it again with one of these, and it resumes with the same batches:{listed}"
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0][:300]
