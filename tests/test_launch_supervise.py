@@ -1,0 +1,77 @@
+"""What supervise.sh does about each thing that the slice and its hosts may say."""
+
+import os
+import shutil
+
+import pytest
+from launch_support import Gcloud, actions, said, verbs
+
+
+@pytest.fixture
+def launch(tmp_path):
+    return Gcloud(tmp_path)
+
+
+def test_supervise_packs_once_and_before_it_rents(launch):
+    answers = ["ACTIVE", "ACTIVE", said("lost"), "ACTIVE", "ACTIVE", said("exited 0")]
+    calls = launch("supervise", answers=answers)[1]
+    first, second = (call[2] for call in calls if call[1] == "scp")
+    assert first == second and not os.path.exists(first)
+    shutil.rmtree(launch.clone / ".git")
+    done, calls = launch("supervise")
+    assert (done.returncode, calls) == (1, []) and "git clone" in done.stderr
+
+
+def test_supervise_starts_again_after_a_preemption(launch):
+    answers = [None, "ACTIVE", "ACTIVE", "bert_jax: running", "SUSPENDING", "SUSPENDED\tSERVICE"]
+    answers += ["DELETING", None, "WAITING_FOR_RESOURCES", "ACTIVE"]
+    answers += ["ACTIVE", None, "ACTIVE", "bert_jax: exited 0\nbert_jax: exited 0"]
+    done, calls = launch("supervise", "--spot", "--delete", answers=answers)
+    assert done.returncode == 0
+    once = ["create", "scp", "setup", "start"]
+    assert actions(calls) == [*once, "delete", *once, "delete"]
+
+
+def test_supervise_gives_up_on_a_run_that_keeps_failing(launch):
+    answers = ["ACTIVE", "ACTIVE", "bert_jax: exited 0\nbert_jax: exited 1"] * 3
+    done, calls = launch("supervise", answers=answers)
+    assert done.returncode == 1 and "giving up" in done.stderr
+    assert verbs(calls).count("start") == 3 and verbs(calls)[-1] == "tail"
+
+
+@pytest.mark.parametrize(
+    ("looks", "status", "then"),
+    [
+        # A run that diverged is not started again, whatever the other hosts say.
+        ([said("exited 1", "exited 3", "lost", "exited 143")], 3, ["tail"]),
+        ([said("exited 3", "running"), said("lost", "exited 1")], 3, ["tail"]),
+        ([[said("exited 3")]] * 10, 3, ["kill", "tail"]),
+        ([said("exited 134"), None, said("exited 0")], 0, ["scp", "setup", "start"]),
+        ([said("exited 143", "asked to stop")], 143, []),
+        ([said("exited 143"), None, said("exited 0")], 0, ["scp", "setup", "start"]),
+        ([said("exited 0", "running"), [said("exited 0")], said("exited 0")], 0, []),
+        (
+            [*[said("exited 1", "running")] * 10, None, said("exited 0")],
+            0,
+            ["kill", "scp", "setup", "start"],
+        ),
+    ],
+)
+def test_supervise_acts_on_what_the_hosts_say(launch, looks, status, then):
+    """None stands for the look that sets the hosts up again, and asks them nothing."""
+    answers = ["ACTIVE", *(a for look in looks for a in ("ACTIVE", look) if a)]
+    done, calls = launch("supervise", "--delete", answers=answers)
+    assert (done.returncode, actions(calls)[3:]) == (status, [*then, "delete"])
+    assert ("diverged" in done.stderr) == (status == 3)
+
+
+def test_a_preemption_does_not_revive_a_run_that_diverged(launch):
+    answers = ["ACTIVE", "ACTIVE", said("exited 3", "running"), "SUSPENDED\tSERVICE"]
+    done, calls = launch("supervise", answers=answers)
+    assert (done.returncode, actions(calls)[3:]) == (3, ["tail"]) and "costs money" in done.stdout
+
+
+@pytest.mark.parametrize("end", [["SUSPENDED\tUSER"], ["DELETING", None, "pod-2"]])
+def test_supervise_outlasts_an_outage_and_does_not_rent_a_deleted_slice_again(launch, end):
+    done, calls = launch("supervise", answers=[None, "ACCEPTED", *[None] * 6, *end])
+    assert (done.returncode, actions(calls)) == (1, ["create"]) and "deleted" in done.stderr
