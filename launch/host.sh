@@ -39,9 +39,11 @@ in_background() {
   fi
   rm -f "$home/status" "$home/pid" "$home/final"
   cd "$launch/.."
+  # setsid does not leave the ssh login's systemd scope, to all of which a shutdown sends TERM and
+  # then HUP. The wrapper ignores both, and the job the second, so that it gets to save.
   # shellcheck disable=SC2016
-  setsid bash -c 'trap "" TERM; "${@:2}" & echo $! > "$1/pid"; wait $!; echo $? > "$1/status"' \
-    job "$home" env --default-signal "$@" >> "$home/log" 2>&1 < /dev/null &
+  setsid bash -c 'trap "" TERM HUP; "${@:2}" & echo $! > "$1/pid"; wait $!; echo $? > "$1/status"' \
+    job "$home" env --default-signal --ignore-signal=HUP "$@" >> "$home/log" 2>&1 < /dev/null &
 }
 
 python=$BERT_JAX_VENV/bin/python

@@ -1,7 +1,11 @@
 """host.sh, with real processes and signals, and a stand-in for Python."""
 
+import os
+import signal
+import sys
+
 import pytest
-from launch_support import AWKWARD, Host, on_linux, said
+from launch_support import AWKWARD, Host, on_linux, said, write_program
 
 pytestmark = on_linux
 
@@ -35,6 +39,37 @@ def test_a_host_runs_one_job_in_the_background_and_stops_it(host, end, ended):
     host(*end)
     assert host.last_status() == said(*ended)
     assert host.seen() == ["gs://b", "-m", "bert_jax.main", *AWKWARD]
+
+
+# It saves only once the test has sent both signals.
+SAVES = f"""#!{sys.executable} -SE
+import os, pathlib, signal, sys, time
+home = pathlib.Path.home()
+assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+(home / "group").write_text(str(os.getpgrp()))
+(home / "up").touch()
+signal.sigwait([signal.SIGTERM])
+while not (home / "sent").exists():
+    time.sleep(0.01)
+(home / "saved").touch()
+sys.exit(143)
+"""
+
+
+@pytest.mark.parametrize("command", [["start", "gs://b"], ["sweep", "gs://b", "0/2"]])
+def test_a_shutdown_lets_the_job_save_and_its_status_be_kept(host, command):
+    write_program(host.home / "job", SAVES)
+    host(*command)
+    host.wait_for("up")
+    # The job and its wrapper are the whole of this group.
+    group = int((host.home / "group").read_text())
+    assert group != os.getpgrp()
+    os.killpg(group, signal.SIGTERM)
+    os.killpg(group, signal.SIGHUP)
+    (host.home / "sent").touch()
+    assert host.last_status() == said("exited 143") and (host.home / "saved").exists()
 
 
 def test_a_host_brings_its_own_python(tmp_path):

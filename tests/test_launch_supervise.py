@@ -75,3 +75,9 @@ def test_a_preemption_does_not_revive_a_run_that_diverged(launch):
 def test_supervise_outlasts_an_outage_and_does_not_rent_a_deleted_slice_again(launch, end):
     done, calls = launch("supervise", answers=[None, "ACCEPTED", *[None] * 6, *end])
     assert (done.returncode, actions(calls)) == (1, ["create"]) and "deleted" in done.stderr
+
+
+@pytest.mark.parametrize("status", ["exited 143", "exited 129", "lost"])
+def test_a_shutdown_is_no_failure(launch, status):
+    answers = ["ACTIVE", "ACTIVE", said(status)] * 3 + ["ACTIVE", "ACTIVE", said("exited 0")]
+    assert launch("supervise", answers=answers)[0].returncode == 0

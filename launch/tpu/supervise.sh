@@ -77,8 +77,8 @@ watch() {
   fi
   obey_verdict
   started='' uneven=0
-  # 143 is a stop on SIGTERM, and "lost" a reboot.
-  grep -qE 'exited 143$|lost$' <<< "$statuses" || failed "The run failed: $(sort -u <<< "$statuses")"
+  # 143 and 129 are stops on the SIGTERM and SIGHUP of a shutdown, and "lost" is a reboot.
+  grep -qE 'exited (143|129)$|lost$' <<< "$statuses" || failed "The run failed: $(sort -u <<< "$statuses")"
 }
 
 discard_request() {
