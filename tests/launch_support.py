@@ -19,13 +19,25 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="hosts run Linux")
 
 # Of the flags that Google Cloud SDK 588 lists for each command, those that the tests use.
 _FLAGS = {
-    "queued-resources create": {"--node-id", "--accelerator-type", "--runtime-version", "--spot"},
+    "queued-resources create": {
+        "--node-id",
+        "--accelerator-type",
+        "--runtime-version",
+        "--spot",
+        "--internal-ips",
+        "--description",
+    },
     "queued-resources describe": set(),
     "queued-resources delete": {"--force"},
     "queued-resources list": set(),
     "tpu-vm describe": set(),
     "tpu-vm ssh": {"--worker", "--command", "--ssh-flag"},
     "tpu-vm scp": {"--worker", "--scp-flag"},
+}
+_ALPHA_FLAGS = {
+    "queued-resources create": {"--autocheckpoint-enabled"},
+    "tpu-vm ssh": {"--tunnel-through-iap"},
+    "tpu-vm scp": {"--tunnel-through-iap"},
 }
 _EVERYWHERE = {"--zone", "--project", "--format", "--quiet"}
 
@@ -136,12 +148,16 @@ class Gcloud:
             text=True,
             timeout=120,
         )
+        track = ["alpha"] if "--alpha" in arguments else []
         calls = []
         for words in map(json.loads, (self.home / "calls").read_text().splitlines()):
-            assert words[:2] == ["compute", "tpus"] and "--zone=z1" in words
-            call = words[2:]
+            call = words[len(track) + 2 :]
+            assert words == [*track, "compute", "tpus", *call] and "--zone=z1" in call
+            command = " ".join(call[:2])
             used = {word.partition("=")[0] for word in call if word.startswith("--")}
-            assert used <= _FLAGS[" ".join(call[:2])] | _EVERYWHERE
+            if track:
+                used -= _ALPHA_FLAGS.get(command, set())
+            assert used <= _FLAGS[command] | _EVERYWHERE
             calls.append(call)
         return done, calls
 

@@ -5,7 +5,17 @@ import shutil
 import subprocess
 
 import pytest
-from launch_support import AWKWARD, LAUNCH, Gcloud, Host, actions, on_linux, remote_words, verbs
+from launch_support import (
+    AWKWARD,
+    LAUNCH,
+    Gcloud,
+    Host,
+    actions,
+    on_linux,
+    remote_words,
+    said,
+    verbs,
+)
 
 
 @pytest.fixture
@@ -90,9 +100,42 @@ def test_a_dry_run_calls_nothing(launch, script):
     [
         (["--tpye=x"], "not an option"),
         (["--name=a b"], "--name must"),
-        (["--type=v9-8"], "--runtime"),
+        (["--type=v3-8"], "--runtime"),
+        (["--type=tpu7x-8", "--runtime=any"], "Compute Engine or GKE, and run launch/host.sh"),
+        (["--type=TPU7x-8", "--runtime=any"], "do not support TPU7x-8"),
+        (["--ssh-flag=--tunnel-through-iap"], "Add --alpha"),
+        (["--create-flag=--autocheckpoint-enabled"], "Add --alpha"),
+        (["--ssh-flag=-v"], "not a flag of gcloud"),
+        (["--create-flag"], "needs a value"),
     ],
 )
 def test_a_mistake_calls_nothing(launch, arguments, message):
     done, calls = launch("create", *arguments)
     assert (done.returncode, calls) == (1, []) and message in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("script", "answers"),
+    [
+        ("create", ["ACTIVE"]),
+        ("setup", []),
+        ("start", []),
+        ("stop", []),
+        ("logs", []),
+        ("sweep", ["2"]),
+        ("supervise", [None, "ACTIVE", "ACTIVE", said("exited 0")]),
+    ],
+)
+def test_gclouds_own_flags_pass_through_as_typed(launch, script, answers):
+    create = ["--internal-ips", "--autocheckpoint-enabled", "--description=it's $a *=b"]
+    options = ["--alpha", "--ssh-flag", "--tunnel-through-iap", "--ssh-flag=--ssh-flag=-4"]
+    options += [f"--create-flag={flag}" for flag in create]
+    done, calls = launch(script, *options, answers=answers)
+    assert done.returncode == 0 and actions(calls)
+    wanted = {
+        "create": create,
+        "ssh": ["--tunnel-through-iap", "--ssh-flag=-4"],
+        "scp": ["--tunnel-through-iap", "--scp-flag=-4"],
+    }
+    for call in calls:
+        assert set(wanted.get(call[1], [])) <= set(call)

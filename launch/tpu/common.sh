@@ -3,21 +3,24 @@
 
 here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 name=${BERT_JAX_SLICE:-} zone=${BERT_JAX_ZONE:-} type=${BERT_JAX_TYPE:-} root=${BERT_JAX_ROOT:-}
-project='' runtime='' spot='' dry_run='' delete='' worker=all interval=60
-arguments=()
+project='' runtime='' spot='' dry_run='' delete='' alpha='' worker=all interval=60
+arguments=() create_flags=() ssh_flags=()
 
 usage() {
   sed -n '2,/^[^#]/s/^# \{0,1\}//p' "$0"
   cat << 'END'
 
-  --name NAME      the slice (or BERT_JAX_SLICE)
-  --zone ZONE      (or BERT_JAX_ZONE)
-  --type TYPE      v4-32, v5e-16, v5p-8, v6e-16... (or BERT_JAX_TYPE)
-  --root gs://DIR  holds records/ and runs/ (or BERT_JAX_ROOT)
-  --project ID     default: gcloud's
-  --runtime NAME   default: the usual one for the type
-  --spot           cheaper, and may be pre-empted
-  --dry-run        print the gcloud commands, and run none
+  --name NAME         the slice (or BERT_JAX_SLICE)
+  --zone ZONE         (or BERT_JAX_ZONE)
+  --type TYPE         v4-32, v5e-16, v5p-8, v6e-16... (or BERT_JAX_TYPE)
+  --root gs://DIR     holds records/ and runs/ (or BERT_JAX_ROOT)
+  --project ID        default: gcloud's
+  --runtime NAME      default: the usual one for the type
+  --spot              cheaper, and may be pre-empted
+  --create-flag FLAG  for gcloud's create, as in --create-flag=--internal-ips; repeat it for more
+  --ssh-flag FLAG     for gcloud's ssh and scp, as in --ssh-flag=--internal-ip; repeat it for more
+  --alpha             use gcloud's alpha track, which has more flags
+  --dry-run           print the gcloud commands, and run none
 END
 }
 
@@ -26,17 +29,30 @@ fail() {
   exit 1
 }
 
-while (($#)); do
+# set_option --OPTION VALUE
+set_option() {
   case $1 in
-    --name=* | --zone=* | --type=* | --root=* | --project=* | --runtime=* | --worker=* | --interval=*)
-      option=${1%%=*}
-      printf -v "${option#--}" %s "${1#*=}"
-      ;;
-    --name | --zone | --type | --root | --project | --runtime | --worker | --interval)
+    --create-flag) create_flags+=("$2") ;;
+    --ssh-flag) ssh_flags+=("$2") ;;
+    *) printf -v "${1#--}" %s "$2" ;;
+  esac
+}
+
+with_value='^--(name|zone|type|root|project|runtime|worker|interval|create-flag|ssh-flag)(=|$)'
+while (($#)); do
+  if [[ $1 =~ $with_value ]]; then
+    if [[ $1 == *=* ]]; then
+      set_option "${1%%=*}" "${1#*=}"
+    else
       (($# > 1)) || fail "$1 needs a value."
-      printf -v "${1#--}" %s "$2"
+      set_option "$1" "$2"
       shift
-      ;;
+    fi
+    shift
+    continue
+  fi
+  case $1 in
+    --alpha) alpha=1 ;;
     --spot) spot=1 ;;
     --delete) delete=1 ;;
     --dry-run) dry_run=1 ;;
@@ -50,6 +66,17 @@ done
 [[ $name =~ ^[a-z][a-z0-9-]*$ ]] || fail "--name must be lower-case letters, digits and hyphens."
 where=("--zone=$zone" ${project:+"--project=$project"})
 
+# gcloud would refuse a flag for ssh only once the slice is there, and billed.
+for flag in ${create_flags[@]+"${create_flags[@]}"} ${ssh_flags[@]+"${ssh_flags[@]}"}; do
+  case ${flag%%=*} in
+    --tunnel-through-iap | --batch-size | --autocheckpoint-enabled)
+      [[ $alpha ]] || fail "Only gcloud's alpha track has ${flag%%=*}. Add --alpha."
+      ;;
+    --?*) ;;
+    *) fail "'$flag' is not a flag of gcloud. Write --FLAG or --FLAG=VALUE, as in --ssh-flag=--internal-ip." ;;
+  esac
+done
+
 # Joins words so that any POSIX shell reads them back as they are.
 quoted() {
   local word line='' mark="'\\''"
@@ -61,20 +88,22 @@ quoted() {
 }
 
 tpus() {
-  if [[ $dry_run ]]; then
-    quoted gcloud compute tpus "$@" "${where[@]}"
-  else
-    gcloud compute tpus "$@" "${where[@]}"
-  fi
+  local command=(gcloud ${alpha:+alpha} compute tpus "$@" "${where[@]}")
+  if [[ $dry_run ]]; then quoted "${command[@]}"; else "${command[@]}"; fi
 }
 
 # Without these, ssh waits for ever on a host that is pre-empted during a command.
-patience=(-oConnectTimeout=20 -oServerAliveInterval=30)
+ssh_flags+=(--ssh-flag=-oConnectTimeout=20 --ssh-flag=-oServerAliveInterval=30)
 
 # over_ssh WORKER COMMAND. With no input, gcloud makes a first key without asking for a passphrase,
 # and ssh does not suspend a script that runs in the background of a terminal.
 over_ssh() {
-  tpus tpu-vm ssh "$name" "--worker=$1" "--command=$2" "${patience[@]/#/--ssh-flag=}" < /dev/null
+  tpus tpu-vm ssh "$name" "--worker=$1" "--command=$2" "${ssh_flags[@]}" < /dev/null
+}
+
+# copy_to_hosts FILE NAME FLAG...: NAME is relative to each host's home.
+copy_to_hosts() {
+  tpus tpu-vm scp "$1" "$name:$2" --worker=all "${@:3}" "${ssh_flags[@]/#--ssh-flag=/--scp-flag=}" < /dev/null
 }
 
 # on_hosts WORKER VERB ARGUMENT...: runs host.sh there.
@@ -111,20 +140,23 @@ is_absent() {
 
 check_type() {
   local usual=''
+  local newer="Make the hosts with Compute Engine or GKE, and run launch/host.sh on each."
   case $type in
     v4-*) usual=tpu-ubuntu2204-base ;;
     v5e-* | v5litepod-*) usual=v2-alpha-tpuv5-lite type=v5litepod-${type#*-} ;;
     v5p-*) usual=v2-alpha-tpuv5 ;;
     v6e-*) usual=v2-alpha-tpuv6e ;;
+    [Tt][Pp][Uu]7* | [Vv]7*) fail "These scripts use queued resources, which do not support $type. $newer" ;;
   esac
   runtime=${runtime:-$usual}
-  [[ $type && $runtime ]] || fail "Give a --type such as v5e-16. One that is not v4 to v6e needs --runtime."
+  [[ $type && $runtime ]] ||
+    fail "Give a --type from v4 to v6e, such as v5e-16. An older one needs --runtime too, and a newer one cannot be queued. $newer"
 }
 
 create() {
   check_type
   tpus queued-resources create "$name" "--node-id=$name" "--accelerator-type=$type" \
-    "--runtime-version=$runtime" ${spot:+--spot}
+    "--runtime-version=$runtime" ${spot:+--spot} ${create_flags[@]+"${create_flags[@]}"}
 }
 
 destroy() {
@@ -155,8 +187,7 @@ set_up() {
     'tar -xzvf ../bert_jax.tar.gz --quoting-style=literal > .copied && bash launch/host.sh setup'
   )
   pack
-  tpus tpu-vm scp "$archive" "$name:bert_jax.tar.gz" --worker=all "${patience[@]/#/--scp-flag=}" < /dev/null &&
-    over_ssh all "${unpack[*]}"
+  copy_to_hosts "$archive" bert_jax.tar.gz && over_ssh all "${unpack[*]}"
 }
 
 check_root() {
