@@ -3,14 +3,22 @@
 # there and up to date, and puts it first on PATH.
 #   PYTHON           the interpreter to build on, 3.11 or newer (default: python3)
 #   BERT_JAX_VENV    where the environment goes (default: .venv in the checkout)
-#   BERT_JAX_EXTRAS  "tpu" or "cuda", for JAX's accelerator build
+#   BERT_JAX_EXTRAS  extras, between commas: "tpu" or "cuda" for JAX's accelerator build, and "dev"
+#                    for the tests and the linters
 
 checkout=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=${BERT_JAX_VENV:-$checkout/.venv}
-extras=dev${BERT_JAX_EXTRAS:+,$BERT_JAX_EXTRAS}
-wanted="$extras $checkout $(cksum < "$checkout/setup.py")"
+wanted="$checkout $(cksum < "$checkout/setup.py")"
+installed=$(cat "$venv/installed" 2> /dev/null) || true
 
-if [[ "$(cat "$venv/installed" 2> /dev/null)" != "$wanted" ]]; then
+# Extras that are there stay on the list, or run.sh and test.sh would take turns to install.
+extras=''
+if [[ ${installed#* } == "$wanted" ]]; then extras=${installed%% *}; fi
+for extra in $(tr , ' ' <<< "${BERT_JAX_EXTRAS:-}"); do
+  [[ ,$extras, == *",$extra,"* ]] || extras+=${extras:+,}$extra
+done
+
+if [[ $installed != "$extras $wanted" ]]; then
   python=${PYTHON:-python3}
   if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
     echo "error: bert_jax needs Python 3.11 or newer. Set PYTHON to such an interpreter." >&2
@@ -21,7 +29,7 @@ if [[ "$(cat "$venv/installed" 2> /dev/null)" != "$wanted" ]]; then
   "$venv/bin/python" -m pip install --quiet --disable-pip-version-check uv
   # Without byte code, imports take twice as long wherever PYTHONDONTWRITEBYTECODE is set.
   (cd "$checkout" && "$venv/bin/uv" pip install --quiet --compile-bytecode \
-    --python "$venv/bin/python" --editable ".[$extras]")
-  echo "$wanted" > "$venv/installed"
+    --python "$venv/bin/python" --editable ".${extras:+[$extras]}")
+  echo "$extras $wanted" > "$venv/installed"
 fi
 export PATH="$venv/bin:$PATH"
