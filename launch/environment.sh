@@ -5,10 +5,11 @@
 #   BERT_JAX_VENV    where the environment goes (default: .venv in the checkout)
 #   BERT_JAX_EXTRAS  extras, between commas: "tpu" or "cuda" for JAX's accelerator build, and "dev"
 #                    for the tests and the linters
+#   UV_EXCLUDE_NEWER uv's own: take the releases as they were at this time
 
 checkout=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=${BERT_JAX_VENV:-$checkout/.venv}
-wanted="$checkout $(cksum < "$checkout/setup.py")"
+wanted="$checkout $(cksum < "$checkout/setup.py")${UV_EXCLUDE_NEWER:+ $UV_EXCLUDE_NEWER}"
 installed=$(cat "$venv/installed" 2> /dev/null) || true
 
 # Extras that are there stay on the list, or run.sh and test.sh would take turns to install.
@@ -27,8 +28,10 @@ if [[ $installed != "$extras $wanted" ]]; then
   echo "Installing bert_jax in $venv" >&2
   [[ $python == "$venv/bin/python" ]] || "$python" -m venv "$venv"
   "$venv/bin/python" -m pip install --quiet --disable-pip-version-check uv
+  : > "$venv/installed" # An install that is cut short leaves neither the old nor the new.
+  # Without --reinstall, uv keeps the versions that are there, whatever the time.
   # Without byte code, imports take twice as long wherever PYTHONDONTWRITEBYTECODE is set.
-  (cd "$checkout" && "$venv/bin/uv" pip install --quiet --compile-bytecode \
+  (cd "$checkout" && "$venv/bin/uv" pip install --quiet --compile-bytecode ${UV_EXCLUDE_NEWER:+--reinstall} \
     --python "$venv/bin/python" --editable ".${extras:+[$extras]}")
   echo "$extras $wanted" > "$venv/installed"
 fi

@@ -6,16 +6,23 @@
 #   host.sh stop [--final]               have the job save and end; --final ends supervise.sh too
 #   host.sh kill                         end a job that hangs, without saving
 #   host.sh status | logs | tail
+# With the same UV_EXCLUDE_NEWER=TIME, setup installs the same versions on any host and any day.
 # With --dry-run first, it prints what it would run.
 set -euo pipefail
 launch=$(cd "$(dirname "$0")" && pwd)
 home=$HOME/.bert_jax
 export BERT_JAX_VENV=${BERT_JAX_VENV:-$home/venv} BERT_JAX_EXTRAS=${BERT_JAX_EXTRAS-tpu}
+python=$BERT_JAX_VENV/bin/python
 dry_run=''
 [[ ${1:-} != --dry-run ]] || { dry_run=1 && shift; }
 
 run() {
   if [[ $dry_run ]]; then printf '%q ' "$@" && echo; else "$@"; fi
+}
+
+fail() {
+  echo "error: $*" >&2
+  exit 1
 }
 
 is_running() {
@@ -46,23 +53,32 @@ in_background() {
     job "$home" env --default-signal --ignore-signal=HUP "$@" >> "$home/log" 2>&1 < /dev/null &
 }
 
-python=$BERT_JAX_VENV/bin/python
+make_venv() {
+  local uv
+  if ! uv=$(command -v uv); then
+    uv=$home/uv/bin/uv
+    # With --target, pip also installs where the system manages its packages (PEP 668).
+    run python3 -m pip install --quiet --upgrade --target "$home/uv" uv ||
+      fail "uv could not be installed. This host needs PyPI, and python3-pip or uv."
+  fi
+  # Ubuntu 22.04's Python is too old, and that of 24.04 cannot put pip in a venv by itself. Each
+  # release of uv has a fixed list of Pythons, so this uv hands over to that of UV_EXCLUDE_NEWER.
+  run "$uv" tool run --quiet --isolated uv venv --quiet --seed --allow-existing --python 3.12 "$BERT_JAX_VENV"
+  # environment.sh would have pip fetch the newest.
+  run "$uv" pip install --quiet --python "$python" uv
+}
+
+set_up() {
+  if is_running; then
+    echo "A job is running here, so its packages were left as they are." >&2
+    return
+  fi
+  [[ -e $BERT_JAX_VENV/installed ]] || make_venv
+  run env "PYTHON=$python" bash -e "$launch/environment.sh"
+}
+
 case ${1:-} in
-  setup)
-    if [[ ! -e $BERT_JAX_VENV/installed ]]; then
-      if ! uv=$(command -v uv); then
-        uv=$home/uv/bin/uv
-        # With --target, pip also installs where the system manages its packages (PEP 668).
-        run python3 -m pip install --quiet --upgrade --target "$home/uv" uv || {
-          echo "error: uv could not be installed. This host needs PyPI, and python3-pip or uv." >&2
-          exit 1
-        }
-      fi
-      # Ubuntu 22.04's Python is too old, and that of 24.04 cannot put pip in a venv by itself.
-      run "$uv" venv --quiet --seed --allow-existing --python 3.12 "$BERT_JAX_VENV"
-    fi
-    run env "PYTHON=$python" bash -e "$launch/environment.sh"
-    ;;
+  setup) set_up ;;
   start)
     # A cache that all the hosts share outlives the slice, so a pre-emption costs no compilation.
     cache=JAX_COMPILATION_CACHE_DIR=${JAX_COMPILATION_CACHE_DIR:-${2%/}/compilation_cache}

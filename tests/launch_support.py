@@ -82,7 +82,10 @@ elif verb in ("describe", "list") or command.endswith("host.sh status"):
 # Time passes only in `sleep`, and at once.
 _SLEEP = "#!/bin/sh\necho $(($(cat ~/clock) + $1)) > ~/clock\n"
 _DATE = f"""#!/bin/sh
-if [ "$1" = +%s ]; then cat ~/clock; else exec {shutil.which("date")} "$@"; fi
+exec {sys.executable} -SE -c 'import sys, time
+now = int(sys.argv[1])
+form = sys.argv[-1][1:] if sys.argv[-1][0] == "+" else "%c"
+print(now if form == "%s" else time.strftime(form, time.gmtime(now)))' "$(cat ~/clock)" "$@"
 """
 
 # Python and uv in one. It notes what it is asked to install, and runs ~/job in bert_jax's place.
@@ -120,7 +123,7 @@ class Gcloud:
         self.home, self.clone = home, home / "clone"
         for name, text in {"gcloud": _GCLOUD, "sleep": _SLEEP, "date": _DATE}.items():
             write_program(home / name, text)
-        (home / "clock").write_text("1000000")
+        (home / "clock").write_text("1800000000")  # 08:00 on 15 January 2027.
         shutil.copytree(LAUNCH, self.clone / "launch")
         (self.clone / "setup.py").touch()
         subprocess.run(["git", "init", "--quiet", self.clone], check=True)

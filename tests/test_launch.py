@@ -106,6 +106,8 @@ def test_a_dry_run_calls_nothing(launch, script):
         (["--ssh-flag=--tunnel-through-iap"], "Add --alpha"),
         (["--create-flag=--autocheckpoint-enabled"], "Add --alpha"),
         (["--ssh-flag=-v"], "not a flag of gcloud"),
+        (["--packages=2027-01-16"], "no later than"),
+        (["--packages=2026-01-01; id"], "--packages must"),
         (["--create-flag"], "needs a value"),
     ],
 )

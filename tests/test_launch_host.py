@@ -72,5 +72,8 @@ def test_a_shutdown_lets_the_job_save_and_its_status_be_kept(host, command):
     assert host.last_status() == said("exited 143") and (host.home / "saved").exists()
 
 
-def test_a_host_brings_its_own_python(tmp_path):
-    assert "--python 3.12" in Host(tmp_path)("--dry-run", "setup")
+def test_a_dry_run_on_a_host_does_nothing(tmp_path):
+    host = Host(tmp_path)
+    assert "environment.sh" in host("--dry-run", "setup")
+    assert "bert_jax.main" in host("--dry-run", "start", "gs://b")
+    assert {file.name for file in tmp_path.iterdir()} == {"bin", "job"}

@@ -4,6 +4,10 @@
 here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 name=${BERT_JAX_SLICE:-} zone=${BERT_JAX_ZONE:-} type=${BERT_JAX_TYPE:-} root=${BERT_JAX_ROOT:-}
 project='' runtime='' spot='' dry_run='' delete='' alpha='' worker=all interval=60
+# The day's start, and not this moment: setting up again then installs nothing, and a clock that is
+# a little ahead does no harm.
+today=$(date -u +%Y-%m-%d)
+packages=$today
 arguments=() create_flags=() ssh_flags=()
 
 usage() {
@@ -20,6 +24,8 @@ usage() {
   --create-flag FLAG  for gcloud's create, as in --create-flag=--internal-ips; repeat it for more
   --ssh-flag FLAG     for gcloud's ssh and scp, as in --ssh-flag=--internal-ip; repeat it for more
   --alpha             use gcloud's alpha track, which has more flags
+  --packages DATE     hosts install what had been released when this day began in UTC (default:
+                      today), or with "newest" the newest, for an index that gives no dates
   --dry-run           print the gcloud commands, and run none
 END
 }
@@ -38,7 +44,7 @@ set_option() {
   esac
 }
 
-with_value='^--(name|zone|type|root|project|runtime|worker|interval|create-flag|ssh-flag)(=|$)'
+with_value='^--(name|zone|type|root|project|runtime|worker|interval|packages|create-flag|ssh-flag)(=|$)'
 while (($#)); do
   if [[ $1 =~ $with_value ]]; then
     if [[ $1 == *=* ]]; then
@@ -65,6 +71,14 @@ done
 [[ $name && $zone ]] || fail "Name the slice with --name and --zone."
 [[ $name =~ ^[a-z][a-z0-9-]*$ ]] || fail "--name must be lower-case letters, digits and hyphens."
 where=("--zone=$zone" ${project:+"--project=$project"})
+
+if [[ $packages == newest ]]; then
+  cut_off=''
+elif [[ $packages =~ ^[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])$ && ! $packages > $today ]]; then
+  cut_off=UV_EXCLUDE_NEWER=${packages}T00:00:00Z
+else
+  fail "--packages must be \"newest\", or a date such as $today and no later than that."
+fi
 
 # gcloud would refuse a flag for ssh only once the slice is there, and billed.
 for flag in ${create_flags[@]+"${create_flags[@]}"} ${ssh_flags[@]+"${ssh_flags[@]}"}; do
@@ -184,7 +198,8 @@ pack() {
 set_up() {
   local unpack=(
     'mkdir -p bert_jax && cd bert_jax && touch .copied && xargs -d "\n" rm -f -- < .copied &&'
-    'tar -xzvf ../bert_jax.tar.gz --quoting-style=literal > .copied && bash launch/host.sh setup'
+    'tar -xzvf ../bert_jax.tar.gz --quoting-style=literal > .copied &&'
+    ${cut_off:+"$cut_off"} 'bash launch/host.sh setup'
   )
   pack
   copy_to_hosts "$archive" bert_jax.tar.gz && over_ssh all "${unpack[*]}"

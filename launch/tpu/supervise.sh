@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Sees a run through: creates the slice, sets it up, starts main with the arguments after --, and
-# does so again after each pre-emption, always with the checkout as it was at the start.
+# does so again after each pre-emption, with the checkout and the packages as they were at the start.
 # It ends with 0 when the run has finished, 3 when the run has diverged, 143 after stop.sh, and 1
 # after three failures in a row or when someone deletes the slice.
 # With --delete, the slice is deleted at the end. --interval is the seconds between looks.
@@ -17,6 +17,9 @@ if [[ $dry_run ]]; then
   destroy
   exit
 fi
+
+[[ ! $cut_off ]] ||
+  echo "If you start this script again for this run, --packages=$packages keeps its versions." >&2
 
 # `verdict` is the status to end with, once a host has said that the run must not start again.
 # `uneven` counts the looks at which the job had ended on some hosts and not on all.
