@@ -13,6 +13,8 @@ launch=$(cd "$(dirname "$0")" && pwd)
 home=$HOME/.bert_jax
 export BERT_JAX_VENV=${BERT_JAX_VENV:-$home/venv} BERT_JAX_EXTRAS=${BERT_JAX_EXTRAS-tpu}
 python=$BERT_JAX_VENV/bin/python
+# The scripts in tpu/ put the user's token there. Only its path goes into the job's environment.
+if [[ -s $HOME/.bert_jax_hf_token ]]; then export HF_TOKEN_PATH=$HOME/.bert_jax_hf_token; fi
 dry_run=''
 [[ ${1:-} != --dry-run ]] || { dry_run=1 && shift; }
 

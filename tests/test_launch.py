@@ -141,3 +141,30 @@ def test_gclouds_own_flags_pass_through_as_typed(launch, script, answers):
     }
     for call in calls:
         assert set(wanted.get(call[1], [])) <= set(call)
+
+
+@on_linux
+@pytest.mark.parametrize("script", ["setup", "start", "sweep"])
+def test_the_hubs_token_reaches_the_job_and_nothing_else(launch, tmp_path, script):
+    token, host = "hf_made-up $token", Host(tmp_path / "host")
+    host.will_run('cp -p "$HF_TOKEN_PATH" ~/read')
+    (tmp_path / "temporary").mkdir()
+    launch("setup", hosts=[host])
+    launch.environment |= {"HF_TOKEN": token, "TMPDIR": str(tmp_path / "temporary")}
+    dry = launch(script, "--dry-run")[0]
+    done, calls = launch(script, answers=["1"], hosts=[host])
+    if script == "setup":
+        host("start", "gs://b")
+    assert host.last_status() == said("exited 0")
+    read = host.home / "read"
+    assert read.read_text() == token and read.stat().st_mode & 0o777 == 0o600
+
+    assert "made-up" not in f"{dry} {done} {calls}"
+    files = [file for file in host.home.rglob("*") if file.is_file()]
+    holders = {file.name for file in files if b"made-up" in file.read_bytes()}
+    assert holders == {"read", ".bert_jax_hf_token"}
+    assert not list((tmp_path / "temporary").iterdir())
+
+    del launch.environment["HF_TOKEN"]
+    launch("setup", hosts=[host])
+    assert not (host.home / ".bert_jax_hf_token").exists()

@@ -27,6 +27,8 @@ usage() {
   --packages DATE     hosts install what had been released when this day began in UTC (default:
                       today), or with "newest" the newest, for an index that gives no dates
   --dry-run           print the gcloud commands, and run none
+
+If HF_TOKEN is set, the hosts get it, for private and gated models.
 END
 }
 
@@ -177,14 +179,34 @@ destroy() {
   tpus queued-resources delete "$name" --force --quiet
 }
 
+# A folder that only this user can read. A script with an EXIT trap of its own calls clean_up.
+scratch=''
+make_scratch() {
+  [[ $scratch ]] || scratch=$(mktemp -d)
+}
+
+clean_up() {
+  [[ ! $scratch ]] || rm -rf "$scratch"
+}
+trap clean_up EXIT
+
+# The token travels as a file, since gcloud logs its commands and `ps` shows them. host.sh knows
+# the file's name. With -p, the hosts' copies are as private as this one from their first byte.
+token_file=.bert_jax_hf_token
+send_token() {
+  [[ ${HF_TOKEN:-} ]] || return 0
+  make_scratch
+  [[ $dry_run ]] || (umask 077 && printf %s "$HF_TOKEN" > "$scratch/token") || return
+  copy_to_hosts "$scratch/token" "$token_file" --scp-flag=-p
+}
+
 # Packs this checkout as it is, with uncommitted changes and without ignored files. It does so
 # once, so that edits made during a run do not reach the hosts with a later restart.
 archive=''
 pack() {
   local checkout=$here/../.. file
   [[ ! -e $archive ]] || return 0
-  scratch=$(mktemp -d)
-  trap 'rm -rf "$scratch"' EXIT
+  make_scratch
   archive=$scratch/bert_jax.tar.gz
   git -C "$checkout" ls-files -z --cached --others --exclude-standard |
     while IFS= read -r -d '' file; do
@@ -201,8 +223,10 @@ set_up() {
     'tar -xzvf ../bert_jax.tar.gz --quoting-style=literal > .copied &&'
     ${cut_off:+"$cut_off"} 'bash launch/host.sh setup'
   )
+  # A token from an earlier set-up may have been revoked since, and then fails every download.
+  [[ ${HF_TOKEN:-} ]] || unpack=("rm -f $token_file &&" "${unpack[@]}")
   pack
-  copy_to_hosts "$archive" bert_jax.tar.gz && over_ssh all "${unpack[*]}"
+  copy_to_hosts "$archive" bert_jax.tar.gz && send_token && over_ssh all "${unpack[*]}"
 }
 
 check_root() {
@@ -210,6 +234,5 @@ check_root() {
 }
 
 start() {
-  check_root
   on_hosts all start "$root" ${arguments[@]+"${arguments[@]}"}
 }

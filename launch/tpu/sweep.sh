@@ -12,6 +12,8 @@ else
   hosts=$(tpus "${count[@]}")
 fi
 [[ $hosts =~ ^[1-9][0-9]*$ ]] || fail "$name has no hosts. Run create.sh."
+[[ ! ${HF_TOKEN:-} ]] || check_key
+send_token
 for ((host = 0; host < hosts; host++)); do
   on_hosts "$host" sweep "$root" "$host/$hosts" ${arguments[@]+"${arguments[@]}"}
 done
