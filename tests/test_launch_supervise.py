@@ -81,3 +81,18 @@ def test_supervise_outlasts_an_outage_and_does_not_rent_a_deleted_slice_again(la
 def test_a_shutdown_is_no_failure(launch, status):
     answers = ["ACTIVE", "ACTIVE", said(status)] * 3 + ["ACTIVE", "ACTIVE", said("exited 0")]
     assert launch("supervise", answers=answers)[0].returncode == 0
+
+
+def test_a_preemption_during_the_set_up_is_no_failure(launch):
+    answers = ["ACTIVE", "READY", *["ACTIVE", "PREEMPTED"] * 3, *["ACTIVE", None] * 3]
+    answers += ["SUSPENDED\tSERVICE", None, "ACTIVE", "ACTIVE", said("exited 0")]
+    done, calls = launch("supervise", answers=answers, statuses={"scp": [1] * 7})
+    assert done.returncode == 0
+    assert actions(calls)[7:] == ["delete", "create", "scp", "setup", "start"]
+
+
+@pytest.mark.parametrize(("node", "tries"), [("READY", 3), ("STOPPED", 33)])
+def test_a_set_up_that_keeps_failing_ends_the_script(launch, node, tries):
+    answers = ["ACTIVE", node] * tries
+    done, calls = launch("supervise", answers=answers, statuses={"scp": [1] * tries})
+    assert (done.returncode, actions(calls)) == (1, ["scp"] * tries + ["tail"])

@@ -23,7 +23,8 @@ fi
 
 # `verdict` is the status to end with, once a host has said that the run must not start again.
 # `uneven` counts the looks at which the job had ended on some hosts and not on all.
-failures=0 healthy=0 uneven=0 requested='' started='' verdict=''
+# `unready` counts the set-ups in a row that found the hosts going down, or not yet up.
+failures=0 healthy=0 uneven=0 unready=0 requested='' started='' verdict=''
 
 finish() {
   if [[ $delete ]]; then
@@ -84,8 +85,24 @@ watch() {
   grep -qE 'exited (143|129)$|lost$' <<< "$statuses" || failed "The run failed: $(sort -u <<< "$statuses")"
 }
 
+begin() {
+  if set_up && start; then
+    started=1 unready=0
+    return
+  fi
+  # A request reads ACTIVE for a while after its hosts were pre-empted. Hosts that never come back
+  # under such a request must still end the script.
+  local node
+  node=$(tpus tpu-vm describe "$name" '--format=value(state)' 2> /dev/null) || true
+  if [[ $node != READY ]] && ((++unready <= 30)); then
+    echo "$(date): The hosts are ${node:-not answering}, so the set-up will be tried again." >&2
+  else
+    failed "The hosts could not be set up."
+  fi
+}
+
 discard_request() {
-  started='' requested='' uneven=0
+  started='' requested='' uneven=0 unready=0
   destroy || true
 }
 
@@ -94,13 +111,7 @@ while true; do
   case $now in
     ACTIVE)
       requested=1
-      if [[ $started ]]; then
-        watch
-      elif set_up && start; then
-        started=1
-      else
-        failed "The hosts could not be set up."
-      fi
+      if [[ $started ]]; then watch; else begin; fi
       ;;
     SUSPENDED)
       [[ ! $requested || $why != USER* ]] || fail "Someone has deleted $name. Run delete.sh if its request is left."
