@@ -2,6 +2,7 @@
 # What runs on each host of a slice, however the slice was made.
 #   host.sh setup                        install Python and bert_jax
 #   host.sh start ROOT ARGUMENT...       start python -m bert_jax.main in the background
+#   host.sh restart ROOT ARGUMENT...     the same, unless stop --final came after the last start
 #   host.sh sweep ROOT I/N ARGUMENT...   the same for a share of bert-jax sweep, on this host alone
 #   host.sh stop [--final]               have the job save and end; --final ends supervise.sh too
 #   host.sh kill                         end a job that hangs, without saving
@@ -46,7 +47,8 @@ in_background() {
     echo "A job is running here already, and was left alone." >&2
     return
   fi
-  rm -f "$home/status" "$home/pid" "$home/final"
+  rm -f "$home/status" "$home/pid"
+  [[ $verb == restart ]] || rm -f "$home/final"
   cd "$launch/.."
   # setsid does not leave the ssh login's systemd scope, to all of which a shutdown sends TERM and
   # then HUP. The wrapper ignores both, and the job the second, so that it gets to save.
@@ -79,9 +81,11 @@ set_up() {
   run env "PYTHON=$python" bash -e "$launch/environment.sh"
 }
 
-case ${1:-} in
+verb=${1:-}
+case $verb in
   setup) set_up ;;
-  start)
+  start | restart)
+    if [[ $verb == restart && -e $home/final ]]; then exit; fi
     # A cache that all the hosts share outlives the slice, so a pre-emption costs no compilation.
     cache=JAX_COMPILATION_CACHE_DIR=${JAX_COMPILATION_CACHE_DIR:-${2%/}/compilation_cache}
     in_background env "BERT_JAX_ROOT=$2" "$cache" "$python" -m bert_jax.main "${@:3}"
@@ -106,7 +110,7 @@ case ${1:-} in
   # All the hosts print at once, so each line says where it is from.
   tail) run tail -n 30 "$home/log" | sed "s/^/$HOSTNAME: /" ;;
   stop)
-    if [[ ${2:-} == --final && -d $home ]]; then run touch "$home/final"; fi
+    if [[ ${2:-} == --final ]]; then run mkdir -p "$home" && run touch "$home/final"; fi
     send TERM
     ;;
   kill) send KILL ;;

@@ -219,7 +219,9 @@ def verbs(calls):
 
 
 def actions(calls):
-    return [verb for verb in verbs(calls) if verb not in ("describe", "list", "status")]
+    """The verbs that change something. A restart counts as a start."""
+    changes = [verb for verb in verbs(calls) if verb not in ("describe", "list", "status")]
+    return ["start" if verb == "restart" else verb for verb in changes]
 
 
 def said(*statuses):

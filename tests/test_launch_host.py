@@ -77,3 +77,12 @@ def test_a_dry_run_on_a_host_does_nothing(tmp_path):
     assert "environment.sh" in host("--dry-run", "setup")
     assert "bert_jax.main" in host("--dry-run", "start", "gs://b")
     assert {file.name for file in tmp_path.iterdir()} == {"bin", "job"}
+
+
+def test_a_stop_between_two_starts_is_not_lost(host):
+    host("restart", "gs://b")
+    assert host.last_status() == said("exited 0")
+    host("stop", "--final")
+    host("restart", "gs://b")
+    assert host.last_status() == said("exited 0", "asked to stop")
+    assert host.seen() == ["gs://b", "-m", "bert_jax.main"]

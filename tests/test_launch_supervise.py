@@ -36,7 +36,7 @@ def test_supervise_gives_up_on_a_run_that_keeps_failing(launch):
     answers = ["ACTIVE", "ACTIVE", "bert_jax: exited 0\nbert_jax: exited 1"] * 3
     done, calls = launch("supervise", answers=answers)
     assert done.returncode == 1 and "giving up" in done.stderr
-    assert verbs(calls).count("start") == 3 and verbs(calls)[-1] == "tail"
+    assert actions(calls).count("start") == 3 and verbs(calls)[-1] == "tail"
 
 
 @pytest.mark.parametrize(
@@ -96,3 +96,10 @@ def test_a_set_up_that_keeps_failing_ends_the_script(launch, node, tries):
     answers = ["ACTIVE", node] * tries
     done, calls = launch("supervise", answers=answers, statuses={"scp": [1] * tries})
     assert (done.returncode, actions(calls)) == (1, ["scp"] * tries + ["tail"])
+
+
+def test_only_the_first_start_on_a_slice_that_was_there_forgets_a_stop(launch):
+    answers = ["ACTIVE", "ACTIVE", said("exited 1"), "ACTIVE", "ACTIVE", said("exited 0")]
+    for before, starts in ([], ["start", "restart"]), ([None], ["restart", "restart"]):
+        calls = launch("supervise", answers=before + answers)[1]
+        assert [verb for verb in verbs(calls) if verb.endswith("start")] == starts

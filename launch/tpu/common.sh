@@ -233,6 +233,7 @@ check_root() {
   [[ $root ]] || fail "Give --root: a gs:// folder, or any that all the hosts share."
 }
 
-start() {
-  on_hosts all start "$root" ${arguments[@]+"${arguments[@]}"}
+# start_job VERB
+start_job() {
+  on_hosts all "$1" "$root" ${arguments[@]+"${arguments[@]}"}
 }

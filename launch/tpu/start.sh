@@ -5,4 +5,4 @@ source "$(dirname "$0")/common.sh"
 check_root
 [[ ! ${HF_TOKEN:-} ]] || check_key
 send_token
-start
+start_job start

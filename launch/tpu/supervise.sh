@@ -12,7 +12,7 @@ check_key
 pack
 
 if [[ $dry_run ]]; then
-  state && create && set_up && start && on_hosts all status
+  state && create && set_up && start_job start && on_hosts all status
   echo "# After a pre-emption, this and then all of the above:"
   destroy
   exit
@@ -25,6 +25,8 @@ fi
 # `uneven` counts the looks at which the job had ended on some hosts and not on all.
 # `unready` counts the set-ups in a row that found the hosts going down, or not yet up.
 failures=0 healthy=0 uneven=0 unready=0 requested='' started='' verdict=''
+# The first start forgets a stop.sh from before this script. No later one may.
+verb=start
 
 finish() {
   if [[ $delete ]]; then
@@ -86,8 +88,8 @@ watch() {
 }
 
 begin() {
-  if set_up && start; then
-    started=1 unready=0
+  if set_up && start_job "$verb"; then
+    started=1 unready=0 verb=restart
     return
   fi
   # A request reads ACTIVE for a while after its hosts were pre-empted. Hosts that never come back
@@ -127,7 +129,7 @@ while true; do
     SUSPENDING | DELETING) ;;
     '')
       if [[ ! $requested ]]; then
-        if create; then requested=1; else failed "No request was made."; fi
+        if create; then requested=1 verb=restart; else failed "No request was made."; fi
       elif is_absent; then
         fail "Someone has deleted $name, so it is not requested again."
       fi
