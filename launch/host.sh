@@ -49,12 +49,23 @@ in_background() {
   fi
   rm -f "$home/status" "$home/pid"
   [[ $verb == restart ]] || rm -f "$home/final"
+  # The log also has the earlier jobs' lines.
+  touch "$home/log"
+  stat --format=%s "$home/log" > "$home/offset"
   cd "$launch/.."
   # setsid does not leave the ssh login's systemd scope, to all of which a shutdown sends TERM and
   # then HUP. The wrapper ignores both, and the job the second, so that it gets to save.
   # shellcheck disable=SC2016
   setsid bash -c 'trap "" TERM HUP; "${@:2}" & echo $! > "$1/pid"; wait $!; echo $? > "$1/status"' \
     job "$home" env --default-signal --ignore-signal=HUP "$@" >> "$home/log" 2>&1 < /dev/null &
+}
+
+# How long the job has written nothing, and the last step in its lines, which only one host logs.
+progress() {
+  local step written
+  [[ -s $home/offset ]] && written=$(stat --format=%Y "$home/log" 2> /dev/null) || return 0
+  step=$(tail -c "+$(($(< "$home/offset") + 1))" "$home/log" | sed -n 's|^step \([0-9]\+\)/.*|\1|p' | tail -n 1)
+  echo "bert_jax: quiet for $(($(date +%s) - written)) s at step ${step:-0}"
 }
 
 make_venv() {
@@ -99,6 +110,7 @@ case $verb in
   status)
     if is_running; then
       echo "bert_jax: running"
+      progress
     elif [[ -s $home/status ]]; then
       echo "bert_jax: exited $(< "$home/status")"
     else

@@ -108,6 +108,7 @@ def test_a_dry_run_calls_nothing(launch, script):
         (["--ssh-flag=-v"], "not a flag of gcloud"),
         (["--packages=2027-01-16"], "no later than"),
         (["--packages=2026-01-01; id"], "--packages must"),
+        (["--stall=1h"], "whole number of minutes"),
         (["--create-flag"], "needs a value"),
     ],
 )

@@ -5,7 +5,7 @@ import signal
 import sys
 
 import pytest
-from launch_support import AWKWARD, Host, on_linux, said, write_program
+from launch_support import AWKWARD, LAUNCH, Host, on_linux, said, write_program
 
 pytestmark = on_linux
 
@@ -34,7 +34,7 @@ def test_a_host_runs_one_job_in_the_background_and_stops_it(host, end, ended):
     host("stop", "--final")  # A later start forgets it.
     for _ in range(2):
         host("start", "gs://b", *AWKWARD)
-    assert host("status") == "bert_jax: running\n"
+    assert host("status").startswith("bert_jax: running\n")
     host.wait_for("up")
     host(*end)
     assert host.last_status() == said(*ended)
@@ -86,3 +86,24 @@ def test_a_stop_between_two_starts_is_not_lost(host):
     host("restart", "gs://b")
     assert host.last_status() == said("exited 0", "asked to stop")
     assert host.seen() == ["gs://b", "-m", "bert_jax.main"]
+
+
+def test_the_status_tells_how_long_this_job_has_been_quiet_and_its_last_step(host):
+    log = host.home / ".bert_jax" / "log"
+    log.write_text("step 900/1000, of an earlier job\n")
+    os.utime(log, (1000, 1000))
+    host.will_run(WAITS)
+    host("start", "gs://b")
+    assert log.stat().st_mtime > 1000
+    assert host("status").endswith(" s at step 0\n")
+
+    with log.open("ab") as file:
+        file.write(b"step 10/50, loss 7.1\n\xff\0\nstep 20/50, loss 6.9\nstep 25  dev: loss 7\n")
+    os.utime(log, (1000, 1000))
+    write_program(host.home / "bin" / "date", "#!/bin/sh\necho 1500\n")
+    assert host("status") == said("running", "quiet for 500 s at step 20") + "\n"
+
+
+def test_training_logs_its_steps_in_the_form_that_a_host_reads():
+    source = LAUNCH.parent / "bert_jax" / "training" / "progress.py"
+    assert 'f"step {step}/' in source.read_text()

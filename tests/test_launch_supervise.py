@@ -103,3 +103,49 @@ def test_only_the_first_start_on_a_slice_that_was_there_forgets_a_stop(launch):
     for before, starts in ([], ["start", "restart"]), ([None], ["restart", "restart"]):
         calls = launch("supervise", answers=before + answers)[1]
         assert [verb for verb in verbs(calls) if verb.endswith("start")] == starts
+
+
+def quiet(minutes, step):
+    """A host that logs the steps, and one that has had nothing to say for a day."""
+    lines = f"quiet for {60 * minutes} s at step {step}", "quiet for 86400 s at step 0"
+    return said("running", lines[0], "running", lines[1])
+
+
+def active(*looks):
+    """None stands for a look that sets the hosts up."""
+    return [answer for look in looks for answer in ("ACTIVE", look) if answer]
+
+
+@pytest.mark.parametrize(
+    ("options", "look", "stalled"),
+    [
+        ([], quiet(59, 10), False),
+        ([], quiet(60, 10), True),
+        ([], quiet(179, 0), False),
+        ([], quiet(180, 0), True),
+        (["--stall=5"], quiet(5, 10), True),
+        (["--stall=0"], quiet(999, 10), False),
+        ([], [said("running", "quiet for 86400 s at step 0")], False),
+    ],
+)
+def test_a_run_has_stalled_when_every_host_has_long_been_quiet(launch, options, look, stalled):
+    done, calls = launch("supervise", *options, answers=active(None, look, said("exited 0")))
+    assert (done.returncode, actions(calls)[3:]) == (0, ["stop"] * stalled)
+
+
+def test_a_stalled_run_that_does_not_end_is_killed_and_started_again(launch):
+    answers = active(None, *[quiet(60, 10)] * 11, None, quiet(0, 20), said("exited 0"))
+    done, calls = launch("supervise", answers=answers)
+    assert (done.returncode, actions(calls)[3:]) == (0, ["stop", "kill", "scp", "setup", "start"])
+    assert "failed" not in done.stderr and "--final" not in str(calls)
+
+
+@pytest.mark.parametrize("steps", [[0, 0, 0], [30, 20, 30], [10, 10, 20, 20, 20]])
+def test_a_run_that_stalls_three_times_and_gets_no_further_ends(launch, steps):
+    answers = []
+    for step in steps:
+        answers += active(None, quiet(180, step), said("exited 143"))
+        answers += ["SUSPENDED\tSERVICE", None]  # A pre-emption does not clear the count.
+    done, calls = launch("supervise", "--delete", answers=answers)
+    assert done.returncode == 1 and "raise --stall" in done.stderr
+    assert actions(calls).count("start") == len(steps) and verbs(calls)[-2:] == ["tail", "delete"]

@@ -3,7 +3,7 @@
 
 here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 name=${BERT_JAX_SLICE:-} zone=${BERT_JAX_ZONE:-} type=${BERT_JAX_TYPE:-} root=${BERT_JAX_ROOT:-}
-project='' runtime='' spot='' dry_run='' delete='' alpha='' worker=all interval=60
+project='' runtime='' spot='' dry_run='' delete='' alpha='' worker=all interval=60 stall=60
 # The day's start, and not this moment: setting up again then installs nothing, and a clock that is
 # a little ahead does no harm.
 today=$(date -u +%Y-%m-%d)
@@ -46,7 +46,7 @@ set_option() {
   esac
 }
 
-with_value='^--(name|zone|type|root|project|runtime|worker|interval|packages|create-flag|ssh-flag)(=|$)'
+with_value='^--(name|zone|type|root|project|runtime|worker|interval|stall|packages|create-flag|ssh-flag)(=|$)'
 while (($#)); do
   if [[ $1 =~ $with_value ]]; then
     if [[ $1 == *=* ]]; then
@@ -72,6 +72,7 @@ while (($#)); do
 done
 [[ $name && $zone ]] || fail "Name the slice with --name and --zone."
 [[ $name =~ ^[a-z][a-z0-9-]*$ ]] || fail "--name must be lower-case letters, digits and hyphens."
+[[ $stall =~ ^(0|[1-9][0-9]{0,5})$ ]] || fail "--stall must be a whole number of minutes, or 0 for no limit."
 where=("--zone=$zone" ${project:+"--project=$project"})
 
 if [[ $packages == newest ]]; then
