@@ -1,6 +1,8 @@
 #!/usr/bin/env bash
 # What runs on each host of a slice, however the slice was made.
 #   host.sh setup                        install Python and bert_jax
+#   host.sh check ROOT ARGUMENT...       run bert-jax check in the foreground, unless a job is running
+#   host.sh cancel                       end a check
 #   host.sh start ROOT ARGUMENT...       start python -m bert_jax.main in the background
 #   host.sh restart ROOT ARGUMENT...     the same, unless stop --final came after the last start
 #   host.sh sweep ROOT I/N ARGUMENT...   the same for a share of bert-jax sweep, on this host alone
@@ -28,8 +30,47 @@ fail() {
   exit 1
 }
 
+is_held() {
+  [[ -e $1 ]] && ! flock --shared --nonblock "$1" true
+}
+
 is_running() {
-  [[ -e $home/lock ]] && ! flock --shared --nonblock "$home/lock" true
+  is_held "$home/lock"
+}
+
+# A check has files of its own, or supervise.sh would take its end for that of the run.
+is_checking() {
+  is_held "$home/check_lock"
+}
+
+# No check can begin for as long as descriptor 8 then stays open.
+wait_for_check() {
+  [[ ! $dry_run ]] || return 0
+  mkdir -p "$home"
+  if is_checking; then echo "Waiting for the check that is running here." >&2; fi
+  exec 8> "$home/check_lock"
+  flock --shared 8
+}
+
+check() {
+  [[ $dry_run ]] && run "$@" && return
+  [[ -x $python ]] || fail "bert_jax is not installed here. Run host.sh setup."
+  mkdir -p "$home"
+  exec 8> "$home/check_lock"
+  flock --wait 0.5 8 || fail "A check, a set-up or a start is in progress here."
+  ! is_running || fail "A job is running here, and was left alone. A check needs the chips to itself."
+  echo $$ > "$home/check_pid"
+  cd "$launch/.."
+  exec "$@"
+}
+
+cancel() {
+  local signal
+  for signal in TERM KILL; do
+    is_checking || return 0
+    run kill "-$signal" "$(< "$home/check_pid")" || true
+    run flock --shared --wait 30 "$home/check_lock" true || true
+  done
 }
 
 send() {
@@ -40,7 +81,7 @@ send() {
 # The lock is held for as long as the job lives, and so tells even after a reboot.
 in_background() {
   [[ $dry_run ]] && run "$@" && return
-  mkdir -p "$home"
+  wait_for_check
   exec 9> "$home/lock"
   # gcloud repeats a command whose connection broke. A look at the status holds the lock briefly.
   if ! flock --wait 0.5 9; then
@@ -57,7 +98,7 @@ in_background() {
   # then HUP. The wrapper ignores both, and the job the second, so that it gets to save.
   # shellcheck disable=SC2016
   setsid bash -c 'trap "" TERM HUP; "${@:2}" & echo $! > "$1/pid"; wait $!; echo $? > "$1/status"' \
-    job "$home" env --default-signal --ignore-signal=HUP "$@" >> "$home/log" 2>&1 < /dev/null &
+    job "$home" env --default-signal --ignore-signal=HUP "$@" >> "$home/log" 2>&1 < /dev/null 8>&- &
 }
 
 # How long the job has written nothing, and the last step in its lines, which only one host logs.
@@ -84,6 +125,7 @@ make_venv() {
 }
 
 set_up() {
+  wait_for_check
   if is_running; then
     echo "A job is running here, so its packages were left as they are." >&2
     return
@@ -95,11 +137,17 @@ set_up() {
 verb=${1:-}
 case $verb in
   setup) set_up ;;
-  start | restart)
+  cancel) cancel ;;
+  check | start | restart)
+    (($# > 1)) || fail "$verb needs the root, a folder that all the hosts share."
     if [[ $verb == restart && -e $home/final ]]; then exit; fi
     # A cache that all the hosts share outlives the slice, so a pre-emption costs no compilation.
     cache=JAX_COMPILATION_CACHE_DIR=${JAX_COMPILATION_CACHE_DIR:-${2%/}/compilation_cache}
-    in_background env "BERT_JAX_ROOT=$2" "$cache" "$python" -m bert_jax.main "${@:3}"
+    if [[ $verb == check ]]; then
+      check env "BERT_JAX_ROOT=$2" "$cache" "$python" -m bert_jax check "${@:3}"
+    else
+      in_background env "BERT_JAX_ROOT=$2" "$cache" "$python" -m bert_jax.main "${@:3}"
+    fi
     ;;
   sweep)
     # On a pod, libtpu would wait for the other hosts. These make a host's four chips a slice.
@@ -116,6 +164,7 @@ case $verb in
     else
       echo "bert_jax: lost"
     fi
+    if is_checking; then echo "bert_jax: checking"; fi
     [[ ! -e $home/final ]] || echo "bert_jax: asked to stop"
     ;;
   logs) run tail -n 50 -F "$home/log" ;;

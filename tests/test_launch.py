@@ -87,7 +87,7 @@ def test_arguments_reach_every_host_as_they_are(launch):
 
 
 @pytest.mark.parametrize(
-    "script", ["create", "setup", "start", "stop", "logs", "sweep", "supervise", "delete"]
+    "script", ["create", "setup", "check", "start", "stop", "logs", "sweep", "supervise", "delete"]
 )
 def test_a_dry_run_calls_nothing(launch, script):
     done, calls = launch(script, "--dry-run")
@@ -122,6 +122,7 @@ def test_a_mistake_calls_nothing(launch, arguments, message):
     [
         ("create", ["ACTIVE"]),
         ("setup", []),
+        ("check", [None, "", "ACTIVE"]),
         ("start", []),
         ("stop", []),
         ("logs", []),

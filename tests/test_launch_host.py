@@ -75,6 +75,7 @@ def test_a_shutdown_lets_the_job_save_and_its_status_be_kept(host, command):
 def test_a_dry_run_on_a_host_does_nothing(tmp_path):
     host = Host(tmp_path)
     assert "environment.sh" in host("--dry-run", "setup")
+    assert "-m bert_jax check" in host("--dry-run", "check", "gs://b")
     assert "bert_jax.main" in host("--dry-run", "start", "gs://b")
     assert {file.name for file in tmp_path.iterdir()} == {"bin", "job"}
 

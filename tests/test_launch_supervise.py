@@ -48,6 +48,7 @@ def test_supervise_gives_up_on_a_run_that_keeps_failing(launch):
         ([[said("exited 3")]] * 10, 3, ["kill", "tail"]),
         ([said("exited 134"), None, said("exited 0")], 0, ["scp", "setup", "start"]),
         ([said("exited 143", "asked to stop")], 143, []),
+        ([said("exited 0", "checking")], 0, []),
         ([said("exited 143"), None, said("exited 0")], 0, ["scp", "setup", "start"]),
         ([said("exited 0", "running"), [said("exited 0")], said("exited 0")], 0, []),
         (

@@ -176,8 +176,32 @@ create() {
     "--runtime-version=$runtime" ${spot:+--spot} ${create_flags[@]+"${create_flags[@]}"}
 }
 
+wait_for_slice() {
+  while look; [[ $now != ACTIVE ]]; do
+    case $now in
+      FAILED | SUSPENDING | SUSPENDED) fail "The request is $now${why:+ ($why)}. Run delete.sh, and try again." ;;
+      '') if is_absent; then fail "The request was deleted."; fi ;;
+    esac
+    echo "$name is ${now:-not answering}." >&2
+    sleep "$interval"
+  done
+}
+
 destroy() {
   tpus queued-resources delete "$name" --force --quiet
+}
+
+# finish STATUS: ends the script, and with --delete the slice.
+finish() {
+  if [[ $delete ]]; then
+    for _ in 1 2 3; do
+      if destroy || is_absent; then exit "$1"; fi
+      sleep "$interval"
+    done
+    fail "$name could not be deleted. It costs money until you run delete.sh."
+  fi
+  echo "$name costs money until you run delete.sh."
+  exit "$1"
 }
 
 # A folder that only this user can read. A script with an EXIT trap of its own calls clean_up.

@@ -33,18 +33,6 @@ stalled='' stalls=0 furthest=0
 # The first start forgets a stop.sh from before this script. No later one may.
 verb=start
 
-finish() {
-  if [[ $delete ]]; then
-    for _ in 1 2 3; do
-      if destroy || is_absent; then exit "$1"; fi
-      sleep "$interval"
-    done
-    fail "$name could not be deleted. It costs money until you run delete.sh."
-  fi
-  echo "$name costs money until you run delete.sh."
-  exit "$1"
-}
-
 give_up() {
   on_hosts all tail >&2 || true
   echo "error: $2 Above is the end of each host's log." >&2
@@ -108,7 +96,7 @@ watch() {
     ((++uneven >= 10)) || return 0
     echo "$(date): The job has not ended on every host, so it is killed." >&2
     on_hosts all kill || true
-  elif ! grep -qvE 'exited 0$|asked to stop$' <<< "$statuses"; then
+  elif ! grep -qvE 'exited 0$|asked to stop$|checking$' <<< "$statuses"; then
     echo "The run has finished."
     finish 0
   fi
