@@ -1,5 +1,6 @@
 """The single steps in launch/tpu, against a stand-in for gcloud that records its calls."""
 
+import re
 import shlex
 import shutil
 import subprocess
@@ -71,7 +72,9 @@ def test_only_a_key_with_a_passphrase_needs_an_agent(launch, tmp_path):
     assert (done.returncode, calls) == (1, []) and "ssh-add" in done.stderr
 
 
-def test_arguments_reach_every_host_as_they_are(launch):
+@pytest.mark.parametrize("bash", [{}, {"BASH_COMPAT": "3.2"}])
+def test_arguments_reach_every_host_as_they_are(launch, bash):
+    launch.environment |= bash
     (call,) = launch("start", "--", *AWKWARD)[1]
     assert "--worker=all" in call and "--ssh-flag=-oServerAliveInterval=30" in call
     assert remote_words(call)[1:] == [
@@ -170,3 +173,19 @@ def test_the_hubs_token_reaches_the_job_and_nothing_else(launch, tmp_path, scrip
     del launch.environment["HF_TOKEN"]
     launch("setup", hosts=[host])
     assert not (host.home / ".bert_jax_hf_token").exists()
+
+
+NOT_ON_MACOS = [
+    r"\b(mapfile|readarray|coproc|BASHPID|EPOCHSECONDS|wait -n|read -[a-z]*[iN])\b",
+    r"\b(declare|local) -[a-zA-Z]*[Aglnu]|\[\[ -v |&>>|\|&|;&|\{\w+\}[<>]|%\(.*\)T",
+    r"\$\{\w+(\[.\])?(,|\^|@)|\[-\d+\]\}",
+    # With set -u, an array that may be empty must be written ${a[@]+"${a[@]}"}.
+    r'(?<!\+)"\$\{(arguments|create_flags)\[@\]\}"',
+    r"\b(flock|setsid|realpath|readlink -f|sed -[ir]|date -d|stat -|grep -P)",
+]
+
+
+def test_the_scripts_for_the_users_machine_use_nothing_that_macos_is_known_to_lack():
+    scripts = [file for file in LAUNCH.rglob("*.sh") if file.name != "host.sh"]
+    lines = [line for script in scripts for line in script.read_text().splitlines()]
+    assert lines and not [line for line in lines if re.search("|".join(NOT_ON_MACOS), line)]

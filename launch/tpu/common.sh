@@ -1,5 +1,6 @@
 # shellcheck shell=bash disable=SC2034
 # Sourced by the scripts beside it: their options, and the calls to gcloud that they share.
+# They run on the user's machine, and so keep to bash 3.2 and the BSD tools of macOS.
 
 here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 name=${BERT_JAX_SLICE:-} zone=${BERT_JAX_ZONE:-} type=${BERT_JAX_TYPE:-} root=${BERT_JAX_ROOT:-}
@@ -233,10 +234,11 @@ pack() {
   [[ ! -e $archive ]] || return 0
   make_scratch
   archive=$scratch/bert_jax.tar.gz
+  # macOS's tar would add a ._ file, or a header that the hosts warn of, for each extended attribute.
   git -C "$checkout" ls-files -z --cached --others --exclude-standard |
     while IFS= read -r -d '' file; do
       if [[ -e $checkout/$file ]]; then printf '%s\0' "$file"; fi
-    done | tar -czf "$archive" -C "$checkout" --null -T - ||
+    done | COPYFILE_DISABLE=1 tar --no-xattrs -czf "$archive" -C "$checkout" --null -T - ||
     fail "The checkout could not be packed. It must be a git clone."
 }
 
