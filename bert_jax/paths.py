@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import fnmatch
 import glob
 import json
 import logging
@@ -44,14 +45,40 @@ def _expand(pattern: PathLike) -> list[epath.Path]:
         matches = [path]
     elif "," in str(pattern):
         return find_files(*filter(None, map(str.strip, str(pattern).split(","))))
-    elif is_remote(path):
-        fixed = next(parent for parent in path.parents if not glob.has_magic(str(parent)))
-        matches = sorted(fixed.glob(str(path).removeprefix(f"{fixed}/")))
     else:
-        matches = sorted(map(epath.Path, glob.glob(str(path), recursive=True)))
+        fixed = next(parent for parent in path.parents if not glob.has_magic(str(parent)))
+        matches = matching(fixed, str(path.relative_to(fixed)))
     if not (found := [file for match in matches for file in _walk(match)]):
         raise UserError(f"No file found at {path}. Check the path.")
     return found
+
+
+def matching(folder: epath.Path, pattern: str) -> list[epath.Path]:
+    """What a glob matches below a folder, in order. A name that exists is never a pattern.
+
+    Use this in place of `epath.Path.glob`, which takes the folder's own path as part of the
+    pattern, and has no `**`.
+    """
+    found = [folder]
+    for part in pattern.split("/"):
+        found = [match for parent in found for match in _matching_part(parent, part)]
+    return sorted(found)
+
+
+def _matching_part(folder: epath.Path, part: str) -> list[epath.Path]:
+    if (folder / part).exists():
+        return [folder / part]
+    if not glob.has_magic(part) or not folder.is_dir():
+        return []
+    # As in a shell, a wildcard passes over hidden names and folders that may not be read.
+    try:
+        children = [c for c in folder.iterdir() if part[0] == "." or not c.name.startswith(".")]
+    except PermissionError:
+        return []
+    if part == "**":
+        subfolders = [child for child in children if child.is_dir()]
+        return [folder, *(below for child in subfolders for below in _matching_part(child, part))]
+    return [child for child in children if fnmatch.fnmatchcase(child.name, part)]
 
 
 def _walk(path: epath.Path) -> Iterator[epath.Path]:

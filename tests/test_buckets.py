@@ -15,6 +15,7 @@ from orbax.checkpoint._src.path import gcs_utils
 from support import REFERENCE, WORDS, configure, losses
 
 import bert_jax
+from bert_jax import paths
 from bert_jax.cli import main
 from bert_jax.runtime.process import tensorflow
 
@@ -96,6 +97,15 @@ def test_text_to_records_to_pretraining_to_finetuning_in_a_bucket(
     assert main(["report", f"{BUCKET}runs", "--csv", f"{BUCKET}report.csv"]) == 0
     assert len((bucket / "report.csv").read_text().splitlines()) == 3
     assert bert_jax.load(f"{BUCKET}model").fill_mask("a [MASK]")
+
+
+def test_a_glob_finds_objects_at_any_depth_below_a_folder_of_any_name(bucket):
+    names = ["text [v2]/AA/deep/a.txt", "text [v2]/b.txt"]
+    for name in *names, "text [v2]/AA/c.csv", "text v/d.txt":
+        (bucket / name).parent.mkdir(parents=True, exist_ok=True)
+        (bucket / name).touch()
+    found = paths.find_files(f"{BUCKET}text [v2]/**/*.txt")
+    assert list(map(str, found)) == [BUCKET + name for name in names]
 
 
 def test_a_missing_object_is_named(bucket, pretraining):

@@ -205,15 +205,17 @@ def write_as_google(source, folder):
     shutil.copy(source / "config.json", folder / "bert_config.json")
 
 
-def test_a_tensorflow_1_checkpoint_loads_by_folder_or_prefix(tmp_path):
-    write_as_google(REFERENCE / "pretraining", tmp_path)
-    for name in tmp_path, tmp_path / "bert_model.ckpt":
+@pytest.mark.parametrize("folder_name", ["plain", "bert [v2]"])
+def test_a_tensorflow_1_checkpoint_loads_by_folder_or_prefix(tmp_path, folder_name):
+    (folder := tmp_path / folder_name).mkdir()
+    write_as_google(REFERENCE / "pretraining", folder)
+    for name in folder, folder / "bert_model.ckpt":
         assert_trees_close(
             *(open_source(s).read_params() for s in (name, REFERENCE / "pretraining")), atol=0
         )
-    next(tmp_path.glob("*.data-*")).write_bytes(b"cut")
+    next(folder.glob("*.data-*")).write_bytes(b"cut")
     with pytest.raises(UserError, match="bert_model.ckpt cannot be read"):
-        bert_jax.load(tmp_path)
+        bert_jax.load(folder)
 
 
 @pytest.mark.usefixtures("hub")

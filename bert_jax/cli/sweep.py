@@ -114,7 +114,8 @@ def run(args: argparse.Namespace) -> None:
         folder = output / name / "pretrained"
         if is_trained(folder, arguments):
             fine_tune(str(folder), folder.parent, 0, 1)
-    if not args.dry_run and any(output.glob(f"{'*/' * (3 if args.pretrain else 2)}results.json")):
+    results = "*/*/*/results.json" if args.pretrain else "*/*/results.json"
+    if not args.dry_run and paths.matching(output, results):
         report.show([output])
     if failed:
         raise UserError(f"These trials failed: {', '.join(failed)}. Run it again to retry them.")

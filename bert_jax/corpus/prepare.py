@@ -114,7 +114,7 @@ def claimed(folder: epath.Path) -> Iterator[None]:
 def remove_shards(folder: epath.Path) -> None:
     """Those that an unfinished `prepare` of other text or settings left."""
     for pattern in "train-*-*-*.tfrecord", "dev-*-*-*.tfrecord":
-        for shard in folder.glob(pattern):
+        for shard in paths.matching(folder, pattern):
             shard.unlink()
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from etils import epath
 
-from bert_jax import textfiles
+from bert_jax import paths, textfiles
 from bert_jax.errors import UserError
 from bert_jax.readers.columns import TEXTS
 from bert_jax.readers.rows import Row
@@ -102,7 +102,7 @@ class Folder:
         self.path, self._encoding = path, encoding
 
     def file(self, stem: str) -> File:
-        found = sorted(self.path.glob(f"{stem}.*"))
+        found = paths.matching(self.path, f"{stem}.*")
         if len(found) != 1:
             has = f"several files named {stem}" if found else f"no {stem}.jsonl or {stem}.tsv"
             raise UserError(f"{self.path} has {has}. A BEIR folder has one.")
@@ -110,7 +110,8 @@ class Folder:
 
     @functools.cached_property
     def splits(self) -> list[str]:
-        return sorted({file.name.partition(".")[0] for file in self.path.glob("qrels/*.*")} - {""})
+        files = paths.matching(self.path, "qrels/*.*")
+        return sorted({file.name.partition(".")[0] for file in files})
 
     @functools.cached_property
     def documents(self) -> Texts:

@@ -175,8 +175,9 @@ def train(job: Job, start: Start) -> Results:
         # A finished run goes on for longer, or one that left no checkpoint is replaced.
         names = [workdir.RESULTS_FILE] * (step < task.steps)
         names += [workdir.METRICS_FILE, "*predictions.*"] * (not job.earlier)
-        for file in [file for name in names for file in folder.glob(name) if file.stat().length]:
-            paths.keep_copy(file)
+        for file in [file for name in names for file in paths.matching(folder, name)]:
+            if file.stat().length:
+                paths.keep_copy(file)
         if step < task.steps:
             job.results_file.unlink(missing_ok=True)  # It marks a finished run.
     loop_settings = settings.loop(config, tuple(hosts.from_first(permanent)))

@@ -57,8 +57,8 @@ def read(folder: epath.Path) -> Pipeline:
     """Any other folder has the mean. What cannot be followed stops `embed` alone."""
     if not (folder / _MODULES).exists():
         return Pipeline()
-    found = [folder / _MODULES, *folder.glob("sentence_*_config.json"), *folder.glob(_MODEL)]
-    found += [file for part in folder.glob("[0-9]*_*") if part.is_dir() for file in part.iterdir()]
+    patterns = _MODULES, "sentence_*_config.json", _MODEL, "[0-9]*_*/*"
+    found = [file for pattern in patterns for file in paths.matching(folder, pattern)]
     files = {str(file).removeprefix(f"{folder}/"): file for file in found if not file.is_dir()}
     try:
         return dataclasses.replace(_followed(folder, files), files=files)

@@ -1,6 +1,11 @@
 """Reads the TensorFlow 1 checkpoints of Google's release and of its scripts."""
 
+import contextlib
+import glob
+import os
 import re
+import tempfile
+from collections.abc import Iterator
 
 import numpy as np
 from etils import epath
@@ -30,7 +35,7 @@ def find_checkpoint(place: epath.Path) -> epath.Path | None:
     if not place.is_dir():
         prefix = place.parent / place.name.removesuffix(".index")
         return prefix if (place.parent / f"{prefix.name}.index").exists() else None
-    names = [file.name.removesuffix(".index") for file in place.glob("*.ckpt*.index")]
+    names = [file.name.removesuffix(".index") for file in paths.matching(place, "*.ckpt*.index")]
     names.sort(key=lambda name: (name == "bert_model.ckpt", len(name), name))
     return place / names[-1] if names else None
 
@@ -42,7 +47,9 @@ def read_source(name: str, prefix: epath.Path, lowercase: bool | None) -> Source
             f"{folder} has no {CONFIG_FILE}. Copy it there, with the model's vocab.txt."
         )
     config = encoder_config(paths.read_json(folder / CONFIG_FILE), folder / CONFIG_FILE)
-    tensors, names = _read_tensors(prefix), Names(BERT, ["classifier"])
+    with _plainly_named(prefix) as plain:
+        tensors = _read_tensors(plain, prefix)
+    names = Names(BERT, ["classifier"])
     labels = tuple(map(str, range(len(tensors.get("classifier.bias", ())))))
     tokenizer = read_tokenizer(folder, lowercase)
     return Source(
@@ -50,11 +57,27 @@ def read_source(name: str, prefix: epath.Path, lowercase: bool | None) -> Source
     )
 
 
-def _read_tensors(prefix: epath.Path) -> dict[str, np.ndarray]:
+@contextlib.contextmanager
+def _plainly_named(prefix: epath.Path) -> Iterator[str]:
+    """TensorFlow reads a prefix both as a pattern and as a name, so escaping it does not help."""
+    if not re.search(r"[*?[\\]", str(prefix)):
+        yield str(prefix)
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        for file in paths.matching(prefix.parent, f"{glob.escape(prefix.name)}.*"):
+            target = f"{scratch}/model{file.name.removeprefix(prefix.name)}"
+            if paths.is_remote(file):
+                file.copy(target)
+            else:
+                os.symlink(file, target)
+        yield f"{scratch}/model"
+
+
+def _read_tensors(prefix: str, named: epath.Path) -> dict[str, np.ndarray]:
     """By Hugging Face's names and in its layout, without Adam's slots."""
     tf, tensors = import_tensorflow(), {}
     try:
-        reader = tf.train.load_checkpoint(str(prefix))
+        reader = tf.train.load_checkpoint(prefix)
         for stored in reader.get_variable_to_shape_map():
             if not re.search(
                 r"/(kernel|bias|gamma|beta|\w+_embeddings)$|output_(bias|weights)$", stored
@@ -68,7 +91,7 @@ def _read_tensors(prefix: epath.Path) -> dict[str, np.ndarray]:
             tensors[name] = tensor.T if stored.endswith("/kernel") else tensor
     except (tf.errors.OpError, ValueError, IndexError, RuntimeError) as error:
         raise UserError(
-            f"The checkpoint {prefix} cannot be read ({str(error)[:200]}). Check that its .index "
+            f"The checkpoint {named} cannot be read ({str(error)[:200]}). Check that its .index "
             "and .data files are there and whole."
         ) from None
     return tensors

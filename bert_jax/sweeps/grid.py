@@ -160,7 +160,7 @@ def _tidy(folder: epath.Path) -> None:
     if own["keep"] != "all":
         checkpoints.keep_only_weights(folder / workdir.CHECKPOINTS)
     rivals = []
-    for file in sorted(folder.parent.glob(f"*/{_SETTINGS_FILE}")):
+    for file in paths.matching(folder.parent, f"*/{_SETTINGS_FILE}"):
         theirs, trial = paths.read_json(file), read_trial(file.parent)
         same = all(
             theirs["config"].get(k) == v for k, v in own["config"].items() if k not in _SWEPT

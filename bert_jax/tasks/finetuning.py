@@ -112,7 +112,7 @@ def split_files(
         if not folder.is_dir():
             raise UserError(f"data.dir: {folder} is not a folder. Check the path.")
         for pattern in patterns:
-            found = sorted(file for file in folder.glob(pattern) if not file.is_dir())
+            found = [file for file in paths.matching(folder, pattern) if not file.is_dir()]
             if len(found) > 1:
                 names = ", ".join(file.name for file in found)
                 raise UserError(f"{folder} has several {split} files: {names}. Set data.{split}.")
