@@ -2,15 +2,25 @@
 
 import json
 import shutil
+import subprocess
 
 import pytest
-from support import REFERENCE, build_task, write_beir, write_table
+from support import (
+    REFERENCE,
+    assert_trees_close,
+    build_task,
+    configure,
+    saved,
+    write_beir,
+    write_table,
+)
 
 import bert_jax
-from bert_jax import paths
+from bert_jax import UserError, paths
 from bert_jax.cli import main
 from bert_jax.corpus.prepare import remove_shards
 from bert_jax.readers import beir
+from bert_jax.storage.lookup import open_source
 from bert_jax.sweeps.processes import Processes
 
 
@@ -101,3 +111,42 @@ def test_a_sweep_in_a_folder_of_any_name_keeps_the_best_and_reports(
     kept = [folder.parent.name for folder in odd.glob("sst2/*/checkpoints")]
     assert kept == ["lr0.2_batch32_seed0"]
     assert "90.00" in capsys.readouterr().out
+
+
+def test_a_run_in_a_folder_of_any_name_saves_what_it_can_load(odd, trained, records, pretraining):
+    # An earlier start that saved no checkpoint.
+    run = shutil.copytree(trained, odd / "run", ignore=shutil.ignore_patterns("checkpoints"))
+    settings = pretraining | {"data.dir": shutil.copytree(records, odd / "records")}
+    bert_jax.run(configure("tiny_cpu", settings), run)
+    assert_trees_close(*(open_source(each).read_params() for each in (run, trained)), atol=0)
+    assert saved(run) == saved(trained)
+    assert list(run.glob("previous/*metrics.jsonl"))
+
+
+@pytest.mark.parametrize(
+    ("name", "fault"), [("a\\b", "backslash"), ("a\udcff", "not UTF-8"), ("a.__lock", "__lock")]
+)
+def test_a_workdir_that_orbax_cannot_use_is_refused_at_once(tmp_path, name, fault):
+    with pytest.raises(UserError, match=f"{fault}. Rename"):
+        bert_jax.run("tiny_cpu", tmp_path / name / "run")
+    assert not list(tmp_path.iterdir())
+
+
+def test_so_is_such_a_sweep_and_a_workdir_that_was_moved_there(tmp_path, trained, capsys):
+    folder = tmp_path / "a\\b"
+    assert main(["sweep", "--init=", "--dry-run", f"--output={folder}"]) == 1
+    assert "backslash" in capsys.readouterr().err
+    with pytest.raises(UserError, match="backslash"):
+        open_source(shutil.copytree(trained, folder))
+
+
+def test_a_checkpoint_that_was_never_merged_is_mended_as_its_message_says(trained, tmp_path):
+    run = shutil.copytree(trained, tmp_path / "run")
+    part = run / "checkpoints" / "12" / "params"
+    (part / "manifest.ocdbt").unlink()
+    shutil.rmtree(part / "d")
+    with pytest.raises(UserError, match="no params/manifest.ocdbt") as refusal:
+        open_source(f"{run}@12").read_params()
+    subprocess.run(str(refusal.value).split("`")[1], shell=True, cwd=part, check=True)
+    mended, whole = (open_source(f"{each}@12").read_params() for each in (run, trained))
+    assert_trees_close(mended, whole, atol=0)

@@ -67,12 +67,14 @@ def run(args: argparse.Namespace) -> None:
     if not shard or int(shard[1]) >= int(shard[2]):
         raise UserError(f"--shard is {args.shard!r}. Give I/N with I from 0 to below N, as in 0/4.")
     process.leave_accelerators_alone()
+    from bert_jax.storage import workdir
     from bert_jax.storage.locations import settled
     from bert_jax.sweeps import grid
     from bert_jax.sweeps.processes import chip_environments
 
     chips = [] if args.chips is None else chip_environments(args.chips)
     output = paths.absolute(args.output) if args.output else paths.root() / "runs" / "sweep"
+    workdir.check_path(output)
     index, count = int(shard[1]), int(shard[2])
     data = [f"--config.data.dir={paths.absolute(args.data)}"] * bool(args.data)
     flags, failed = [*args.keys, *data], list[str]()

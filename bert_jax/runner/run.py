@@ -75,6 +75,7 @@ def checked_workdir(
 ) -> epath.Path:
     """The run's folder, after the refusals that need no device and no file."""
     folder = paths.absolute(path) if path else default_workdir(config)
+    workdir.check_path(folder)
     settings.check_optimizer(config, custom_optimizer)
     resume.check_new_workdir(folder, config)
     return folder

@@ -8,6 +8,7 @@ since Orbax does not notice changed bytes in an array.
 
 import contextlib
 import dataclasses
+import glob
 import logging
 import re
 import time
@@ -17,6 +18,7 @@ from typing import Any
 import jax
 import numpy as np
 from etils import epath
+from etils.epath import gpath
 from flax import traverse_util
 from orbax.checkpoint import v1 as ocp
 
@@ -59,6 +61,16 @@ class Checkpoint:
     params: Params
     moments: dict[str, Any]
     metadata: Metadata
+
+
+class _LiteralPath(gpath.PosixGPath):
+    def glob(self, pattern: str) -> Iterator[Any]:
+        return iter(paths.matching(self, pattern))
+
+
+def _for_orbax(path: epath.Path) -> epath.Path:
+    """Orbax finds each host's files with `glob`, and if it finds none, it commits all the same."""
+    return _LiteralPath(path) if glob.has_magic(str(path)) else path
 
 
 def saved_steps(folder: epath.Path) -> list[int]:
@@ -138,6 +150,7 @@ def _load(folder: epath.Path, step: int, names: Sequence[str]) -> dict[str, Any]
     alone.multiprocessing.active_processes = {ocp.multihost.process_index()}
     alone.multiprocessing.primary_host = ocp.multihost.process_index()
     with alone, _reading(path) as about:
+        _check_merged(path / "params")
         wanted = {
             name: jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), about.metadata[name])
             for name in names
@@ -150,6 +163,16 @@ def _load(folder: epath.Path, step: int, names: Sequence[str]) -> dict[str, Any]
             adam = {"mu": parts["moments"]["mean"], "nu": parts["moments"]["square"]}
             parts["moments"] = traverse_util.flatten_dict(adam | {"count": np.int32(step)}, sep=".")
         return parts
+
+
+def _check_merged(part: epath.Path) -> None:
+    """Earlier releases saved no merged manifest in a folder whose path had brackets."""
+    if not (part / "manifest.ocdbt").exists() and (part / "ocdbt.process_0").exists():
+        raise ValueError(
+            "it has no params/manifest.ocdbt, as when an earlier bert_jax saved it under a path "
+            "with [...]. If one host saved it, mend it: in params/ and in moments/, run "
+            "`cp -r ocdbt.process_0/* .`"
+        )
 
 
 def checksum(tree: Any) -> Any:
@@ -205,7 +228,7 @@ class Saver:
         context = ocp.Context()
         context.array.saving.use_replica_parallel = jax.process_count() > 1
         self._checkpointer = ocp.training.Checkpointer(
-            folder,
+            _for_orbax(folder),
             context=context,
             preservation_policy=policies.AnyPreservationPolicy(kept),
             cleanup_tmp_directories=True,

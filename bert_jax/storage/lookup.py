@@ -57,6 +57,7 @@ def training_data(folder: epath.Path, description: workdir.Description) -> Train
 
 def checkpoint_steps(folder: epath.Path, wanted: int | None) -> list[int]:
     """Those of a workdir. It refuses one that has none, or lacks the one that is wanted."""
+    workdir.check_path(folder)
     if not (steps := checkpoints.saved_steps(folder / workdir.CHECKPOINTS)):
         raise UserError(f"The workdir {folder} has no checkpoint yet. Train there first.")
     if wanted is not None and wanted not in steps:

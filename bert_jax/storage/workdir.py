@@ -101,6 +101,23 @@ def read_trained_texts(folder: epath.Path) -> np.ndarray | None:
     return np.frombuffer(file.read_bytes(), "<u8") if file.exists() else None
 
 
+def check_path(folder: epath.Path) -> None:
+    """Refuses a path under which Orbax cannot save checkpoints, or cannot read them."""
+    for name in folder.parts:
+        if "\\" in name:
+            fault = "has a backslash"
+        elif name != name.encode(errors="replace").decode():
+            fault = "is not UTF-8"
+        elif name.endswith(".__lock"):
+            fault = "ends in .__lock"
+        else:
+            continue
+        raise UserError(
+            f"Orbax cannot keep checkpoints under {folder}, since the name {name} "
+            f"{fault}. Rename that folder, or name another."
+        )
+
+
 def check_unused(folder: epath.Path) -> None:
     """Refuses a folder that is no workdir, and has files of the names that a run writes."""
     ours = (CONFIG_FILE, *files.FILES, RESULTS_FILE, METRICS_FILE, CHECKPOINTS)
