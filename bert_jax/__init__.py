@@ -24,7 +24,7 @@ __all__ = [
 
 
 def load(source: "PathLike", lowercase: bool | None = None, dtype: str = "float32") -> "Bert":
-    """Opens a Hub id, a Hugging Face or TensorFlow 1 folder, or a workdir (or `WORKDIR@STEP`).
+    """Opens `ORG/NAME[@REVISION]`, a Hugging Face or TensorFlow 1 folder, or `WORKDIR[@STEP]`.
 
     `dtype="bfloat16"` is for an accelerator, or a CPU with such instructions. Results stay float32.
     """

@@ -178,7 +178,8 @@ def test_what_transformers_cannot_hold_is_not_exported(tmp_path, tokenizer, chan
 
 
 def test_a_folder_with_only_the_older_tokenizer_files_says_what_to_do(tmp_path):
-    shutil.copy(REFERENCE / "electra" / "config.json", tmp_path)
+    for name in "config.json", "model.safetensors":
+        shutil.copy(REFERENCE / "electra" / name, tmp_path)
     (tmp_path / "spiece.model").touch()
     with pytest.raises(UserError, match="spiece.model.*save_pretrained"):
         bert_jax.load(tmp_path)

@@ -16,7 +16,7 @@ from bert_jax.heads.head import Head, Thresholds
 from bert_jax.model.encoder import Params
 from bert_jax.storage import sentence_transformers
 from bert_jax.storage.huggingface_config import encoder_config, unknown_keys
-from bert_jax.storage.locations import WEIGHTS_FILE
+from bert_jax.storage.locations import WEIGHTS_FILE, is_path
 from bert_jax.storage.source import Given, Source, TrainingData
 from bert_jax.storage.tensor_files import read_tensors, tensor_names
 from bert_jax.storage.tensor_names import Names
@@ -40,7 +40,7 @@ _log = logging.getLogger(__name__)
 def read_source(name: str, folder: epath.Path, lowercase: bool | None) -> Source:
     theirs = paths.read_json(file := folder / "config.json")
     # Another architecture is refused by its name, whatever tokenizer it has.
-    config, tokenizer = encoder_config(theirs, file), read_tokenizer(folder, lowercase)
+    config = encoder_config(theirs, file)
     if (folder / "adapter_config.json").exists():
         raise UserError(
             f"{folder} has an adapter_config.json, and bert_jax has no adapters. Merge the adapter "
@@ -50,6 +50,7 @@ def read_source(name: str, folder: epath.Path, lowercase: bool | None) -> Source
     family, class_name = family_of(config), (theirs.get("architectures") or [""])[0]
     parts = next((parts for end, parts in family.classes if class_name.endswith(end)), ())
     names, files = Names(family, parts), _weight_files(name, folder)
+    tokenizer = read_tokenizer(folder, lowercase)
     stored = [tensor for each in files for tensor in tensor_names(each)]
     unused = _unused(name, stored, names)
     config = dataclasses.replace(config, own_decoder=_has_own_decoder(files, stored, names))
@@ -127,10 +128,17 @@ def _weight_files(name: str, folder: epath.Path) -> list[epath.Path]:
     if (folder / WEIGHTS_FILE).exists():
         return [folder / WEIGHTS_FILE]
     if not (index := folder / f"{WEIGHTS_FILE}.index.json").exists():
-        raise UserError(
+        message = (
             f"{name} has no {WEIGHTS_FILE}. Pickled weights (pytorch_model.bin) are not read: "
-            "load the model in transformers and write it again with save_pretrained."
+            "load the model and its tokenizer in transformers, and write them again with "
+            "save_pretrained."
         )
+        if not is_path(name):
+            message += (
+                " Or, if its page on the Hub has a pull request N from SFconvertbot that adds "
+                f"safetensors, name {name.partition('@')[0]}@refs/pr/N."
+            )
+        raise UserError(message)
     shards = sorted(set(paths.read_json(index).get("weight_map", {}).values()))
     for shard in shards:
         if "/" in shard or not (folder / shard).exists():

@@ -6,14 +6,12 @@ from etils import epath
 
 from bert_jax import paths
 from bert_jax.errors import UserError
-from bert_jax.runtime import process
+from bert_jax.storage import hub
 from bert_jax.text.files import FILES, read_tokenizer
 from bert_jax.text.settings import ADDED_FILE, SPECIAL_FILE
 from bert_jax.text.tokenizer import SETTINGS_FILE, Tokenizer
 
 WEIGHTS_FILE = "model.safetensors"
-
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def open_tokenizer(name: paths.PathLike, lowercase: bool | None = None) -> Tokenizer:
@@ -35,8 +33,9 @@ def is_path(name: str) -> bool:
 
 
 def split_step(name: str) -> tuple[str, int | None]:
+    """Splits `WORKDIR@STEP`. After a folder that is not there, digits may be a Hub revision."""
     match = re.fullmatch(r"(.+)@(\d+)", name)
-    if match and not paths.absolute(name).exists():
+    if match and not paths.absolute(name).exists() and paths.absolute(match[1]).exists():
         return match[1], int(match[2])
     return name, None
 
@@ -46,33 +45,16 @@ def locate(name: str, weights: bool) -> epath.Path:
     # A TensorFlow checkpoint is named by the start of its files' names.
     if (path := paths.absolute(name)).exists() or paths.absolute(f"{name}.index").exists():
         return path
-    if name.endswith(".txt") or not _HUB_ID.fullmatch(name):
+    if (folder := name.rpartition("@")[0]) and paths.absolute(folder).is_dir():
+        raise UserError(
+            f"{folder} is a folder here, so what follows the @ in {name} must be the number of a "
+            "step. Give one, or leave out the @."
+        )
+    if not hub.could_be_model(name):
         raise UserError(f"{path} does not exist. Check the path.")
     wanted = ["config.json", SETTINGS_FILE, SPECIAL_FILE, ADDED_FILE, *FILES]
     if weights:
         wanted += [WEIGHTS_FILE, f"{WEIGHTS_FILE}.index.json", "model-*-of-*.safetensors"]
         wanted += ["modules.json", "sentence_*_config.json", "config_sentence_transformers.json"]
         wanted += ["[0-9]_*/config.json", f"[0-9]_*/{WEIGHTS_FILE}", "adapter_config.json"]
-    try:
-        with process.quiet_logger("huggingface_hub"):
-            return _download(name, wanted)
-    except Exception as error:  # The client raises its own errors and those of its HTTP library.
-        raise UserError(
-            f"{name} is not a folder here, and could not be downloaded from the Hugging Face Hub "
-            f"({type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}). "
-            "Check the spelling and the network."
-        ) from None
-
-
-def _download(name: str, wanted: list[str]) -> epath.Path:
-    import huggingface_hub as hub
-
-    try:
-        return epath.Path(hub.snapshot_download(name, allow_patterns=wanted))
-    except hub.errors.LocalEntryNotFoundError as error:
-        if not isinstance(error.__cause__, hub.errors.HfHubHTTPError):
-            raise
-    # A mirror of the Hub may list a model's files by branch only, and not by commit.
-    files = list(hub.utils.filter_repo_objects(hub.list_repo_files(name), allow_patterns=wanted))
-    downloaded = [hub.hf_hub_download(name, file) for file in files]
-    return epath.Path(downloaded[0].removesuffix(files[0]))
+    return hub.download(name, wanted, needed=f"{WEIGHTS_FILE}*" if weights else "*")

@@ -65,7 +65,10 @@ def read_tokenizer(path: epath.Path, lowercase: bool | None = None) -> Tokenizer
                 f"{folder} has {older[0]} and no {JSON_FILE}. Load the tokenizer in transformers, "
                 "and write it again with save_pretrained."
             )
-        raise UserError(f"{folder} has no {VOCAB_FILE}. Name a folder that has one.")
+        raise UserError(
+            f"{folder} has no {VOCAB_FILE} or {JSON_FILE}. Name a folder that has one. "
+            "In transformers, a tokenizer's save_pretrained writes it."
+        )
     if kind not in ("", *_BERT_CLASSES):
         raise UserError(
             f"{folder}: tokenizer_class is {kind}Tokenizer, which splits words in a way that "
