@@ -179,11 +179,14 @@ def test_one_long_line_is_cut_and_loses_nothing(tmp_path, wrap):
         ("wiki40b/en", lambda p: {"text": f"\n_START_ARTICLE_\nT\n_START_PARAGRAPH_\n{p}"}),
     ],
 )
-def test_tfds_corpora_with_their_own_features(name, example):
+def test_a_beam_corpus_of_tfds_is_read_only_once_it_is_prepared(name, example, monkeypatch):
     tfds = tensorflow_datasets()
     builder = tfds.builder(name)
-    with pytest.raises(UserError, match="BERT_JAX_OFFLINE"):
-        list(read_documents([f"tfds:{name}"]))
+    with monkeypatch.context() as online:
+        online.setattr(type(builder), "download_and_prepare", lambda _: pytest.fail("Downloaded."))
+        online.delenv("BERT_JAX_OFFLINE")
+        with pytest.raises(UserError, match=f"^{name} is not prepared.*Beam.*Set TFDS_DATA_DIR"):
+            list(read_documents([f"tfds:{name}"]))
     folder, features = paths.absolute(builder.data_dir), builder.info.features
     folder.mkdir(parents=True)
     for shard, some in enumerate([PROSE[:2], PROSE[2:]]):

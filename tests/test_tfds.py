@@ -36,10 +36,8 @@ from bert_jax.readers import tfds
 
 tfds.tensorflow()
 environment = dict(os.environ)
-settings = tfds.tensorflow_datasets().core.utils.gcs_utils
-settings._is_gcs_disabled = False
 assert [row["sentence"] for row in tfds.read_split("glue/cola", "validation")] == ["Good."]
-assert dict(os.environ) == environment and not settings._is_gcs_disabled
+assert dict(os.environ) == environment
 
 from google.auth.compute_engine import _metadata
 

@@ -28,21 +28,6 @@ def tensorflow_datasets() -> Any:
 
 
 @contextlib.contextmanager
-def _without_public_bucket(tfds: Any) -> Iterator[None]:
-    """Keeps TFDS from looking for a prepared copy in gs://tfds-data, and so for credentials.
-
-    NO_GCE_CHECK is no way to do this. google-auth reads it once, at import, and from then on it
-    cannot find the credentials that a VM has for the user's own bucket.
-    """
-    settings = tfds.core.utils.gcs_utils
-    before, settings._is_gcs_disabled = settings._is_gcs_disabled, True
-    try:
-        yield
-    finally:
-        settings._is_gcs_disabled = before
-
-
-@contextlib.contextmanager
 def _builder(name: str, remedy: str) -> Iterator[Any]:
     """It is kept in `TFDS_DATA_DIR`, and downloaded unless `BERT_JAX_OFFLINE` is set."""
     offline = os.environ.get("BERT_JAX_OFFLINE", "") not in ("", "0")
@@ -50,13 +35,21 @@ def _builder(name: str, remedy: str) -> Iterator[Any]:
         tfds = tensorflow_datasets()
         # The trials of a sweep start together, and only one may download.
         lock = f"{tempfile.gettempdir()}/bert_jax_tfds_{os.getuid()}.lock"
-        with _without_public_bucket(tfds), filelock.FileLock(lock):
+        with filelock.FileLock(lock):
             builder = tfds.builder(name)
+            if isinstance(builder, tfds.core.BeamBasedBuilder) and not builder.is_prepared():
+                raise UserError(
+                    f"{name} is not prepared in {builder.data_dir}. Preparing it is an Apache Beam "
+                    "job, often for a cluster, which bert_jax does not start. Set TFDS_DATA_DIR to "
+                    "a folder that has a prepared copy, or give files."
+                )
             if not offline:
                 builder.download_and_prepare()
             elif not builder.is_prepared():
                 raise FileNotFoundError(f"it is not in {builder.data_dir}")
         yield builder
+    except UserError:
+        raise
     except Exception as error:  # TFDS passes on the errors of whatever it calls.
         raise UserError(
             f"tensorflow-datasets did not give {name}{' (BERT_JAX_OFFLINE is set)' * offline}: "
