@@ -9,6 +9,7 @@ import json
 import shutil
 import socket
 
+import openpyxl
 import pytest
 from etils.epath import backend, gpath
 from orbax.checkpoint._src.path import gcs_utils
@@ -106,6 +107,14 @@ def test_a_glob_finds_objects_at_any_depth_below_a_folder_of_any_name(bucket):
         (bucket / name).touch()
     found = paths.find_files(f"{BUCKET}text [v2]/**/*.txt")
     assert list(map(str, found)) == [BUCKET + name for name in names]
+
+
+def test_predictions_go_to_a_spreadsheet_in_a_bucket(bucket):
+    (bucket / "new.csv").write_text("text\na cat\na dog\n")
+    model = str(REFERENCE / "distilled_classifier")
+    assert main(["predict", model, f"{BUCKET}new.csv", f"--output={BUCKET}labelled.xlsx"]) == 0
+    header, *rows = openpyxl.load_workbook(bucket / "labelled.xlsx").active.values
+    assert len(header) > 1 and [row[0] for row in rows] == ["a cat", "a dog"]
 
 
 def test_a_missing_object_is_named(bucket, pretraining):

@@ -6,6 +6,7 @@ No cell runs as a formula when a spreadsheet opens it.
 import codecs
 import csv
 import datetime
+import io
 import itertools
 import json
 import logging
@@ -161,4 +162,6 @@ def _xlsx(stream: Any, table: Table, added: Added, rows: Rows) -> None:
     except BaseException:
         sheet.close()  # Otherwise it complains when it is collected.
         raise
-    book.save(stream)
+    archive = io.BytesIO()  # Writing a zip file takes seeks, which a bucket's stream refuses.
+    book.save(archive)
+    stream.write(archive.getvalue())
