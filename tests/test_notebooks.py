@@ -69,7 +69,7 @@ def colab(monkeypatch):
     colab = types.SimpleNamespace(installed={"jax": "0.7.2"}, asked=[], pip_error="")
 
     def pip(command, **_):
-        colab.asked.append(command[-1])
+        colab.asked.append(command)
         if not colab.pip_error:
             colab.installed |= {"bert_jax": "0.1.0", "jax": "0.12.1"}
         return subprocess.CompletedProcess(command, bool(colab.pip_error), "", colab.pip_error)
@@ -104,11 +104,19 @@ def test_the_set_up_cell_upgrades_the_plugin_and_stops_until_a_restart(colab, pl
             colab.run(kernel)
     colab.run({})
     (asked,) = colab.asked
-    extra = re.fullmatch(r"bert-jax(?:\[(\w+)\])? @ git\+address", asked)[1]
-    assert bool(extra) == bool(wanted)
+    extra = re.fullmatch(r"bert-jax(?:\[(\w+)\])? @ git\+address", asked[-1])[1]
+    assert bool(extra) == bool(wanted) and "transformers" not in asked
     if wanted:
         assert f'"{extra}": [f"jax[{wanted}]' in (TOP / "setup.py").read_text()
         assert wanted in importlib.metadata.metadata("jax").get_all("Provides-Extra")
+
+
+def test_the_set_up_cell_upgrades_transformers_in_the_same_resolution(colab):
+    colab.installed["transformers"] = "5.15.0"
+    with pytest.raises(RuntimeError, match="Restart"):
+        colab.run({})
+    (asked,) = colab.asked
+    assert asked[-3:] == ["--upgrade", "transformers", "bert-jax @ git+address"]
 
 
 def test_the_set_up_cell_shows_a_failure_of_pip_and_asks_for_no_needless_restart(colab):
