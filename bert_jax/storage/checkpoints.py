@@ -150,7 +150,6 @@ def _load(folder: epath.Path, step: int, names: Sequence[str]) -> dict[str, Any]
     alone.multiprocessing.active_processes = {ocp.multihost.process_index()}
     alone.multiprocessing.primary_host = ocp.multihost.process_index()
     with alone, _reading(path) as about:
-        _check_merged(path / "params")
         wanted = {
             name: jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), about.metadata[name])
             for name in names
@@ -198,6 +197,7 @@ class _Damaged(UserError):
 @contextlib.contextmanager
 def _reading(path: epath.Path) -> Iterator[Any]:
     try:
+        _check_merged(path / "params")
         about = ocp.checkpointables_metadata(path)
         custom: Any = about.custom_metadata
         paths.check_format(path, custom["format_version"], FORMAT_VERSION)
