@@ -5,6 +5,7 @@ import importlib.util
 import pathlib
 import re
 import runpy
+import shlex
 import subprocess
 import sys
 import types
@@ -15,6 +16,8 @@ import pytest
 from support import REFERENCE
 
 import bert_jax
+from bert_jax import main
+from bert_jax.config import with_flags
 
 TOP = pathlib.Path(__file__).parent.parent
 INTERRUPT = """
@@ -36,6 +39,10 @@ assert bert_jax.run(table_config, "runs/interrupted", train=rows) == results
 """
 
 
+def has_tag(cell, tag):
+    return tag in cell.metadata.get("tags", ())
+
+
 @pytest.mark.slow
 def test_the_notebooks_run_in_one_kernel_and_an_interrupt_saves(corpus, tmp_path):
     folders = {"BERT": "pretraining", "EMBEDDER": "pretraining", "MODEL": "pretraining"}
@@ -45,10 +52,11 @@ def test_the_notebooks_run_in_one_kernel_and_an_interrupt_saves(corpus, tmp_path
     sources = []
     for name in "use_and_inspect", "fine_tune", "pretrain", "search":
         for cell in nbformat.read(TOP / "notebooks" / f"{name}.ipynb", 4).cells:
-            sources += [cell.source] * (cell.cell_type == "code")
-            sources += [f"globals().update({small})"] * (
-                "parameters" in cell.metadata.get("tags", ())
-            )
+            # A check takes minutes, and a shell command that fails does not stop a kernel.
+            if cell.cell_type == "code" and not has_tag(cell, "check"):
+                sources.append(cell.source)
+            if has_tag(cell, "parameters"):
+                sources.append(f"globals().update({small})")
         sources += ["table_config = config"] * (name == "fine_tune")
     notebook = nbformat.v4.new_notebook(
         cells=list(map(nbformat.v4.new_code_cell, [*sources, INTERRUPT]))
@@ -60,6 +68,19 @@ def test_the_notebooks_run_in_one_kernel_and_an_interrupt_saves(corpus, tmp_path
     assert "error:" not in printed and "After training" in printed and "⟦[MASK]→" in printed
     assert re.search(r"Saved step \d and stopped", printed) and "Resuming at step" in printed
     assert (tmp_path / "my_model" / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize("name", ["fine_tune", "pretrain", "search"])
+def test_a_notebook_that_trains_first_offers_a_check_of_its_own_config(name):
+    cells = nbformat.read(TOP / "notebooks" / f"{name}.ipynb", 4).cells
+    _, parameters, check, *later = [cell for cell in cells if cell.cell_type == "code"]
+    assert has_tag(check, "check") and "import" not in parameters.source
+    exec(parameters.source, values := {})
+    program, verb, *arguments = shlex.split(check.source.format(**values))
+    assert (program, verb) == ("!bert-jax", "check")
+    args, flags = main.make_parser().parse_known_args(arguments)
+    with_flags(bert_jax.get_config(args.config), flags)  # It refuses a key that the config lacks.
+    assert any(f'get_config("{args.config}")' in cell.source for cell in later)
 
 
 @pytest.fixture
