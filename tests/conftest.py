@@ -44,12 +44,14 @@ from support import REFERENCE, WORDS, configure  # noqa: E402
 import bert_jax  # noqa: E402
 from bert_jax.corpus.prepare import prepare  # noqa: E402
 from bert_jax.corpus.recipe import Recipe  # noqa: E402
-from bert_jax.runtime import process  # noqa: E402
+from bert_jax.runtime import hardware, process  # noqa: E402
 from bert_jax.storage.locations import open_tokenizer  # noqa: E402
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60)
 hypothesis.settings.load_profile("quick")
 process.tune()
+# Measuring it, for the MFU, would take a second in every run.
+hardware.measure_matmul = lambda _: 1e11
 
 
 def pytest_runtest_setup(item):
@@ -124,6 +126,14 @@ def pretraining(records):
         "checkpoint.keep": 2,
         "checkpoint.keep_every": 6,
     }
+
+
+@pytest.fixture(scope="session")
+def two_phases(tmp_path_factory, pretraining, corpus, tokenizer):
+    """The same run, with six steps on rows of 16 and six on rows of 32."""
+    folder = tmp_path_factory.mktemp("two_lengths")
+    prepare([corpus], tokenizer, folder, Recipe((16, 32), dupe_factor=1, held_out=0.1))
+    return pretraining | {"data.dir": folder, "train.phases": (0.5, 0.5)}
 
 
 @pytest.fixture(scope="session")

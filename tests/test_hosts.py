@@ -2,15 +2,11 @@
 
 import itertools
 import json
-import os
-import pathlib
 import signal
-import socket
-import subprocess
-import sys
 
 import numpy as np
 import pytest
+from pod import pod
 from support import REFERENCE, WORDS, assert_trees_close, configure, flags, logged, losses, saved
 
 import bert_jax
@@ -20,39 +16,6 @@ from bert_jax.runner.start import initial_source
 from bert_jax.runtime import hosts
 from bert_jax.storage.lookup import open_source
 from bert_jax.tasks import pretrain
-
-# The JAX index of the process with each id at the coordinator.
-INDICES = {2: (1, 0), 4: (2, 0, 3, 1)}
-
-
-def pod(count, arguments, scratch, cue="0 0", devices=4):
-    """Runs the devices on `count` hosts, each in a folder of its own. The last gets the cue."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    processes = []
-    for index in range(count):
-        (home := scratch / f"host{index}").mkdir(exist_ok=True)
-        environment = os.environ | {
-            "JAX_COORDINATOR_ADDRESS": address,
-            "JAX_COORDINATOR_BIND_ADDRESS": address,
-            "JAX_NUM_PROCESSES": str(count),
-            "JAX_PROCESS_ID": str(index),
-            "JAX_NUM_CPU_DEVICES": str(devices // count),
-            "PROCESS_INDEX": str(INDICES[count][index]),
-            "NOTES": str(home / "rows"),
-            "CUE": cue if index == count - 1 else "0 0",
-        }
-        command = [sys.executable, pathlib.Path(__file__).with_name("host_process.py"), *arguments]
-        with (home / "log").open("w") as log:
-            processes.append(
-                subprocess.Popen(command, env=environment, cwd=home, stdout=log, stderr=log)
-            )
-    try:
-        statuses = [process.wait(timeout=400) for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    return statuses, [(scratch / f"host{index}" / "log").read_text() for index in range(count)]
 
 
 @pytest.mark.parametrize("counts", [(2, 2), pytest.param((4, 4), marks=pytest.mark.slow)], ids=str)
@@ -64,12 +27,14 @@ def test_a_run_is_stopped_and_resumed_on_several_hosts_and_then_on_one(
     for count, step, fsdp in zip(counts, (2, 6), (4, 2), strict=True):
         settings = {"mesh.fsdp": fsdp}
         arguments = flags("tiny_cpu", pretraining | settings | {"checkpoint.every": 0}, run)
-        statuses, logs = pod(count, arguments, tmp_path, f"{step} {signal.SIGTERM}")
+        statuses, logs = pod(count, arguments, tmp_path, CUE=f"{step} {signal.SIGTERM}")
         assert statuses == [143] * count, logs
         assert step <= saved(run)[-1] <= step + 2
         assert all(f"Saved step {saved(run)[-1]} and stopped" in log for log in logs)
         assert sum("Resuming at step" in log for log in logs) == (step > 2)
         assert sum("tokens/s" in log for log in logs) == 1
+    # Only the first host has looked at the shards.
+    assert [file.parent.name for file in tmp_path.glob("host*/checked")] == ["host1"]
     stopped = saved(run)[-1]
     results = bert_jax.run(configure("tiny_cpu", pretraining), run)
 
@@ -87,7 +52,9 @@ def test_a_run_is_stopped_and_resumed_on_several_hosts_and_then_on_one(
 
 
 @pytest.mark.slow
-def test_large_tpu_goes_through_a_kill_and_its_change_of_phase_on_real_text(real_data, tmp_path):
+def test_large_tpu_passes_its_check_and_goes_through_faults_and_phases_on_real_text(
+    real_data, tmp_path
+):
     text = [real_data / "pretrain" / name for name in ("wikipedia/AA/wiki_00", "books/11-0.txt")]
     vocab, records = real_data / "formats" / "tfrecord" / "vocab.txt", tmp_path / "records"
     own = [f"--vocab={vocab}", f"--output={records}", "--dupe-factor=1", "--workers=1"]
@@ -96,7 +63,14 @@ def test_large_tpu_goes_through_a_kill_and_its_change_of_phase_on_real_text(real
     settings |= {"train.steps": 20, "train.batch_size": 8, "checkpoint.every": 4}
     settings |= {"optimizer.learning_rate": 1e-3}
     arguments = flags("large_tpu", settings, run := tmp_path / "run")
-    statuses, logs = pod(2, arguments, tmp_path, f"19 {signal.SIGKILL}", devices=8)
+    statuses, logs = pod(2, ["check", *arguments], tmp_path, devices=8)
+    assert statuses == [0, 0] and "length 512 speed" in logs[1] and not run.exists(), logs
+    shutdown = f"5 {signal.SIGTERM} {signal.SIGHUP}"
+    statuses, logs = pod(2, arguments, tmp_path, devices=8, CUE=shutdown)
+    assert statuses == [143, 143] and saved(run)[-1] in (5, 6, 7), logs
+    statuses, logs = pod(2, arguments, tmp_path, devices=8, FAILED_READ=5)
+    assert statuses[0] and statuses[1] == 1 and "503 from the bucket" in logs[1], logs
+    statuses, logs = pod(2, arguments, tmp_path, devices=8, CUE=f"19 {signal.SIGKILL}")
     assert statuses[1] == -signal.SIGKILL and saved(run)[-1] in (12, 16), logs
     statuses, logs = pod(2, arguments, tmp_path, devices=8)
     assert statuses == [0, 0] and "on 8 x cpu" in logs[1] and "spiked" not in logs[1], logs
@@ -154,7 +128,7 @@ def test_hosts_leave_a_diverged_run_together_and_with_its_status(pretraining, tm
 @pytest.mark.slow
 def test_when_a_host_dies_the_other_ends(pretraining, tmp_path):
     arguments = flags("tiny_cpu", pretraining, tmp_path / "run")
-    statuses, logs = pod(2, arguments, tmp_path, f"6 {signal.SIGKILL}")
+    statuses, logs = pod(2, arguments, tmp_path, CUE=f"6 {signal.SIGKILL}")
     assert statuses[1] == -signal.SIGKILL and statuses[0] != 0, logs
     assert saved(tmp_path / "run")[-1] in (2, 4)
 
@@ -175,6 +149,10 @@ SRUN = {"SLURM_STEP_NODELIST": "n[1-2]", "SLURM_NTASKS": "2"}
         ({}, 0, None),
         ({"TPU_NAME": "from a shell profile"}, 0, None),
         ({}, 4, {}),
+        ({"TPU_PROCESS_ADDRESSES": "local"}, 4, None),  # As on Kaggle.
+        ({"TPU_WORKER_HOSTNAMES": "localhost"}, 4, None),
+        ({"TPU_WORKER_HOSTNAMES": "a,b"}, 4, {}),
+        ({"TPU_WORKER_HOSTNAMES": "a", "MEGASCALE_NUM_SLICES": "2"}, 4, {}),
         ({"JAX_PLATFORMS": "cpu"}, 4, None),
         ({"BERT_JAX_DISTRIBUTED": "0"} | SRUN, 4, None),
         (SRUN, 0, {"cluster_detection_method": "slurm"}),
@@ -187,6 +165,22 @@ def test_hosts_join_only_on_a_tpu_vm_or_under_srun(monkeypatch, environment, chi
         hosts.hardware_utils, "num_available_tpu_chips_and_device_id", lambda: (chips, None)
     )
     assert hosts.cluster(environment) == arguments
+
+
+def test_a_tpu_without_a_metadata_server_runs_alone_unless_other_hosts_are_named(monkeypatch):
+    calls = []
+
+    def initialize(**options):
+        calls.append(options)
+        raise ConnectionError("no such server")
+
+    monkeypatch.setattr(hosts, "cluster", lambda _: {})
+    monkeypatch.setattr(hosts.jax.distributed, "initialize", initialize)
+    hosts.start()
+    assert len(calls) == 1
+    monkeypatch.setenv("TPU_WORKER_HOSTNAMES", "a,b")
+    with pytest.raises(UserError, match="The other hosts were not found: no such server"):
+        hosts.start()
 
 
 def test_half_of_the_settings_by_hand_are_refused():

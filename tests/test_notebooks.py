@@ -16,7 +16,7 @@ import pytest
 from support import REFERENCE
 
 import bert_jax
-from bert_jax import main
+from bert_jax import cli
 from bert_jax.config import with_flags
 
 TOP = pathlib.Path(__file__).parent.parent
@@ -78,7 +78,7 @@ def test_a_notebook_that_trains_first_offers_a_check_of_its_own_config(name):
     exec(parameters.source, values := {})
     program, verb, *arguments = shlex.split(check.source.format(**values))
     assert (program, verb) == ("!bert-jax", "check")
-    args, flags = main.make_parser().parse_known_args(arguments)
+    args, flags = cli.make_parser().parse_known_args([verb, *arguments])
     with_flags(bert_jax.get_config(args.config), flags)  # It refuses a key that the config lacks.
     assert any(f'get_config("{args.config}")' in cell.source for cell in later)
 

@@ -3,9 +3,8 @@
 import argparse
 import json
 import shlex
-import signal
 import traceback
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from bert_jax.checking.report import Report
 from bert_jax.config import checked, get_config, with_flags
@@ -29,7 +28,7 @@ def run(args: argparse.Namespace) -> None:
 
     from bert_jax.checking.check import check
     from bert_jax.runner.run import checked_workdir
-    from bert_jax.runtime import hosts
+    from bert_jax.runtime import hosts, signals
 
     workdir = checked_workdir(config, args.workdir, custom_optimizer=False)
     flags = [f"--config={args.config}", f"--workdir={workdir}", *args.keys]
@@ -47,12 +46,10 @@ def run(args: argparse.Namespace) -> None:
         show()
         hosts.leave(failure())
 
-    for number in signal.SIGTERM, signal.SIGHUP:
-        if signal.getsignal(number) == signal.SIG_DFL:
-            signal.signal(number, _stop)
     try:
         process.tune(join_hosts=lambda: hosts.start(if_missing=fail_alone))
-        check(report, config, workdir)
+        with signals.raised():  # So that the check removes its files.
+            check(report, config, workdir)
     except Stopped as stop:
         if jax.distributed.is_initialized():
             hosts.leave(UserError(stop))
@@ -76,8 +73,3 @@ def _explained(error: Exception) -> str:
         f"{type(error).__name__}: {first_line}\nThis is a fault in bert_jax or in a library. "
         "Please report it, with this report and the traceback above."
     )
-
-
-def _stop(number: int, _: Any) -> NoReturn:
-    """Unlike the signal's default, an exception lets the check remove its files."""
-    raise Stopped("The check was stopped.", number)

@@ -3,7 +3,7 @@
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from bert_jax.errors import Stopped
 from bert_jax.runtime import devices
 
 _highest = jax.jit(jnp.max)
@@ -50,15 +51,34 @@ def noted(mesh: Mesh) -> Iterator[Requests]:
     def profile(*_: Any) -> None:
         requests.profile = True
 
-    handlers = {signal.SIGINT: stop, signal.SIGTERM: stop, signal.SIGUSR1: profile}
-    # systemd sends SIGHUP straight after SIGTERM when a host shuts down. Under nohup it is no stop.
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
-        handlers[signal.SIGHUP] = stop
-    before: dict[int, Any] = {}
+    handlers = dict.fromkeys([signal.SIGINT, *_endings()], stop)
+    with _handled(handlers | {signal.SIGUSR1: profile}):
+        yield requests
+
+
+def raised() -> contextlib.AbstractContextManager[None]:
+    """Inside, a signal that would end the process raises `Stopped`."""
+
+    def stop(number: int, _: Any) -> None:
+        raise Stopped(f"Stopped by {signal.Signals(number).name}.", number)
+
+    return _handled(dict.fromkeys(_endings(), stop))
+
+
+def _endings() -> list[signal.Signals]:
+    """systemd sends SIGHUP straight after SIGTERM at a shutdown. Under nohup it is no stop."""
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        return [signal.SIGTERM]
+    return [signal.SIGTERM, signal.SIGHUP]
+
+
+@contextlib.contextmanager
+def _handled(handlers: Mapping[signal.Signals, Any]) -> Iterator[None]:
+    before = {}
     if threading.current_thread() is threading.main_thread():
         before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
     try:
-        yield requests
+        yield
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

@@ -1,0 +1,101 @@
+"""A run compiles all of its steps first, so that one which does not fit cannot fail it late."""
+
+import jax
+import pytest
+from pod import pod
+from support import configure, flags, logged, losses, saved
+
+import bert_jax
+from bert_jax import UserError
+from bert_jax.runner import compilation, settings
+from bert_jax.runtime import hardware
+from bert_jax.training import loop
+
+
+@pytest.fixture
+def refuse(monkeypatch):
+    """Makes the compiler refuse the steps for which a function of the job and the length holds."""
+    real = compilation.compile_step
+
+    def fail(_):
+        raise jax.errors.JaxRuntimeError("INTERNAL: words that no release has used yet")
+
+    def refuse(is_refused):
+        def compile_step(job, step, state, batch, *arguments, **options):
+            with monkeypatch.context() as patch:
+                if is_refused(job, batch["token_ids"].shape[1]):
+                    patch.setattr(compilation, "memory_bytes", fail)
+                return real(job, step, state, batch, *arguments, **options)
+
+        monkeypatch.setattr(compilation, "compile_step", compile_step)
+
+    return refuse
+
+
+def test_no_step_is_compiled_once_training_has_begun(two_phases, tmp_path, monkeypatch, caplog):
+    train = loop.train
+
+    def logging_train(*arguments):
+        with jax.log_compiles():
+            jax.jit(lambda x: x + 1)(0)  # It shows that the log works.
+            return train(*arguments)
+
+    monkeypatch.setattr(loop, "train", logging_train)
+    bert_jax.run(configure("tiny_cpu", two_phases | {"eval.every": 3}), tmp_path)
+    assert len({line["tokens"] > 8 * 16 for line in logged(tmp_path)}) == 2
+    compiled = [text for text in caplog.messages if "XLA compilation of" in text]
+    assert compiled and not [text for text in compiled if "step" in text]
+
+
+def test_a_later_phase_that_does_not_fit_ends_the_run_before_its_first_step(
+    two_phases, tmp_path, refuse
+):
+    refuse(lambda _, length: length == 32)
+    with pytest.raises(UserError, match="(?s)8 rows of 32 tokens does not fit.*train.remat=true"):
+        bert_jax.run(configure("tiny_cpu", two_phases), tmp_path)
+    assert not (tmp_path / "metrics.jsonl").exists()
+
+
+def test_a_step_that_compiles_and_needs_more_than_a_device_has_does_not_fit(
+    pretraining, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(hardware, "memory_capacity", lambda: 1000)
+    with pytest.raises(UserError, match="does not fit in memory: it needs"):
+        bert_jax.run(configure("tiny_cpu", pretraining), tmp_path)
+
+
+def test_unrolled_layers_that_do_not_fit_are_scanned(
+    pretraining, trained, tmp_path, monkeypatch, refuse, messages
+):
+    refuse(lambda job, _: not job.task.encoder.scan)
+    monkeypatch.setattr(settings, "may_need_scan", lambda config, *_: config.train.scan is None)
+    bert_jax.run(configure("tiny_cpu", pretraining), tmp_path)
+    assert "Going on with train.scan=true" in messages.text
+    assert dict(losses(tmp_path)) == pytest.approx(dict(losses(trained)), rel=1e-5)
+
+
+@pytest.mark.parametrize("kind", [ValueError, jax.errors.JaxRuntimeError])
+def test_memory_that_runs_out_in_a_later_step_gets_advice(pretraining, tmp_path, monkeypatch, kind):
+    train = loop.train
+
+    def with_little_memory(task, train_step, *arguments):
+        def step(state, batch):
+            if int(state.step) == 3:
+                raise kind("RESOURCE_EXHAUSTED: Out of memory allocating 5 bytes.")
+            return train_step(state, batch)
+
+        return train(task, step, *arguments)
+
+    monkeypatch.setattr(loop, "train", with_little_memory)
+    with pytest.raises(UserError, match="(?s)ran out of memory.*--config.train.accumulation=2"):
+        bert_jax.run(configure("tiny_cpu", pretraining), tmp_path)
+    assert saved(tmp_path) == [2]
+
+
+@pytest.mark.slow
+def test_all_hosts_scan_when_one_cannot_compile(pretraining, trained, tmp_path, monkeypatch):
+    monkeypatch.setenv("AS_ON_AN_ACCELERATOR", "1")
+    arguments = flags("tiny_cpu", pretraining, tmp_path / "run")
+    statuses, logs = pod(2, arguments, tmp_path, REFUSE="unrolled")
+    assert statuses == [0, 0] and "Going on with train.scan=true" in "".join(logs), logs
+    assert dict(losses(tmp_path / "run")) == pytest.approx(dict(losses(trained)), rel=1e-5)
