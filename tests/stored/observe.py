@@ -1,4 +1,4 @@
-"""Looks at bert_jax from outside. `make.py` stores what it sees, and the tests look again.
+"""Looks at bert_jax from outside. The `make_` scripts store what it sees, and tests look again.
 
 Like those tests, it uses only the released surface, and is not edited to suit a change of the code.
 """
@@ -26,8 +26,13 @@ TEXTS = ["the cat sat on a mat.", "a dog ran by the old logs."]
 LONG = "the dog sat by a log. tom ran on the old mat in rome. a cat sat by ann."
 # This fits in one window, so what is found in it depends on the stored model alone.
 SHORT = "tom sat in old rome."
+# This is longer than any task's default length.
+LONGEST = " ".join([LONG] * 20 + TEXTS * 20)
 # These differ from one machine to the next.
 TIMINGS = ("tokens_per_second", "mfu", "input_wait")
+# The name of a raw text's records is a digest of the file's absolute path, size and mtime. On Linux
+# a copy of the text can have this path and this time, whichever folder it is in.
+HERE, MTIME_NS = "/proc/self/cwd", 1_700_000_000 * 10**9
 
 QUERIES = {
     "tokenize": lambda bert: bert.tokenize("The Cats sat.", "A dög ran!"),
@@ -41,6 +46,9 @@ QUERIES = {
     "answer": lambda bert: [bert.answer("who ran?", SHORT, null) for null in (None, 1e6)],
     "tag": lambda bert: bert.tag(SHORT),
     "attention": lambda bert: bert.attention("a cat"),
+    "tokenize_lines": lambda bert: bert.tokenize("The cat sat.\n\n\tA  dög ran!\r\n"),
+    "classify_longest": lambda bert: bert.classify([*TEXTS, LONGEST]),
+    "embed_longest": lambda bert: bert.embed([*TEXTS, LONGEST]),
 }
 
 
@@ -91,6 +99,25 @@ def model(source, queries):
     }
     answers = {name: QUERIES[name](bert) for name in queries}
     return plain({"labels": bert.labels, "weights": sums, "answers": answers})
+
+
+def weights(source):
+    return dotted(jax.device_get(bert_jax.load(source).params))
+
+
+def distance(before, after):
+    """How far the weights have moved. At a low learning rate, the losses hardly show that."""
+    return float(np.sqrt(sum(np.sum((after[path] - before[path]) ** 2) for path in before)))
+
+
+def directions(before, after):
+    """Which way each weight has moved. Muon goes about as far whatever its gradients are."""
+    found = {}
+    for path in before:
+        move = np.ravel(after[path] - before[path])
+        # NumPy keeps the numbers of `RandomState` the same in every release.
+        found[path] = (np.random.RandomState(0).standard_normal((3, move.size)) @ move).tolist()
+    return found
 
 
 def parameters(function):

@@ -1,49 +1,51 @@
 """Wrote `805c30d/`, and is run only with that released commit:
 
     git worktree add ../released 805c30d
-    PYTHONPATH=../released python tests/stored/make.py
+    PYTHONPATH=../released python tests/stored/make_805c30d.py
 
-Never remake a release's folder with later code: the tests would then compare that code with itself.
-A later release adds a folder of its own.
+It also records that release's public names, for `test_released_surface.py`.
 """
 
 import inspect
 import json
-import os
-import pathlib
-import random
 import re
 import runpy
 import shutil
-import subprocess
 
-# The tests have four devices, so they also resume on another number than wrote the checkpoints.
-os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2", BERT_JAX_OFFLINE="1")
-os.environ.update(NO_GCE_CHECK="true", TPU_SKIP_MDS_QUERY="1", HF_HUB_OFFLINE="1")
+# This sets up the environment, and so comes before JAX.
+from making import (
+    GONE,
+    NAMES,
+    PETS,
+    PLACE,
+    PLACES,
+    RANDOM,
+    RELEASE,
+    THINGS,
+    VERBS,
+    VOCAB,
+    command,
+    export_workdirs,
+    freezing,
+    outcome,
+    run_sweep,
+    sentence,
+    table,
+    write,
+    write_json,
+)
 
-import flax.linen as nn  # noqa: E402
-import observe  # noqa: E402
-import tokenizers  # noqa: E402
-from bert_jax.training.checkpoints import keep_only_weights  # noqa: E402
+# isort: split
+import flax.linen as nn
+import observe
+import tokenizers
+from bert_jax.training.checkpoints import keep_only_weights
 
-import bert_jax  # noqa: E402
-from bert_jax import cli, core, paths  # noqa: E402
-from bert_jax.config import _CHOICES, paper_recipe  # noqa: E402
-from bert_jax.text.subwords import Subwords  # noqa: E402
-from bert_jax.text.tokenizer import Tokenizer  # noqa: E402
-
-COMMIT = "805c30d"
-RELEASE = pathlib.Path(bert_jax.__file__).resolve().parents[1]
-OUTPUT = pathlib.Path(__file__).resolve().parent / COMMIT
-# A workdir stores absolute paths, so they are made in a place that names no one's machine.
-PLACE = pathlib.Path("/tmp/stored")
-# The sources in here are deleted, and the workdirs that began with them must go on without them.
-GONE = PLACE / "gone"
-
-PETS, NAMES, VERBS, THINGS = ("cat", "dog"), ("tom", "ann"), ("sat", "ran"), ("mat", "log")
-PLACES = ("on a", "by the", "by the old")
-WORDS = [*PETS, *NAMES, *VERBS, *THINGS, "the", "a", "on", "by", "in", "old", "rome", "who"]
-VOCAB = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", ".", "?", "##s", "text", "another", *WORDS]
+import bert_jax
+from bert_jax import cli, core, paths
+from bert_jax.config import _CHOICES, paper_recipe
+from bert_jax.text.subwords import Subwords
+from bert_jax.text.tokenizer import Tokenizer
 
 # A run that is planned for 12 steps is killed after the checkpoint of step 8, and resumes with a
 # plan of 13. Its first steps then had other rates than those of a fresh start with the same seed.
@@ -54,31 +56,6 @@ SHORT = {"train.steps": RESUMED, "train.batch_size": 8, "optimizer.learning_rate
 SHORT |= {"model.dropout": 0.1, "log.every": 1, "checkpoint.every": KILLED, "checkpoint.keep": 9}
 TUNING = SHORT | {"init": str(GONE / "base"), "data.max_length": 16, "eval.every": KILLED}
 WINDOWS = {"data.stride": 6, "data.max_question_length": 4}
-RANDOM = random.Random(0)
-
-
-def sentence(who):
-    pick = RANDOM.choice
-    return f"{who} {pick(VERBS)} {pick(PLACES)} {pick(THINGS)}."
-
-
-def write(file, text):
-    pathlib.Path(file).parent.mkdir(parents=True, exist_ok=True)
-    pathlib.Path(file).write_text(text, encoding="utf-8")
-
-
-def write_json(file, value):
-    # A list of numbers stays on one line.
-    text = json.dumps(value, indent=1, ensure_ascii=False)
-    write(file, re.sub(r"\[[-\d.e,\s]+\]", lambda m: json.dumps(json.loads(m[0])), text) + "\n")
-
-
-def table(file, rows):
-    write(file, "".join("\t".join(map(str, row)) + "\n" for row in rows))
-
-
-def command(line):
-    assert cli.main(line.split()) == 0
 
 
 def questions(count):
@@ -211,14 +188,8 @@ def continued(name, spec, keys, queries, examples):
     assert all(model["answers"].values())
     results = observe.run(spec, keys, copy, **examples)
     assert name != "regression" or "dev_last" in results
-    log = observe.read_lines(copy / "metrics.jsonl")[KILLED:]
-    for line in log:
-        assert set(observe.TIMINGS) <= set(line)
-        for key in (*observe.TIMINGS, "format_version"):
-            del line[key]
-    files = sorted(file.name for file in [*copy.glob("*predictions*"), *copy.glob("null_*")])
     call = {"config": spec, "keys": keys, "examples": examples, "step": KILLED}
-    return call | {"model": model, "log": log, "results": results, "files": files}
+    return call | {"model": model} | outcome(copy, KILLED, results)
 
 
 def write_exports():
@@ -229,11 +200,7 @@ def write_exports():
         "tagger": ["tag"],
         "bpe": ["tokenize", "fill_mask"],
     }
-    found = {}
-    for name, queries in asked.items():
-        kind = bert_jax.export(f"workdirs/{name}", f"exports/{name}")
-        found[name] = {"class": kind, "model": observe.model(f"exports/{name}", queries)}
-    return found
+    return export_workdirs(asked)
 
 
 def write_finished():
@@ -253,12 +220,7 @@ def write_sweep():
         "--config.data.dir=data/glue --config.data.max_length=16 --config.train.steps=30 "
         "--config.eval.every=30"
     )
-    command(line)
-    command("report sweep --csv scratch/report.csv")
-    (best,) = (str(folder.parent) for folder in pathlib.Path("sweep").glob("*/*/checkpoints"))
-    report = pathlib.Path("scratch/report.csv").read_text().splitlines()
-    model = observe.model(best, ["classify"])
-    return {"command": line, "report": report, "best": best, "model": model}
+    return run_sweep(line)
 
 
 def evaluations(best):
@@ -365,12 +327,8 @@ def write_examples():
     write("examples/topics.py", topics)
 
 
+@freezing("805c30d")
 def main():
-    head = subprocess.check_output(["git", "-C", RELEASE, "rev-parse", "HEAD"], text=True)
-    assert head.startswith(COMMIT), f"bert_jax comes from {RELEASE}, which is not at {COMMIT}."
-    assert not OUTPUT.exists(), f"{OUTPUT} is frozen."
-    PLACE.mkdir()
-    os.chdir(PLACE)
     write_data()
     write_records()
     write_sources()
@@ -390,9 +348,6 @@ def main():
     write_json("expected/flags.json", flag_snapshot())
     write_examples()
     write("ruff.toml", '# No later rule or style may change these copies.\nexclude = ["*.py"]\n')
-    unwanted = shutil.ignore_patterns("scratch", "tensorboard", "log.txt", ".*", "__pycache__")
-    shutil.copytree(PLACE, OUTPUT, ignore=unwanted, copy_function=shutil.copyfile)
-    shutil.rmtree(PLACE)
 
 
 if __name__ == "__main__":
