@@ -1,8 +1,10 @@
 """One host of a test's pod: `main` or `check`, with the faults that these variables ask for.
 
-CUE            a step, and the signals that the host sends itself there
-FAILED_READ    a step whose batch cannot be read, as in a bucket's outage
-REFUSE         "unrolled" or "long": its compiler refuses such steps, in words of its own
+CUE                   a step, and the signals that the host sends itself there
+CUE_DELAY             the seconds that it waits before that
+FAILED_READ           which of its batches cannot be read, as in a bucket's outage
+AS_ON_AN_ACCELERATOR  it falls back to scanned layers if unrolled ones do not fit
+REFUSE_UNROLLED       its compiler refuses unrolled layers, in words of its own
 It notes its rows of each batch in the file `rows`, and each shard that it checks in `checked`.
 """
 
@@ -45,6 +47,7 @@ def watched(task, train_step, *arguments):
                 json.dumps([step, s.index[0].start, s.data.tolist()]) + "\n" for s in shards
             )
         if step == cue_step:
+            time.sleep(float(os.environ.get("CUE_DELAY", 0)))
             for number in cue_signals:
                 os.kill(os.getpid(), number)
             time.sleep(1)  # The others hear of it before the next step.
@@ -70,8 +73,7 @@ def refusing_compile(job, step, state, batch, *arguments, **options):
     def refuse(_):
         raise jax.errors.JaxRuntimeError("INTERNAL: words that no release has used yet")
 
-    is_refused = {"unrolled": not job.task.encoder.scan, "long": batch["token_ids"].shape[1] > 16}
-    compilation.memory_bytes = refuse if is_refused[os.environ["REFUSE"]] else memory_bytes
+    compilation.memory_bytes = memory_bytes if job.task.encoder.scan else refuse
     return compile_step(job, step, state, batch, *arguments, **options)
 
 
@@ -80,7 +82,7 @@ timing._STEP_SECONDS = timing._EVALUATION_SECONDS = 0.1
 hardware.measure_matmul = lambda _: 1e11
 if "FAILED_READ" in os.environ:
     stream.parse = failing_parse
-if "REFUSE" in os.environ:
+if "REFUSE_UNROLLED" in os.environ:
     compilation.compile_step = refusing_compile
 if "AS_ON_AN_ACCELERATOR" in os.environ:
     settings.may_need_scan = lambda config, *_: config.train.scan is None

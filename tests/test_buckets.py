@@ -9,15 +9,18 @@ import json
 import shutil
 import socket
 
+import jax
 import openpyxl
 import pytest
 from etils.epath import backend, gpath
 from orbax.checkpoint._src.path import gcs_utils
-from support import REFERENCE, WORDS, configure, losses
+from support import REFERENCE, WORDS, configure, flags, losses
 
 import bert_jax
 from bert_jax import paths
+from bert_jax.checking import timing
 from bert_jax.cli import main
+from bert_jax.runtime import process
 from bert_jax.runtime.process import tensorflow
 
 BUCKET = "gs://no-such-bucket/"
@@ -115,6 +118,25 @@ def test_predictions_go_to_a_spreadsheet_in_a_bucket(bucket):
     assert main(["predict", model, f"{BUCKET}new.csv", f"--output={BUCKET}labelled.xlsx"]) == 0
     header, *rows = openpyxl.load_workbook(bucket / "labelled.xlsx").active.values
     assert len(header) > 1 and [row[0] for row in rows] == ["a cat", "a dog"]
+
+
+@pytest.mark.slow
+def test_a_check_saves_and_resumes_in_the_bucket_and_leaves_it_empty(
+    bucket, pretraining, monkeypatch, capsys
+):
+    monkeypatch.setattr(timing, "_STEP_SECONDS", 0.01)
+    assert main(["check", *flags("tiny_cpu", pretraining, f"{BUCKET}runs/mine")]) == 0
+    assert "It resumed in" in " ".join(capsys.readouterr().out.split())
+    assert list(bucket.iterdir()) == []
+
+
+@pytest.mark.parametrize("is_remote", [True, False])
+def test_xlas_autotuner_is_not_given_a_cache_in_a_bucket(monkeypatch, is_remote):
+    settings = {"jax_compilation_cache_dir": f"{BUCKET}cache" if is_remote else "/cache"}
+    monkeypatch.setattr(type(jax.config), "values", property(lambda _: settings))
+    monkeypatch.setattr(jax.config, "update", settings.__setitem__)
+    process.tune()
+    assert settings.get("jax_persistent_cache_enable_xla_caches") == ("none" if is_remote else None)
 
 
 def test_a_missing_object_is_named(bucket, pretraining):

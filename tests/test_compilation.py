@@ -96,6 +96,6 @@ def test_memory_that_runs_out_in_a_later_step_gets_advice(pretraining, tmp_path,
 def test_all_hosts_scan_when_one_cannot_compile(pretraining, trained, tmp_path, monkeypatch):
     monkeypatch.setenv("AS_ON_AN_ACCELERATOR", "1")
     arguments = flags("tiny_cpu", pretraining, tmp_path / "run")
-    statuses, logs = pod(2, arguments, tmp_path, REFUSE="unrolled")
+    statuses, logs = pod(2, arguments, tmp_path, REFUSE_UNROLLED=1)
     assert statuses == [0, 0] and "Going on with train.scan=true" in "".join(logs), logs
     assert dict(losses(tmp_path / "run")) == pytest.approx(dict(losses(trained)), rel=1e-5)

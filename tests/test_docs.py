@@ -24,7 +24,6 @@ from bert_jax import cli, main
 from bert_jax.config import with_flags
 from bert_jax.families import FAMILIES
 from bert_jax.heads.kinds import HEADS
-from bert_jax.runtime import hardware
 
 TOP = pathlib.Path(__file__).parent.parent
 DOCS = TOP / "docs"
@@ -220,7 +219,6 @@ def test_the_quickstart_and_the_how_tos_run(corpus, tmp_path, monkeypatch, reque
     first = jax.devices()[:1]
     monkeypatch.setattr(jax, "devices", lambda *_: first)
     monkeypatch.setattr(jax, "device_count", lambda *_: 1)
-    monkeypatch.setattr(hardware.Peak, "flops", lambda _: 1e11)  # Measuring it takes seconds.
     request.addfinalizer(functools.partial(gc.set_threshold, *gc.get_threshold()))
     gc.set_threshold(200_000)  # As `python -m bert_jax.main` does.
     write_data(corpus)

@@ -1,4 +1,5 @@
 import itertools
+import queue
 import shutil
 
 import numpy as np
@@ -146,6 +147,53 @@ def test_damage_to_prepared_records_is_named(records, tokenizer, tmp_path):
     paths.write_json(folder / "manifest.json", {"format_version": 2})
     with pytest.raises(UserError, match="format version 2"):
         manifest.read_manifest(folder, tokenizer)
+
+
+@pytest.fixture
+def many_files(tmp_path):
+    files = [write_originals(tmp_path / str(n), range(600)) for n in range(8)]
+    return Split(Shape(6, 5, 1), tuple(Shard(str(file), 600, 0) for file in files))
+
+
+@pytest.mark.parametrize(
+    ("kind", "message", "most_searched"),
+    [
+        ("UnavailableError", "could not be read .UnavailableError: outage", 0),
+        ("PermissionDeniedError", "every host may read it", 0),
+        ("DataLossError", "outage", 2),
+    ],
+)
+def test_a_failed_read_does_not_make_a_host_read_the_whole_corpus(
+    many_files, monkeypatch, kind, message, most_searched
+):
+    error, searched = getattr(tfrecords.tensorflow().errors, kind), []
+
+    def fail(*_):
+        raise error(None, None, "outage")
+
+    monkeypatch.setattr(stream, "parse", fail)
+    monkeypatch.setattr(stream, "read_in_order", lambda files, *_: searched.extend(files) or ())
+    with pytest.raises(error if most_searched else UserError, match=message):
+        order(many_files, 0, 10, batch_size=2)
+    assert len(searched) == most_searched
+
+
+def test_a_file_that_cannot_be_reached_is_not_called_damaged(tmp_path):
+    with pytest.raises(UserError, match="gone could not be read .NotFoundError"):
+        list(tfrecords.read_in_order([str(tmp_path / "gone")], Shape(6, 5, 1), 8))
+
+
+def test_a_lane_opens_its_next_file_before_a_step_needs_it(many_files, monkeypatch):
+    tf, opened = tfrecords.tensorflow(), queue.SimpleQueue()
+    real = tf.data.TFRecordDataset
+
+    def noting(file, **options):
+        return real(tf.numpy_function(lambda x: opened.put(x) or x, [file], tf.string), **options)
+
+    monkeypatch.setattr(tf.data, "TFRecordDataset", noting)
+    batches = stream.training_batches(many_files, 1, 0, 0, 1000)
+    assert len(list(itertools.islice(batches, 520))) == 520  # The first file has 80 more.
+    assert opened.get(timeout=30) != opened.get(timeout=30)
 
 
 @given(

@@ -1,5 +1,7 @@
 """Whole runs: what they leave behind, how they resume, and how they refuse."""
 
+import errno
+import io
 import json
 import os
 import shutil
@@ -94,6 +96,30 @@ def test_sigterm_saves_and_the_run_resumes_on_one_device(
     )
     assert "Resuming at step 4" in resumed.communicate()[1]
     assert dict(losses(tmp_path / "relative")) == pytest.approx(dict(losses(trained)), rel=1e-5)
+
+
+@pytest.mark.parametrize("numbers", [(signal.SIGTERM, signal.SIGHUP), (signal.SIGHUP,)], ids=str)
+def test_a_shutdown_that_also_closes_the_terminal_saves(
+    pretraining, tmp_path, monkeypatch, numbers
+):
+    advance = progress.Progress.advance
+
+    class Closed(io.StringIO):
+        def write(self, _):
+            raise OSError(errno.EIO, "Input/output error")
+
+    def shut_down_at_step_2(self, step, *rest):
+        if step == 2:
+            monkeypatch.setattr(sys, "stderr", Closed())
+            for number in numbers:
+                signal.raise_signal(number)
+        advance(self, step, *rest)
+
+    monkeypatch.setattr(progress.Progress, "advance", shut_down_at_step_2)
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
+    status = main(flags("tiny_cpu", pretraining | {"checkpoint.every": 0}, tmp_path))
+    signal.signal(signal.SIGHUP, before)
+    assert (status, saved(tmp_path)) == (128 + numbers[0], [3])
 
 
 def test_a_finished_run_changes_nothing_and_can_be_evaluated(pretraining, trained, copy):

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 import pytest
 import safetensors.numpy
+from pod import pod
 from scipy.special import logsumexp
 from support import (
     REFERENCE,
@@ -26,7 +27,6 @@ from support import (
     write_beir,
     write_table,
 )
-from test_hosts import pod
 
 import bert_jax
 from bert_jax import UserError
@@ -247,9 +247,11 @@ def test_a_killed_run_resumes_exactly(with_dropout, tmp_path):
     keys, whole = with_dropout
     arguments = flags("embedding", keys, run := tmp_path / "run")
     script = pathlib.Path(__file__).with_name("host_process.py")
-    cue = {"CUE": f"2 {signal.SIGKILL}", "NOTES": str(tmp_path / "rows"), "PROCESS_INDEX": "0"}
+    cue = {"CUE": f"2 {signal.SIGKILL}"}
     cue["CUE_DELAY"] = "3"  # For the checkpoint of step 1, which is written in the background.
-    killed = subprocess.run([sys.executable, script, *arguments], env=os.environ | cue)
+    killed = subprocess.run(
+        [sys.executable, script, *arguments], env=os.environ | cue, cwd=tmp_path
+    )
     assert killed.returncode == -signal.SIGKILL and not (run / "checkpoints" / "2").exists()
     bert_jax.run(configure("embedding", keys), run)
     assert losses(run) == losses(whole)

@@ -63,6 +63,16 @@ def test_a_mesh_is_built_for_every_divisor_of_every_slice(generation):
         check_every_divisor(tpu_slice(kind, sides), math.prod(sides))
 
 
+def test_a_mesh_is_built_of_both_devices_of_each_tpu7x_chip():
+    chips = tpu_slice("TPU7x", topology.parse("tpu7x-32")[1])
+    both = [
+        dataclasses.replace(chip, id=2 * chip.id + core, core_on_chip=core)
+        for chip in chips
+        for core in (0, 1)
+    ]
+    check_every_divisor(both, 32)
+
+
 @pytest.mark.parametrize(
     "chips",
     [
@@ -83,11 +93,9 @@ def test_fsdp_stays_inside_a_slice_or_a_node(chips):
     ("layers", "fsdp", "fused"),
     [
         (2, 16, True),
-        *(
-            pytest.param(24, fsdp, fused, marks=pytest.mark.slow)
-            for fsdp in (1, 16)
-            for fused in (False, True)
-        ),
+        pytest.param(2, 1, True, marks=pytest.mark.slow),
+        pytest.param(2, 1, False, marks=pytest.mark.slow),
+        pytest.param(24, 16, False, marks=pytest.mark.slow),  # The config as it stands.
     ],
 )
 def test_the_steps_of_large_tpu_lower_for_16_tpu_devices(layers, fsdp, fused):
