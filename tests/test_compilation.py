@@ -64,6 +64,12 @@ def test_a_step_that_compiles_and_needs_more_than_a_device_has_does_not_fit(
         bert_jax.run(configure("tiny_cpu", pretraining), tmp_path)
 
 
+def test_a_backend_that_gives_no_account_of_memory_still_trains(pretraining, tmp_path, monkeypatch):
+    monkeypatch.setattr(jax.stages.Compiled, "memory_analysis", lambda _: None)
+    bert_jax.run(configure("tiny_cpu", pretraining), tmp_path)
+    assert saved(tmp_path)[-1] == 12
+
+
 def test_unrolled_layers_that_do_not_fit_are_scanned(
     pretraining, trained, tmp_path, monkeypatch, refuse, messages
 ):

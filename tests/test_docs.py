@@ -55,7 +55,7 @@ def links(page):
 def test_every_link_resolves():
     broken = [
         f"{page.name}: {file}#{anchor}"
-        for page in [TOP / "README.md", *DOCS.rglob("*.md")]
+        for page in [*TOP.glob("*.md"), *DOCS.rglob("*.md")]
         for file, anchor in links(page)
         if not file.exists() or (anchor and anchor not in anchors(file))
     ]
@@ -198,6 +198,10 @@ def run_command(line, monkeypatch):
         case ["bert-jax", verb, *rest]:
             more = {
                 "prepare": ["--workers=1"],
+                "check": [
+                    "--config.data.dir=records/small",
+                    *small_keys(bert_jax.get_config("tiny_cpu")),
+                ],
                 "plan": ["--config.model.layers=1", "--config.vocab=model"],
                 # Each trial is a process, so only the small sweep trains.
                 "sweep": [

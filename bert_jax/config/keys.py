@@ -63,7 +63,7 @@ COMMON = (
     Key("train.remat", False, "Recomputes each layer in the backward pass, to save memory.",
         INCIDENTAL),
     Key("train.scan", bool, "Compiles the layers as one loop. If unset, an accelerator does so "
-        "with `train.remat`, below 5,000 steps, or when memory runs out.", INCIDENTAL),
+        "with `train.remat`, below 5,000 steps, or if a step would not fit in memory.", INCIDENTAL),
     Key("train.fused_attention", True, "Uses a fused attention kernel where the settings allow.",
         INCIDENTAL),
     Key("train.spike_patience", int, "The steps that a loss spike may last before the run stops "

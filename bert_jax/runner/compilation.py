@@ -103,7 +103,8 @@ def compile_step(
     except jax.errors.JaxRuntimeError as error:
         cause = f"it could not be compiled ({_first_line(error)})"
     capacity = hardware.memory_capacity()
-    if capacity and needed > capacity:
+    # The size can be too high, so a step that a TPU's compiler has accepted is not refused for it.
+    if capacity and needed > capacity and jax.default_backend() != "tpu":
         cause = f"it needs {needed / 2**30:.2f} GiB on a device that has {capacity / 2**30:.2f}"
     if causes := [each for each in hosts.from_all(cause) if each]:
         raise DoesNotFit(
@@ -114,8 +115,9 @@ def compile_step(
 
 
 def memory_bytes(compiled: jax.stages.Compiled) -> int:
-    """What a program needs on each device, by the compiler's account."""
-    memory: Any = compiled.memory_analysis()
+    """What a program needs on each device, by the compiler's account. 0 if it gives none."""
+    if (memory := compiled.memory_analysis()) is None:
+        return 0
     # The new state takes the place of the old.
     held = memory.argument_size_in_bytes + memory.generated_code_size_in_bytes
     held += memory.output_size_in_bytes - memory.alias_size_in_bytes
