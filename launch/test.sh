@@ -3,4 +3,5 @@
 set -euo pipefail
 BERT_JAX_EXTRAS=dev,${BERT_JAX_EXTRAS:-} source "$(dirname "$0")/environment.sh"
 cd "$checkout"
-exec python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile "$@"
+# By default the files with the fewest tests would come last, and those take the longest.
+exec python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder "$@"

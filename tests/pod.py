@@ -36,7 +36,7 @@ def pod(count, arguments, scratch, devices=4, absent=(), **last_host):
                 command, env=environment, cwd=home, stdout=log, stderr=log
             )
     try:
-        statuses = [process.wait(timeout=400) for process in processes.values()]
+        statuses = [process.wait(timeout=240) for process in processes.values()]
     finally:
         for process in processes.values():
             process.kill()

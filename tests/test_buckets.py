@@ -125,6 +125,13 @@ def test_a_check_saves_and_resumes_in_the_bucket_and_leaves_it_empty(
     bucket, pretraining, monkeypatch, capsys
 ):
     monkeypatch.setattr(timing, "_STEP_SECONDS", 0.01)
+    exists = gpath._GPath.exists
+
+    def as_an_object_admin(path):
+        assert str(path) != BUCKET[:-1], "That role may not ask about the bucket itself."
+        return exists(path)
+
+    monkeypatch.setattr(gpath._GPath, "exists", as_an_object_admin)
     assert main(["check", *flags("tiny_cpu", pretraining, f"{BUCKET}runs/mine")]) == 0
     assert "It resumed in" in " ".join(capsys.readouterr().out.split())
     assert list(bucket.iterdir()) == []

@@ -16,8 +16,9 @@ import bert_jax
 from bert_jax import cli
 from bert_jax.checking import check as stages
 from bert_jax.checking import machines, numbers, restart, subject, timing
-from bert_jax.data import stream
+from bert_jax.data import manifest, stream
 from bert_jax.model import kernels
+from bert_jax.readers import tfds
 from bert_jax.runner import compilation
 from bert_jax.runtime import hardware
 from bert_jax.storage import checkpoints
@@ -76,6 +77,7 @@ def test_it_tries_each_phase_and_adds_up_the_runs_time(check, two_phases, tmp_pa
     assert found["length 16 loss"]["figures"]["loss"] == pytest.approx(first_loss, rel=1e-6)
 
 
+@pytest.mark.slow
 def test_a_runs_workdir_is_left_as_it_was_and_only_the_rest_is_timed(
     check, pretraining, trained, tmp_path
 ):
@@ -94,6 +96,7 @@ def test_it_needs_no_records(check, tmp_path):
     settings = SMALL | {"data.dir": tmp_path / "absent", "vocab": REFERENCE / "pretraining"}
     found = check("large_tpu", settings)
     assert not failures(found) and "bert-jax prepare" in found["data"]["text"]
+    assert found["data"]["status"] == "warning"  # It may be a slip of the pen.
     assert [found[f"length {n} speed"]["figures"]["steps"] for n in (128, 512)] == [900000, 100000]
     assert found["time"]["figures"]["hours"] > 0
 
@@ -117,6 +120,24 @@ def test_raw_text_is_prepared_only_if_it_is_small(
     monkeypatch.setattr(subject, "_MOST_BYTES_TO_PREPARE", corpus.stat().st_size - (not is_small))
     found = check("modern:small", {"data.train": corpus, "data.vocab_size": 280, "model.layers": 1})
     assert found["data"]["status"] == ("passed" if is_small else "skipped")
+
+
+def test_text_from_tfds_is_not_taken_for_a_file(check, monkeypatch, without_training):
+    monkeypatch.setattr(tfds, "count_shards", lambda *_: 1)
+    found = check("modern:small", {"data.train": "tfds:some_corpus", "model.layers": 1})
+    assert found["data"]["status"] == "skipped"
+
+
+def test_many_loose_records_are_used_only_once_a_run_has_counted_them(
+    check, pretraining, records, tmp_path, monkeypatch, without_training
+):
+    monkeypatch.setattr(subject, "_MOST_BYTES_TO_COUNT", 0)
+    files = {"data.dir": "", "data.train": records / "train-*", "vocab": records}
+    settings = pretraining | files | {"train.steps": 1}
+    assert check("tiny_cpu", settings)["data"]["status"] == "skipped"
+    bert_jax.run(configure("tiny_cpu", settings), tmp_path / "run")
+    monkeypatch.delattr(manifest, "_count")
+    assert check("tiny_cpu", settings, tmp_path / "run")["data"]["status"] == "passed"
 
 
 def test_the_text_report_has_the_versions_and_the_remedy_and_no_secret(
@@ -168,6 +189,7 @@ def test_a_kernel_with_wrong_numbers_is_named(check, pretraining, monkeypatch, w
     assert "differs from plain attention" in cause and "fused_attention=false" in cause
 
 
+@pytest.mark.slow
 def test_a_step_with_a_wrong_gradient_fails(check, pretraining, monkeypatch):
     real = numbers.make_gradients
 
@@ -178,6 +200,14 @@ def test_a_step_with_a_wrong_gradient_fails(check, pretraining, monkeypatch):
     assert list(failures(check("tiny_cpu", pretraining))) == ["length 32 loss"]
 
 
+@pytest.mark.slow
+def test_a_comparison_that_does_not_fit_is_no_failure(check, pretraining, monkeypatch):
+    monkeypatch.setattr(numbers, "bytes_on_device", lambda _: 2**50)
+    found = check("tiny_cpu", pretraining)
+    assert not failures(found) and "It was not compared" in found["length 32 loss"]["text"]
+
+
+@pytest.mark.slow
 def test_a_resume_that_loses_the_optimizers_state_fails(check, pretraining, monkeypatch):
     real = checkpoints.load_newest
 
@@ -186,9 +216,10 @@ def test_a_resume_that_loses_the_optimizers_state_fails(check, pretraining, monk
         return dataclasses.replace(found, moments=jax.tree.map(lambda x: 0 * x, found.moments))
 
     monkeypatch.setattr(checkpoints, "load_newest", forgetful)
-    assert "After a resume the losses are" in failures(check("tiny_cpu", pretraining))["checkpoint"]
+    assert "not those that were saved" in failures(check("tiny_cpu", pretraining))["checkpoint"]
 
 
+@pytest.mark.slow
 def test_slow_input_a_slow_save_and_a_small_disk_get_warnings(check, pretraining, monkeypatch):
     parse = stream.parse
 
@@ -209,8 +240,11 @@ def test_slow_input_a_slow_save_and_a_small_disk_get_warnings(check, pretraining
 
 
 def test_a_check_that_is_stopped_leaves_nothing(pretraining, tmp_path, monkeypatch):
-    monkeypatch.setattr(stages, "_check_data", lambda *_: signal.raise_signal(signal.SIGTERM))
-    assert cli.main(["check", *flags("tiny_cpu", pretraining, tmp_path / "run")]) == 143
+    # The kernel's check takes any error for a fault of the kernel.
+    monkeypatch.setattr(kernel_check, "kernel_for", lambda _: "interpreted")
+    monkeypatch.setattr(kernel_check, "differences", lambda *_: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit, match="143"):
+        cli.main(["check", *flags("tiny_cpu", pretraining, tmp_path / "run")])
     assert list(tmp_path.iterdir()) == [] and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 

@@ -1,5 +1,7 @@
 """A run compiles all of its steps first, so that one which does not fit cannot fail it late."""
 
+import dataclasses
+
 import jax
 import pytest
 from pod import pod
@@ -9,6 +11,7 @@ import bert_jax
 from bert_jax import UserError
 from bert_jax.runner import compilation, settings
 from bert_jax.runtime import hardware
+from bert_jax.tasks import pretrain
 from bert_jax.training import loop
 
 
@@ -45,6 +48,16 @@ def test_no_step_is_compiled_once_training_has_begun(two_phases, tmp_path, monke
     assert len({line["tokens"] > 8 * 16 for line in logged(tmp_path)}) == 2
     compiled = [text for text in caplog.messages if "XLA compilation of" in text]
     assert compiled and not [text for text in compiled if "step" in text]
+
+
+def test_a_task_whose_batches_can_be_read_only_once_loses_none(pretraining, trained, tmp_path):
+    def build(*arguments):
+        task = pretrain.build(*arguments)
+        batches = task.batches(0)
+        return dataclasses.replace(task, batches=lambda _: batches, phase_ends=())
+
+    bert_jax.run(configure("tiny_cpu", pretraining), tmp_path, build=build)
+    assert losses(tmp_path) == losses(trained)
 
 
 def test_a_later_phase_that_does_not_fit_ends_the_run_before_its_first_step(

@@ -91,6 +91,7 @@ def test_however_slowly_the_loss_rises_the_healthy_checkpoint_is_from_before(gro
     ],
     ids=["slowly", "to NaN"],
 )
+@pytest.mark.slow
 def test_a_diverged_run_keeps_a_healthy_checkpoint_and_its_command_goes_on(
     pretraining, tmp_path, capsys, changes, cause
 ):

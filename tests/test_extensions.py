@@ -198,6 +198,7 @@ def contrastive():
 
 
 @pytest.mark.parametrize(("count", "fsdp", "chunks"), [(1, 1, 1), (1, 1, 4), (4, 1, 1), (4, 2, 4)])
+@pytest.mark.slow
 def test_in_batch_negatives_have_one_gradient_on_any_devices_and_in_any_chunks(
     contrastive, count, fsdp, chunks
 ):

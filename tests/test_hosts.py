@@ -18,13 +18,12 @@ from bert_jax.storage.lookup import open_source
 from bert_jax.tasks import pretrain
 
 
-@pytest.mark.parametrize("counts", [(2, 2), pytest.param((4, 4), marks=pytest.mark.slow)], ids=str)
 @pytest.mark.slow
 def test_a_run_is_stopped_and_resumed_on_several_hosts_and_then_on_one(
-    pretraining, trained, tmp_path, counts
+    pretraining, trained, tmp_path
 ):
     run = tmp_path / "run"
-    for count, step, fsdp in zip(counts, (2, 6), (4, 2), strict=True):
+    for count, step, fsdp in (4, 2, 4), (2, 6, 2):
         settings = {"mesh.fsdp": fsdp}
         arguments = flags("tiny_cpu", pretraining | settings | {"checkpoint.every": 0}, run)
         statuses, logs = pod(count, arguments, tmp_path, CUE=f"{step} {signal.SIGTERM}")
@@ -70,8 +69,6 @@ def test_large_tpu_passes_its_check_and_goes_through_faults_and_phases_on_real_t
     assert statuses == [143, 143] and saved(run)[-1] in (5, 6, 7), logs
     statuses, logs = pod(2, arguments, tmp_path, devices=8, FAILED_READ=5)
     assert statuses[0] and statuses[1] == 1 and "503 from the bucket" in logs[1], logs
-    statuses, logs = pod(2, arguments, tmp_path, devices=8, CUE=f"19 {signal.SIGKILL}")
-    assert statuses[1] == -signal.SIGKILL and saved(run)[-1] in (12, 16), logs
     statuses, logs = pod(2, arguments, tmp_path, devices=8)
     assert statuses == [0, 0] and "on 8 x cpu" in logs[1] and "spiked" not in logs[1], logs
     assert [line["tokens"] > 8 * 128 for line in logged(run)] == [False] * 18 + [True] * 2

@@ -170,6 +170,7 @@ def test_the_train_step_lowers_for_16_tpu_devices_at_8192_tokens(family, spec, f
 
 
 @pytest.mark.parametrize("name", ["mlm", "span", "electra", "lm", "distil"])
+@pytest.mark.slow
 def test_modernbert_has_a_gradient_for_every_weight_under_each_objective(
     name, pretraining, tokenizer, tmp_path
 ):

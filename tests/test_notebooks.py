@@ -13,6 +13,7 @@ import types
 import nbclient
 import nbformat
 import pytest
+from packaging.requirements import Requirement
 from support import REFERENCE
 
 import bert_jax
@@ -128,7 +129,11 @@ def test_the_set_up_cell_upgrades_the_plugin_and_stops_until_a_restart(colab, pl
     extra = re.fullmatch(r"bert-jax(?:\[(\w+)\])? @ git\+address", asked[-1])[1]
     assert bool(extra) == bool(wanted) and "transformers" not in asked
     if wanted:
-        assert f'"{extra}": [f"jax[{wanted}]' in (TOP / "setup.py").read_text()
+        required = map(Requirement, importlib.metadata.requires("bert-jax"))
+        added = [
+            each for each in required if each.marker and each.marker.evaluate({"extra": extra})
+        ]
+        assert {wanted} in [each.extras for each in added if each.name == "jax"]
         assert wanted in importlib.metadata.metadata("jax").get_all("Provides-Extra")
 
 

@@ -97,6 +97,7 @@ def test_the_rate_warms_up_holds_and_decays_through_the_phases(planned):
 @pytest.mark.parametrize(
     ("step", "count"), [(3, 4), (7, 4), (9, 4), pytest.param(3, 1, marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_a_run_resumes_in_each_phase_and_on_other_devices(
     planned, step, count, tmp_path, monkeypatch
 ):

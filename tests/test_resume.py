@@ -53,6 +53,7 @@ def another(key, value):
 
 
 @pytest.mark.parametrize("task", TASKS)
+@pytest.mark.slow
 def test_each_key_in_turn_is_refused_by_name_or_is_listed_as_free(copy, task):
     config, stored = checked(configure_task(task)), json.loads((copy / "config.json").read_text())
     (copy / "config.json").write_text(json.dumps(stored | {"config": config.to_dict()}))

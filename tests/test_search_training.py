@@ -243,6 +243,7 @@ def test_the_update_is_the_same_on_two_processes(with_dropout, tmp_path):
     assert_gradients_close(change(MODEL, run), change(MODEL, whole), 3e-3)
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_exactly(with_dropout, tmp_path):
     keys, whole = with_dropout
     arguments = flags("embedding", keys, run := tmp_path / "run")
@@ -266,6 +267,7 @@ def test_simcse_tells_two_dropouts_of_a_text_from_the_other_texts(tmp_path, mess
     assert "The loss is SimCSE" in messages.text and np.mean(values[-5:]) < np.mean(values[:5]) / 2
 
 
+@pytest.mark.slow
 def test_a_model_and_its_reranker_train_and_are_scored_on_a_beir_folder(tmp_path):
     keys = {"init": MODEL, "data.dir": write_beir(tmp_path / "beir"), "train.steps": 2}
     keys |= {"train.batch_size": 4}

@@ -122,6 +122,7 @@ def test_a_workdir_gives_the_same_weights_and_predictions(release, name):
 
 
 @pytest.mark.parametrize("name", workdirs("805c30d"))
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_end(name):
     """Its data has moved, and its `init`, teacher or `vocab` has been deleted.
 
@@ -133,6 +134,7 @@ def test_a_killed_run_resumes_to_the_same_end(name):
 
 
 @pytest.mark.parametrize("name", workdirs("4cea522"))
+@pytest.mark.slow
 def test_a_killed_run_keeps_the_defaults_that_it_began_with(name):
     """Its data has moved, raw text too, and its `init` has moved or has been deleted."""
     stored, folder = expected("4cea522", f"workdirs/{name}"), pathlib.Path("workdirs", name)

@@ -201,6 +201,7 @@ def test_western_text_needs_no_option_wherever_its_first_accent_is(
     assert read(file) == [[f"{'a' * before} {text}".strip(), "x"]]
 
 
+@pytest.mark.slow
 def test_one_table_gives_the_same_losses_in_every_format(tmp_path):
     rows = [["id", "text", "label"], *([i, f"{x} ž", i % 3] for i, x in enumerate(DISTINCT))]
     files = {

@@ -33,6 +33,7 @@ def test_the_official_file_and_xtremes_give_the_same_rows(tmp_path):
         assert set(found) == ({"de", "zh"} if "xnli" in name else {"de"})
 
 
+@pytest.mark.slow
 def test_xnli_trains_in_english_and_scores_each_language(tmp_path, capsys):
     (data := tmp_path / "data").mkdir()
     (train := tmp_path / "train.tsv").write_text(

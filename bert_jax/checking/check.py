@@ -68,7 +68,8 @@ def check(report: Report, config: ConfigDict, workdir: epath.Path) -> None:
 
 def _check_data(report: Report, data: Data, job: Job) -> None:
     if data.lack:
-        report.add("skipped", f"The check makes up its rows. {data.lack}")
+        text = f"The check makes up its rows. {data.lack}"
+        report.add("warning" if data.is_misnamed else "skipped", text)
     elif data.records:
         check_shards(report, data.records)
     else:
@@ -127,7 +128,7 @@ def _compile(job: Job, start: Start) -> _Program:
     train_step = make_train_step(task, start.optimizer, job.mesh, state, job.config.seed, parts)
     phases = []
     for steps in task.phases():
-        batch = compilation.largest_batch(job, steps)
+        batch, _ = compilation.largest_batch(job, steps)
         compiled = compilation.compile_step(job, train_step, state, batch, parts)
         phases.append(_Phase(steps, batch, compiled))
     eval_step = make_eval_step(task, job.mesh)
@@ -176,14 +177,14 @@ def _report_time(
         seconds * len(range(max(first_step, steps.start), steps.stop))
         for steps, seconds in zip(task.phases(), step_seconds, strict=True)
     )
-    evaluating = 0.0
-    for split, evaluation in task.evaluations.items():
-        count = (
-            1 if evaluation.at_end else times_due(loop.evaluation_interval(task, config.eval.every))
-        )
-        if config.eval.at_start and not job.earlier:
-            count += 1
-        evaluating += count * evaluation_seconds[split]
+    # Every split is evaluated at the start if that is asked for, and with a test split at the end.
+    has_test = any(evaluation.at_end for evaluation in task.evaluations.values())
+    whole = int(has_test) + int(config.eval.at_start and not job.earlier)
+    periodic = times_due(loop.evaluation_interval(task, config.eval.every))
+    evaluating = sum(
+        evaluation_seconds[split] * (whole if evaluation.at_end else whole + periodic)
+        for split, evaluation in task.evaluations.items()
+    )
     saving = save_seconds * times_due(config.checkpoint.every, config.checkpoint.keep_every)
 
     total = training + evaluating + saving

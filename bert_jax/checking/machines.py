@@ -79,8 +79,9 @@ def scratch_in(workdir: epath.Path) -> Iterator[epath.Path]:
     is_alone = True
     try:
         with hosts.together(), hosts.writable(workdir):
-            # A bucket's own name is no folder.
-            levels = workdir, *workdir.parents[: -2 if paths.is_remote(workdir) else None]
+            levels = [workdir, *workdir.parents]
+            if paths.is_remote(workdir):  # To ask about the bucket itself takes a further right.
+                levels = levels[: str(workdir).partition("://")[2].count("/")]
             new_folders = [folder for folder in levels if not folder.exists()]
         with hosts.together(), hosts.writable(workdir):
             if hosts.is_first():

@@ -9,7 +9,7 @@ import optax
 
 from bert_jax.checking.report import Report
 from bert_jax.data.packing import Arrays
-from bert_jax.model.encoder import Batch
+from bert_jax.runner.compilation import DoesNotFit, bytes_on_device, compile_step
 from bert_jax.runner.job import Job
 from bert_jax.runtime import compiler, hosts
 from bert_jax.training import kernel_check
@@ -51,8 +51,17 @@ def check_numbers(
     parts, mesh = job.config.train.accumulation, job.mesh
     with on_devices(iter([rows]), mesh, parts) as batches:
         batch = next(batches)
-    expected_grads, expected = _gradients(plain, state, batch, len(batch["token_ids"]) // mesh.size)
-    grads, _ = _gradients(job, state, batch, parts)
+    try:
+        grads, _ = _gradients(job, state, batch, parts)
+        in_device = len(batch["token_ids"]) // mesh.size
+        expected_grads, expected = _gradients(
+            plain, state, batch, in_device, bytes_on_device(grads)
+        )
+    except DoesNotFit as error:
+        cause = str(error).partition("\n")[0]
+        text = f"It was not compared. {cause} A run does not need that step. To compare, check "
+        report.add("warning", f"{text}again with fewer model.layers.")
+        return state
     norm, distance = jax.device_get(_norm_and_distance(expected_grads, grads))
     del expected_grads, grads
     state, values = train_step(state, batch)
@@ -82,9 +91,12 @@ def check_numbers(
     return state
 
 
-def _gradients(job: Job, state: State, batch: Batch, parts: int) -> Any:
+def _gradients(job: Job, state: State, batch: Any, parts: int, also_held: int = 0) -> Any:
     gradients = make_gradients(job.task, job.mesh, state.params, job.config.seed, parts)
-    return jax.jit(gradients, compiler_options=compiler.options())(state, batch)
+    jitted = jax.jit(gradients, compiler_options=compiler.options())
+    also_held += bytes_on_device(state.optimizer)
+    compile_step(job, jitted, state, batch, parts, "comparing", also_held)
+    return jitted(state, batch)
 
 
 @jax.jit

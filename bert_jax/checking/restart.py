@@ -29,8 +29,6 @@ from bert_jax.training.step import State, TrainStep
 
 # What Google gives a pre-empted VM between SIGTERM and the end.
 _NOTICE_SECONDS = 30
-# The second loss depends on the optimizer's state.
-_COMPARED_STEPS = 2
 # A run holds a new checkpoint, and the last healthy one, beside those that it keeps.
 _MORE_CHECKPOINTS = 2
 
@@ -41,34 +39,32 @@ def check_restart(
     """Gives the seconds for which a save holds up training. `job.folder` is a scratch folder."""
     kept = kept_checkpoints(job.config, job.task.steps) + _MORE_CHECKPOINTS
     size = tree_bytes(state)
-    # A run that has no end in sight, on one batch.
-    task = dataclasses.replace(
-        job.task, steps=2**30, batches=lambda _: itertools.repeat(batch), host_batches=None
-    )
-    job = dataclasses.replace(job, task=task, earlier=None)
+    endless = dataclasses.replace(job.task, steps=2**30)
+    job = dataclasses.replace(job, task=endless, earlier=None)
     with hosts.together():
         if hosts.is_first():
             job.describe()
 
-    state, stop_seconds = _train_until_stopped(job, train_step, state)
-    state, expected = _next_losses(job, train_step, state, batch)
+    state, stop_seconds = _train_until_stopped(job, train_step, state, batch)
+    checksum = checkpoints.checksum_of_state(state)
     jax.tree.map(lambda leaf: leaf.delete(), state)  # Two states may not fit.
     began = time.perf_counter()
     state = _resumed(job)
     resume_seconds = time.perf_counter() - began
-    state, found = _next_losses(job, train_step, state, batch)
-    if not np.allclose(found, expected, rtol=1e-2 if job.task.encoder.dtype != "float32" else 1e-4):
+    if checkpoints.checksum_of_state(state) != checksum:
         raise hosts.OnAllHosts(
-            f"After a resume the losses are {found}, and without one {expected}. Do not start a "
-            "run that may be pre-empted, and please report this."
+            "After a resume, the weights or the optimizer's state are not those that were saved. "
+            "Do not start a run that may be pre-empted, and please report this."
         )
+    with on_devices(iter([batch]), job.mesh, job.config.train.accumulation) as ready:
+        state, _ = jax.block_until_ready(train_step(state, next(ready)))
     pause_seconds = _save_again(job, state)
 
     status: Status = "passed"
     text = (
         f"After SIGTERM the run saved {size / 1e6:,.1f} MB and stopped in "
         f"{duration(stop_seconds)}. It resumed in {duration(resume_seconds)}, with the same "
-        f"losses. A save holds up training for {duration(pause_seconds)}."
+        f"state to the bit. A save holds up training for {duration(pause_seconds)}."
     )
     if stop_seconds > _NOTICE_SECONDS:
         status = "warning"
@@ -83,7 +79,9 @@ def check_restart(
     return pause_seconds
 
 
-def _train_until_stopped(job: Job, train_step: TrainStep, state: State) -> tuple[State, float]:
+def _train_until_stopped(
+    job: Job, train_step: TrainStep, state: State, batch: Arrays
+) -> tuple[State, float]:
     """Only the last host gets the signal. Gives the state that was saved, and the seconds."""
     latest = state._replace(step=devices.put(np.int32(0), devices.replicated(job.mesh)))
     signalled = 0.0
@@ -100,7 +98,15 @@ def _train_until_stopped(job: Job, train_step: TrainStep, state: State) -> tuple
     own = dataclasses.replace(settings.loop(job.config, ()), profile_at=0, keep_best=False)
     with contextlib.suppress(Stopped), process.quiet_logger("bert_jax"):
         loop.train(
-            job.task, step_and_signal, latest, Metadata(), own, job.mesh, job.folder, lambda _: {}
+            job.task,
+            step_and_signal,
+            itertools.repeat(batch),
+            latest,
+            Metadata(),
+            own,
+            job.mesh,
+            job.folder,
+            lambda _: {},
         )
     hosts.wait("the checkpoint is whole")
     return latest, hosts.from_first(time.perf_counter() - signalled)
@@ -111,19 +117,6 @@ def _resumed(job: Job) -> State:
         earlier = resume.earlier_run(job.folder, job.config)
         past = find_past(job.folder, job.config, earlier)
         return starting_state(dataclasses.replace(job, earlier=earlier), past, None).state
-
-
-def _next_losses(
-    job: Job, train_step: TrainStep, state: State, batch: Arrays
-) -> tuple[State, list[float]]:
-    losses = []
-    with on_devices(
-        iter([batch] * _COMPARED_STEPS), job.mesh, job.config.train.accumulation
-    ) as ready:
-        for each in ready:
-            state, values = train_step(state, each)
-            losses.append(float(values["loss"]))
-    return state, losses
 
 
 def _save_again(job: Job, state: State) -> float:

@@ -1,7 +1,9 @@
 """The run that a check tries: opened as `main` would, on its own data or on made-up rows."""
 
+import contextlib
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,13 +23,13 @@ from bert_jax.runner.job import Job
 from bert_jax.runner.train import Past
 from bert_jax.runtime import hosts
 from bert_jax.storage.source import Source
-from bert_jax.tasks import adapt, finetuning, pretrain
+from bert_jax.tasks import adapt, finetuning, pretrain, pretrain_records
 from bert_jax.tasks.pretrain_records import NoRecords
 from bert_jax.text.tokenizer import Tokenizer
 from bert_jax.training.task import Task
 
-# Of raw text. More would take a large part of the check's time to prepare.
-_MOST_BYTES_TO_PREPARE = 50e6
+# Of raw text, and of records that have no manifest. Each takes about a minute.
+_MOST_BYTES_TO_PREPARE, _MOST_BYTES_TO_COUNT = 50e6, 1e9
 
 
 @dataclasses.dataclass
@@ -39,6 +41,8 @@ class Data:
     scratch: epath.Path
     # Why the rows are made up. Empty: they are the run's own.
     lack: str = ""
+    # Whether the user has named records that are not there.
+    is_misnamed: bool = False
     records: Records | None = None
 
     def open(self, mesh: Mesh) -> tuple[Job, Past | None]:
@@ -56,11 +60,12 @@ class Data:
         return dataclasses.replace(job, source=source, task=self._task(job.config, source))
 
     def _resolve(self) -> None:
+        is_named = bool(self.config.data.dir)
         with hosts.first_then_others():
             try:
                 run.resolve(self.config, self.workdir, {})
             except NoRecords as error:
-                self.lack = str(error)
+                self.lack, self.is_misnamed = str(error), is_named
         if self.config.task != "pretrain" and not finetuning.names_files(self.config):
             self.lack = "No files are named, as by data.train or data.dir."
         is_nowhere = hosts.everywhere(bool(self.lack))
@@ -69,7 +74,10 @@ class Data:
                 raise UserError(f"Other hosts see the records. {self.lack}")
 
     def _vocabulary(self, config: ConfigDict, _: epath.Path) -> Tokenizer | None:
-        if self.lack or (config.data.get("vocab_size") and not self._is_small_text()):
+        if self.lack:
+            return stand_in_tokenizer(config)
+        learns = config.data.get("vocab_size") and not pretrain_records.existing_folder(config)
+        if learns and hosts.by_first(lambda: self._size() > _MOST_BYTES_TO_PREPARE):
             return stand_in_tokenizer(config)
         return adapt.learnt_vocabulary(config, self.scratch)
 
@@ -78,23 +86,29 @@ class Data:
             if found := hosts.by_first(lambda: self._find_records(config, source)):
                 self.records = Records.from_json(found)
             else:
-                self.lack = "The run will make its records from more text than a check can."
+                self.lack = "There is more data than it has time to prepare or to count."
         return self._task(config, source)
 
     def _find_records(self, config: ConfigDict, source: Source) -> dict[str, Any] | None:
-        if not adapt.names_text(config):
-            return pretrain.find_records(config, source, self.scratch).to_json()
-        try:
-            return pretrain.find_records(config, source, self.workdir, make=False).to_json()
-        except NoRecords:
-            if not self._is_small_text():
-                return None
-        return pretrain.find_records(config, source, self.scratch).to_json()
+        """None if making them, or counting those that have no manifest, would take too long."""
+        if adapt.names_text(config):
+            with contextlib.suppress(NoRecords):
+                return pretrain.find_records(config, source, self.workdir, make=False).to_json()
+            is_quick = self._size() <= _MOST_BYTES_TO_PREPARE
+        else:
+            counts = [self.workdir / f"{split}_record_counts.json" for split in ("train", "dev")]
+            for file in (counts := [file for file in counts if file.exists()]):
+                file.copy(self.scratch / file.name)
+            has_manifest = pretrain_records.existing_folder(config) and not config.data.train
+            is_quick = bool(has_manifest or counts) or self._size() <= _MOST_BYTES_TO_COUNT
+        return pretrain.find_records(config, source, self.scratch).to_json() if is_quick else None
 
-    def _is_small_text(self) -> bool:
-        text = self.config.data.train or self.config.data.dir
-        sizes = (file.stat().length for file in paths.find_files(text))
-        return not text.startswith("tfds:") and sum(sizes) <= _MOST_BYTES_TO_PREPARE
+    def _size(self) -> float:
+        """Of the training files, in bytes."""
+        files = self.config.data.train or self.config.data.dir
+        if files.startswith("tfds:"):
+            return math.inf
+        return sum(file.stat().length for file in paths.find_files(files))
 
     def _task(self, config: ConfigDict, source: Source) -> Task:
         if self.lack:

@@ -1,5 +1,6 @@
 """Times the steps, their input and the evaluations."""
 
+import dataclasses
 import itertools
 import math
 import time
@@ -25,42 +26,35 @@ _FEWEST_STEPS = 6
 _LONGEST_WAIT = 0.1
 
 
+@dataclasses.dataclass(frozen=True)
+class _Pace:
+    """The means for one step."""
+
+    seconds: float
+    waiting_seconds: float
+    tokens: float
+
+
 def check_speed(
     report: Report, job: Job, train_step: TrainStep, state: State, steps: range, has_input: bool
 ) -> tuple[State, float]:
     """Trains on a phase's first batches. Gives the seconds of a step, with its wait for input."""
 
     def batches(count: int) -> Iterator[Arrays]:
-        return itertools.islice(loop.own_batches(job.task, job.mesh, steps.start), count)
+        stream = loop.own_batches(job.task, job.mesh, steps.start)
+        return itertools.islice(stream, min(count, len(steps)))
 
-    def train(state: State, count: int) -> tuple[State, float, float, float]:
-        """The mean seconds, seconds of waiting and tokens. The first step only opens the files."""
-        with on_devices(batches(count), job.mesh, job.config.train.accumulation) as ready:
-            first = next(ready)
-            began, waited, tokens = time.perf_counter(), 0.0, 0
-            state, late = train_step(state, first)
-            if count > 1:
-                jax.block_until_ready(late)
-                began = time.perf_counter()
-            for _ in range(count - 1):
-                asked = time.perf_counter()
-                batch = next(ready)
-                waited += time.perf_counter() - asked
-                state, values = train_step(state, batch)
-                tokens += int(jax.device_get(late)["tokens"])  # A step late, as in a run.
-                late = values
-            tokens += int(jax.device_get(late)["tokens"])
-        timed = max(1, count - 1)
-        return state, (time.perf_counter() - began) / timed, waited / timed, tokens / count
-
-    count = min(len(steps), 2)
-    state, *_ = train(state, count)
-    state, rough, *_ = train(state, count)
-    count = min(len(steps), max(_FEWEST_STEPS, math.ceil(_STEP_SECONDS / hosts.from_first(rough))))
+    state, _ = _train(job, train_step, state, batches(3))  # It may compile, or fill caches.
+    state, rough = _train(job, train_step, state, batches(3))
+    count = max(_FEWEST_STEPS, math.ceil(_STEP_SECONDS / hosts.from_first(rough.seconds)))
     if not job.task.phase_ends:  # Fine-tuning's batches have several shapes to compile.
-        state, *_ = train(state, count)
-    state, seconds, waited, tokens = train(state, count)
-    seconds, wait = hosts.from_first(seconds), max(hosts.from_all(waited / seconds))
+        state, _ = _train(job, train_step, state, batches(count))
+    state, pace = _train(job, train_step, state, batches(count))
+    seconds, tokens = hosts.from_first(pace.seconds), pace.tokens
+    wait = max(hosts.from_all(pace.waiting_seconds / pace.seconds))
+    if wait > _LONGEST_WAIT:  # A wait costs nothing while the devices work on the step before.
+        state, fed = _train(job, train_step, state, iter(list(batches(_FEWEST_STEPS))))
+        wait = min(wait, max(0, 1 - hosts.from_first(fed.seconds) / seconds))
 
     text = f"A step takes {duration(seconds)}, which is {tokens / seconds:,.0f} tokens/s."
     figures = {"steps": len(steps), "step_seconds": seconds, "tokens_per_second": tokens / seconds}
@@ -81,6 +75,29 @@ def check_speed(
     return state, seconds
 
 
+def _train(
+    job: Job, train_step: TrainStep, state: State, batches: Iterator[Arrays]
+) -> tuple[State, _Pace]:
+    """The first step opens the files, so it is timed only if it is the only one."""
+    with on_devices(batches, job.mesh, job.config.train.accumulation) as ready:
+        first = next(ready)
+        began = time.perf_counter()
+        state, late = train_step(state, first)
+        tokens = [int(late["tokens"])]
+        first_seconds, began, waited = time.perf_counter() - began, time.perf_counter(), 0.0
+        asked = began
+        for batch in ready:
+            waited += time.perf_counter() - asked
+            state, values = train_step(state, batch)
+            tokens.append(int(late["tokens"]))  # A step late, as in a run.
+            late, asked = values, time.perf_counter()
+        tokens.append(int(late["tokens"]))
+    if not (timed := tokens[2:]):
+        return state, _Pace(first_seconds, 0, tokens[0])
+    seconds = time.perf_counter() - began
+    return state, _Pace(seconds / len(timed), waited / len(timed), sum(timed) / len(timed))
+
+
 def _seconds_for_batch(batches: Iterator[Arrays]) -> float:
     times = [time.perf_counter()]
     for _ in batches:
@@ -94,17 +111,23 @@ def _seconds_for_batch(batches: Iterator[Arrays]) -> float:
 def evaluation_seconds(job: Job, step: EvalStep, params: Any, evaluation: Evaluation) -> float:
     """Of the model's work on the whole split, from its first batches. Scoring is left out."""
 
-    def mean_seconds(count: int) -> float:
+    def timed(count: int) -> list[float]:
+        """The seconds of the first batch, which opens the files, and the mean of the others."""
+        began = time.perf_counter()
         with on_devices(itertools.islice(evaluation.batches(), count), job.mesh) as ready:
-            began, late = time.perf_counter(), None
+            late = jax.block_until_ready(step(params, next(ready)))
+            second = time.perf_counter()
             for batch in ready:
                 previous, late = late, step(params, batch)
                 jax.device_get(previous)
             jax.device_get(late)
-        return hosts.from_first((time.perf_counter() - began) / count)
+        later = (time.perf_counter() - second) / max(1, count - 1)
+        return hosts.from_first([second - began, later])
 
     with hosts.together():
         total = sum(1 for _ in evaluation.batches())
-    count = min(total, math.ceil(_EVALUATION_SECONDS / mean_seconds(1)))
-    mean_seconds(count)  # It compiles any further shapes.
-    return total * mean_seconds(count)
+    _, rough = timed(min(total, 3))
+    count = min(total, max(3, math.ceil(_EVALUATION_SECONDS / rough)))
+    timed(count)  # It compiles any further shapes.
+    first, later = timed(count)
+    return first + (total - 1) * later

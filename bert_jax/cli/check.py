@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from bert_jax.checking.report import Report
 from bert_jax.config import checked, get_config, with_flags
-from bert_jax.errors import Stopped, UserError, is_for_user
+from bert_jax.errors import UserError, is_for_user
 from bert_jax.runtime import process
 
 
@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
         return UserError(f"The check failed at: {', '.join(report.failures)}. See its report.")
 
     def fail_alone(error: Exception) -> NoReturn:
-        """The other hosts are absent or wait for this one, so it gives its own report."""
+        """The other hosts are absent, or may be waiting for this one."""
         report.add("failed", _explained(error))
         show()
         hosts.leave(failure())
@@ -50,14 +50,18 @@ def run(args: argparse.Namespace) -> None:
         process.tune(join_hosts=lambda: hosts.start(if_missing=fail_alone))
         with signals.raised():  # So that the check removes its files.
             check(report, config, workdir)
-    except Stopped as stop:
+    except (KeyboardInterrupt, SystemExit):
         if jax.distributed.is_initialized():
-            hosts.leave(UserError(stop))
+            hosts.leave(UserError("The check was stopped."))
         raise
     except Exception as error:
         if jax.distributed.is_initialized() and not isinstance(error, hosts.OnAllHosts):
-            fail_alone(error)
+            if hosts.is_first():
+                fail_alone(error)
+            where = f"On {hosts.name()}, the check failed at {report.stage}"
+            hosts.leave(UserError(f"{where}: {_explained(error)}"))
         report.add("failed", _explained(error))
+    hosts.wait("the check's files are removed")
     if hosts.is_first():
         show()
     if report.failures:

@@ -55,7 +55,7 @@ def python_documents() -> Iterator[Document]:
     """
     seen: set[str] = set()
     for text in _texts():
-        paragraphs = [block.split() for block in re.split(r"\n\s*\n", text)]
+        paragraphs = [block.split() for block in re.split(r"\n\s*\n", text) if "\0" not in block]
         prose = [
             " ".join(words)
             for words in paragraphs

@@ -36,30 +36,42 @@ class Compiled:
     memory_bytes: int
 
 
-def compile_run(job: Job, optimizer: Optimizer, state: State) -> tuple[TrainStep, EvalStep]:
-    """The steps, compiled for each phase that is still to come and for each evaluation."""
+def compile_run(
+    job: Job, optimizer: Optimizer, state: State
+) -> tuple[TrainStep, EvalStep, Iterator[Arrays]]:
+    """The steps, compiled for each phase that is still to come and for each evaluation.
+
+    It has begun to read the training batches, and gives them too, from the state's step on.
+    """
     config, task, start = job.config, job.task, int(state.step)
     parts = config.train.accumulation
     train_step = make_train_step(task, optimizer, job.mesh, state, config.seed, parts)
+    from_start: Iterator[Arrays] = iter(())
     for phase in task.phases():
         if steps := range(max(start, phase.start), phase.stop):
-            compile_step(job, train_step, state, largest_batch(job, steps), parts)
+            largest, batches = largest_batch(job, steps)
+            compile_step(job, train_step, state, largest, parts)
+            if steps.start == start:
+                from_start = batches
     eval_step = make_eval_step(task, job.mesh)
     compile_evaluations(job, eval_step, state)
-    return train_step, eval_step
+    return train_step, eval_step, from_start
 
 
-def largest_batch(job: Job, steps: range) -> Arrays:
-    """Of these steps of one phase. Reading it also shows that the phase's files can be read."""
+def largest_batch(job: Job, steps: range) -> tuple[Arrays, Iterator[Arrays]]:
+    """That of these steps of one phase, and all batches from the first of the steps on.
+
+    Reading it also shows that the phase's files can be read.
+    """
     with hosts.together():
         batches = loop.own_batches(job.task, job.mesh, steps.start)
         sample = [next(batches)]
         if not job.task.phase_ends:
-            count = min(
-                len(steps), _SAMPLED_BATCHES, _SAMPLED_TOKENS // sample[0]["token_ids"].size
-            )
+            tokens = sample[0]["token_ids"].size
+            count = min(len(steps), _SAMPLED_BATCHES, _SAMPLED_TOKENS // tokens)
             sample += itertools.islice(batches, max(0, count - 1))
-    return max(sample, key=lambda batch: batch["token_ids"].size)
+    largest = max(sample, key=lambda batch: batch["token_ids"].size)
+    return largest, itertools.chain(sample, batches)
 
 
 def compile_evaluations(job: Job, eval_step: EvalStep, state: State) -> list[Compiled]:

@@ -92,6 +92,8 @@ def memory_remedies(config: ConfigDict, rows: int, device_count: int) -> list[st
     remedies = []
     if not train.remat:
         remedies.append("--config.train.remat=true keeps one layer's activations at a time")
+    if train.scan is False or may_need_scan(config):
+        remedies.append("--config.train.scan=true keeps fewer of each layer's values")
     if more:
         remedies.append(f"--config.train.accumulation={more[0]} takes fewer rows at a time")
     if config.mesh.fsdp == 1 and device_count > 1:

@@ -164,7 +164,7 @@ def _first_guard(past: Past) -> dict[str, Any]:
 def train(job: Job, start: Start) -> Results:
     config, folder, task, state = job.config, job.folder, job.task, start.state
     saved, step = folder / workdir.CHECKPOINTS, int(state.step)
-    train_step, eval_step = compile_run(job, start.optimizer, state)
+    train_step, eval_step, batches = compile_run(job, start.optimizer, state)
     hosts.wait("the others have read the workdir")
     permanent: list[int] = []
     if hosts.is_first():
@@ -200,6 +200,7 @@ def train(job: Job, start: Start) -> Results:
     results = loop.train(
         task,
         train_step,
+        batches,
         state,
         start.metadata,
         loop_settings,

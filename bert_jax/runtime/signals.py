@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from bert_jax.errors import Stopped
 from bert_jax.runtime import devices
 
 _highest = jax.jit(jnp.max)
@@ -57,10 +56,10 @@ def noted(mesh: Mesh) -> Iterator[Requests]:
 
 
 def raised() -> contextlib.AbstractContextManager[None]:
-    """Inside, a signal that would end the process raises `Stopped`."""
+    """Inside, a signal that would end the process raises SystemExit, so that it can tidy up."""
 
     def stop(number: int, _: Any) -> None:
-        raise Stopped(f"Stopped by {signal.Signals(number).name}.", number)
+        raise SystemExit(128 + number)
 
     return _handled(dict.fromkeys(_endings(), stop))
 

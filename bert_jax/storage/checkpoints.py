@@ -21,6 +21,7 @@ from etils import epath
 from etils.epath import gpath
 from flax import traverse_util
 from orbax.checkpoint import v1 as ocp
+from orbax.checkpoint._src.futures.synchronization import OperationIdGenerator
 
 from bert_jax import paths
 from bert_jax.errors import UserError
@@ -182,7 +183,7 @@ def checksum(tree: Any) -> Any:
     return total[0]
 
 
-def _checksum_of_state(tree: Any) -> int:
+def checksum_of_state(tree: Any) -> int:
     """NumPy reads one CPU's arrays in place, sooner than anything could be compiled."""
     is_here = jax.default_backend() == "cpu" and jax.device_count() == 1
     return int(checksum(jax.device_get(tree)) if is_here else jax.jit(checksum)(tree))
@@ -214,10 +215,21 @@ def _reading(path: epath.Path) -> Iterator[Any]:
         raise _Damaged(cause) from error
 
 
+def _agree_on_operation_number() -> None:
+    """Orbax names a save's barriers by a count of the process's loads and saves.
+
+    A host that has loaded a checkpoint alone is ahead, and the others would wait for it for ever.
+    """
+    own = int(OperationIdGenerator.get_current_operation_id())
+    for _ in range(max(hosts.from_all(own)) - own):
+        OperationIdGenerator.next_operation_id()
+
+
 class Saver:
     """Saves in the background. A save that failed raises at the next save, or on closing."""
 
     def __init__(self, folder: epath.Path, keep: int, keep_every: int) -> None:
+        _agree_on_operation_number()
         self._folder = folder
         self._also_keep: Collection[int | None] = ()
         policies = ocp.training.preservation_policies
@@ -246,7 +258,7 @@ class Saver:
             parts = {"params": checkpoint.params, "moments": checkpoint.moments}
             about: Any = dataclasses.asdict(checkpoint.metadata) | {
                 "format_version": FORMAT_VERSION,
-                "checksums": {k: _checksum_of_state(part) for k, part in parts.items()},
+                "checksums": {k: checksum_of_state(part) for k, part in parts.items()},
             }
             self._checkpointer.save_checkpointables_async(
                 checkpoint.step, parts, force=True, custom_metadata=about

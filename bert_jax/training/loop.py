@@ -26,6 +26,7 @@ _MOST_DEFAULT_EVALUATIONS = 20
 def train(
     task: Task,
     train_step: TrainStep,
+    batches: Iterator[Arrays],
     state: State,
     metadata: Metadata,
     settings: LoopSettings,
@@ -36,8 +37,8 @@ def train(
 ) -> Results:
     """Runs from the state's step to the task's last, and gives the last evaluation.
 
-    `metadata` is that of the checkpoint that the state came from. With `save_first`, the folder
-    does not have that checkpoint yet.
+    `batches` are `own_batches` from that step on. `metadata` is that of the checkpoint that the
+    state came from. With `save_first`, the folder does not have that checkpoint yet.
     """
     start = int(state.step)
     eval_every = evaluation_interval(task, settings.eval_every)
@@ -54,8 +55,7 @@ def train(
             return evaluate(state.params)
         progress = Progress(folder, task, start, settings.log_every)
         stack.callback(progress.close)
-        read = own_batches(task, mesh, start)
-        batches = stack.enter_context(on_devices(read, mesh, settings.accumulation))
+        ready = stack.enter_context(on_devices(batches, mesh, settings.accumulation))
 
         late = None  # Values are fetched a step late, so that the device never waits for them.
         for step in range(start + 1, task.steps + 1):
@@ -63,7 +63,7 @@ def train(
                 requests.profile = False
                 progress.profile_from(step)
             with progress.waiting_for_input():
-                batch = next(batches)
+                batch = next(ready)
             state, values = train_step(state, batch)
             if late is not None:
                 progress.advance(step - 1, keeper.observe(step - 1, late), {})

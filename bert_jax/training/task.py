@@ -28,6 +28,7 @@ Results = dict[str, dict[str, float]]
 class Evaluation:
     """A split to evaluate on: its batches, and how their outputs are scored."""
 
+    # Each call starts afresh. A run makes one to compile with, and one for each evaluation.
     batches: Callable[[], Iterator[Arrays]]
     # From the metrics' means and the model's outputs, one for each example in order, to scores.
     score: Callable[[dict[str, float], Arrays], dict[str, float]]
