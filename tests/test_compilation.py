@@ -1,6 +1,8 @@
 """A run compiles all of its steps first, so that one which does not fit cannot fail it late."""
 
+import contextlib
 import dataclasses
+import re
 
 import jax
 import pytest
@@ -35,19 +37,26 @@ def refuse(monkeypatch):
     return refuse
 
 
-def test_no_step_is_compiled_once_training_has_begun(two_phases, tmp_path, monkeypatch, caplog):
+def test_no_step_and_no_save_is_compiled_once_training_has_begun(
+    two_phases, tmp_path, monkeypatch, caplog
+):
     train = loop.train
 
-    def logging_train(*arguments):
-        with jax.log_compiles():
-            jax.jit(lambda x: x + 1)(0)  # It shows that the log works.
-            return train(*arguments)
+    def logging_train(task, train_step, *arguments):
+        def step(state, batch):
+            if not int(state.step):
+                stack.enter_context(jax.log_compiles())
+                jax.jit(lambda x: x + 1)(0)  # It shows that the log works.
+            return train_step(state, batch)
+
+        with contextlib.ExitStack() as stack:
+            return train(task, step, *arguments)
 
     monkeypatch.setattr(loop, "train", logging_train)
-    bert_jax.run(configure("tiny_cpu", two_phases | {"eval.every": 3}), tmp_path)
+    settings = two_phases | {"eval.every": 3, "model.width": 24}  # No other test has these shapes.
+    bert_jax.run(configure("tiny_cpu", settings), tmp_path)
     assert len({line["tokens"] > 8 * 16 for line in logged(tmp_path)}) == 2
-    compiled = [text for text in caplog.messages if "XLA compilation of" in text]
-    assert compiled and not [text for text in compiled if "step" in text]
+    assert re.findall(r"XLA compilation of (\S+)", caplog.text) == ["jit(<lambda>)"]
 
 
 def test_a_task_whose_batches_can_be_read_only_once_loses_none(pretraining, trained, tmp_path):

@@ -183,6 +183,16 @@ def test_a_file_that_cannot_be_reached_is_not_called_damaged(tmp_path):
         list(tfrecords.read_in_order([str(tmp_path / "gone")], Shape(6, 5, 1), 8))
 
 
+def test_reading_starts_no_tuner_whose_thread_could_outlast_a_phase(numbered, monkeypatch):
+    dataset, options = tfrecords.tensorflow().data.Dataset, []
+    real = dataset.as_numpy_iterator
+    monkeypatch.setattr(
+        dataset, "as_numpy_iterator", lambda self: options.append(self.options()) or real(self)
+    )
+    order(numbered, 0, 1)
+    assert [each.autotune.enabled for each in options] == [False]
+
+
 def test_a_lane_opens_its_next_file_before_a_step_needs_it(many_files, monkeypatch):
     tf, opened = tfrecords.tensorflow(), queue.SimpleQueue()
     real = tf.data.TFRecordDataset
@@ -192,7 +202,7 @@ def test_a_lane_opens_its_next_file_before_a_step_needs_it(many_files, monkeypat
 
     monkeypatch.setattr(tf.data, "TFRecordDataset", noting)
     batches = stream.training_batches(many_files, 1, 0, 0, 1000)
-    assert len(list(itertools.islice(batches, 520))) == 520  # The first file has 80 more.
+    assert len(list(itertools.islice(batches, 590))) == 590  # The first file has 10 more.
     assert opened.get(timeout=30) != opened.get(timeout=30)
 
 

@@ -29,6 +29,10 @@ class _Phase:
     batch: Arrays
     compiled: Compiled
 
+    @property
+    def length(self) -> int:
+        return self.batch["token_ids"].shape[1]
+
 
 @dataclasses.dataclass(frozen=True)
 class _Program:
@@ -84,21 +88,21 @@ def _check_training(report: Report, data: Data, job: Job, start: Start) -> None:
         return _compile(dataclasses.replace(own, config=config), start)
 
     program = scanned_if_need_be(attempt, job.config)
-    job, state, first_step = program.job, start.state, int(start.state.step)
+    job, train_step = program.job, program.train_step
+    state, first_step = start.state, int(start.state.step)
     _report_compilation(report, program)
 
     scanned = job if job.source.config.scan else data.with_compute(job, scan=True)
     plain = data.with_compute(job, dtype="float32", kernel="", scan=True, remat=True)
+    # These come first, since a model that has learnt its rows by heart has only a faint gradient.
+    for phase in program.phases:
+        report.begin(f"length {phase.length} loss")
+        state = numbers.check_numbers(report, scanned, plain, train_step, state, phase.batch)
     step_seconds = []
     for phase in program.phases:
-        name = f"length {phase.batch['token_ids'].shape[1]}"
-        report.begin(f"{name} loss")
-        state = numbers.check_numbers(
-            report, scanned, plain, program.train_step, state, phase.batch
-        )
-        report.begin(f"{name} speed")
+        report.begin(f"length {phase.length} speed")
         state, seconds = timing.check_speed(
-            report, job, program.train_step, state, phase.steps, has_input=not data.lack
+            report, job, train_step, state, phase.steps, has_input=not data.lack
         )
         step_seconds.append(seconds)
 
@@ -113,7 +117,7 @@ def _check_training(report: Report, data: Data, job: Job, start: Start) -> None:
         report.add("skipped", "There is no held-out data.")
 
     report.begin("checkpoint")
-    save_seconds = check_restart(report, job, program.train_step, state, program.phases[0].batch)
+    save_seconds = check_restart(report, job, train_step, state, program.phases[0].batch)
 
     report.begin("time")
     if data.lack and (job.config.task != "pretrain" or is_by_epochs(job.config)):
@@ -189,10 +193,15 @@ def _report_time(
 
     total = training + evaluating + saving
     what = f"From step {first_step:,} on, the run" if first_step else "The run"
-    text = (
-        f"{what} will take about {duration(total)}: {duration(training)} of training, "
-        f"{duration(evaluating)} of evaluation and {duration(saving)} of saving. Starting, "
-        "preparing records and compiling come on top of that."
+    shares = {"training": training, "evaluation": evaluating, "saving": saving}
+    listed = ", ".join(
+        f"{duration(seconds)} of {name}" for name, seconds in shares.items() if seconds
     )
-    parts = {"training_seconds": training, "evaluation_seconds": evaluating}
-    report.add("passed", text, hours=total / 3600, saving_seconds=saving, **parts)
+    text = (
+        f"{what} will take about {duration(total)}: {listed}. Starting, preparing records and "
+        "compiling come on top of that."
+    )
+    if first_step >= task.steps:
+        text = "The run has finished."
+    figures = {f"{name}_seconds": seconds for name, seconds in shares.items()}
+    report.add("passed", text, hours=total / 3600, **figures)

@@ -23,7 +23,7 @@ from bert_jax.runtime import devices, hosts, process
 from bert_jax.storage import checkpoints, workdir
 from bert_jax.storage.checkpoints import Checkpoint, Metadata
 from bert_jax.training import loop
-from bert_jax.training.optimizer import flat_state
+from bert_jax.training.keeper import saved_moments
 from bert_jax.training.prefetch import on_devices
 from bert_jax.training.step import State, TrainStep
 
@@ -122,10 +122,9 @@ def _resumed(job: Job) -> State:
 def _save_again(job: Job, state: State) -> float:
     """This one is saved in the background, and must delete the first."""
     folder, step = job.folder / workdir.CHECKPOINTS, int(state.step)
-    moments = flat_state(state.optimizer) or {"step": state.step}
     with contextlib.closing(checkpoints.Saver(folder, keep=1, keep_every=0)) as saver:
         began = time.perf_counter()
-        saver.save(Checkpoint(step, state.params, moments, Metadata()), also_keep=())
+        saver.save(Checkpoint(step, state.params, saved_moments(state), Metadata()), also_keep=())
         seconds = time.perf_counter() - began
     hosts.wait("the second checkpoint is whole")
     if hosts.by_first(lambda: checkpoints.saved_steps(folder)) != [step]:

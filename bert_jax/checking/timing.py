@@ -12,7 +12,7 @@ import jax
 from bert_jax.checking.report import Report, duration
 from bert_jax.data.packing import Arrays
 from bert_jax.runner.job import Job
-from bert_jax.runtime import hosts
+from bert_jax.runtime import hosts, signals
 from bert_jax.training import loop
 from bert_jax.training.evaluation import EvalStep
 from bert_jax.training.prefetch import on_devices
@@ -56,8 +56,13 @@ def check_speed(
         state, fed = _train(job, train_step, state, iter(list(batches(_FEWEST_STEPS))))
         wait = min(wait, max(0, 1 - hosts.from_first(fed.seconds) / seconds))
 
-    text = f"A step takes {duration(seconds)}, which is {tokens / seconds:,.0f} tokens/s."
-    figures = {"steps": len(steps), "step_seconds": seconds, "tokens_per_second": tokens / seconds}
+    text, figures = (
+        f"A step takes {duration(seconds)}.",
+        {"steps": len(steps), "step_seconds": seconds},
+    )
+    if has_input or job.task.phase_ends:  # Fine-tuning's made-up rows are mostly padding.
+        text += f" That is {tokens / seconds:,.0f} tokens/s."
+        figures["tokens_per_second"] = tokens / seconds
     is_starved = has_input and wait > _LONGEST_WAIT
     if has_input:
         batch_seconds = max(hosts.from_all(_seconds_for_batch(batches(count))))
@@ -79,6 +84,7 @@ def _train(
     job: Job, train_step: TrainStep, state: State, batches: Iterator[Arrays]
 ) -> tuple[State, _Pace]:
     """The first step opens the files, so it is timed only if it is the only one."""
+    requests = signals.Requests(job.mesh)
     with on_devices(batches, job.mesh, job.config.train.accumulation) as ready:
         first = next(ready)
         began = time.perf_counter()
@@ -90,6 +96,7 @@ def _train(
             waited += time.perf_counter() - asked
             state, values = train_step(state, batch)
             tokens.append(int(late["tokens"]))  # A step late, as in a run.
+            requests.agreed_stop()  # In a run, the hosts take this vote at every step.
             late, asked = values, time.perf_counter()
         tokens.append(int(late["tokens"]))
     if not (timed := tokens[2:]):

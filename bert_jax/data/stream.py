@@ -6,10 +6,12 @@ shows every record once. A lane shuffles its stretch in small windows. Where a l
 step follows by arithmetic from the files' record counts, so a resume skips within one file only.
 """
 
+import collections
 import functools
 import itertools
 import math
 from collections.abc import Iterator
+from concurrent import futures
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,7 @@ _MAX_LANES = 64
 _WINDOW = 256
 # The reading plan is a table in memory, so it is made for this many epochs at a time.
 _EPOCHS_IN_PLAN = 64
+_BATCHES_AHEAD, _TOKENS_AHEAD = 32, 2**22
 
 
 def training_batches(
@@ -34,10 +37,12 @@ def training_batches(
     own = np.unique(rows // share)
     wanted = np.searchsorted(own, rows // share) * share + rows % share
     lanes, step = batch_size // share, start
+    depth = max(1, min(_BATCHES_AHEAD, _TOKENS_AHEAD // (len(rows) * split.shape.length)))
     try:
         for first in range(start, stop, stride):
             records = _records(split, lanes, own, share, seed, first, min(stride, stop - first))
-            for batch in parse(records.map(lambda batch: tf.gather(batch, wanted)), split.shape):
+            batches = parse(records.map(lambda batch: tf.gather(batch, wanted)), split.shape)
+            for batch in _read_ahead(batches, depth):
                 yield batch
                 step += 1
     except (tf.errors.DataLossError, tf.errors.InvalidArgumentError):
@@ -49,6 +54,21 @@ def training_batches(
         raise
     except tf.errors.OpError as error:
         raise unreadable(f"A file in {split.shards[0].path.rpartition('/')[0]}", error) from None
+
+
+def _read_ahead(batches: Iterator[Any], depth: int) -> Iterator[Any]:
+    """A bucket sends a whole shard in one blocking read, which would otherwise stall every host.
+
+    tf.data's own `prefetch` prints warnings whenever the steps are slower than the reading.
+    """
+    pool = futures.ThreadPoolExecutor(1, "records")
+    try:
+        ahead = collections.deque(pool.submit(next, batches, None) for _ in range(depth))
+        while (batch := ahead.popleft().result()) is not None:
+            ahead.append(pool.submit(next, batches, None))
+            yield batch
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _records(
@@ -75,10 +95,7 @@ def _records(
     def read_lane(lane: Any) -> Any:
         spans = table[bounds[lane] : bounds[lane + 1]]
         windows = tf.data.Dataset.from_tensor_slices(spans).flat_map(read_windows)
-        # A bucket sends a whole shard in one blocking read, which would stall every host. So each
-        # lane has a thread that stays a window, and at least two steps, ahead.
-        ahead = windows.prefetch(math.ceil(2 * share / _WINDOW))
-        return ahead.unbatch().skip(spans[0, 4])  # Only the first span can have been begun.
+        return windows.unbatch().skip(spans[0, 4])  # Only the first span can have been begun.
 
     interleaved = tf.data.Dataset.range(len(own)).interleave(read_lane, len(own), share)
     return interleaved.batch(len(own) * share, drop_remainder=True).take(steps)

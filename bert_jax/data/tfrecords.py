@@ -100,6 +100,8 @@ def parse(records: Any, shape: Shape) -> Iterator[dict[str, np.ndarray]]:
     options.experimental_optimization.noop_elimination = False
     # The loop prefetches to the devices. A second buffer would only warn whenever a step is slow.
     options.experimental_optimization.inject_prefetch = False
+    # The tuner's thread can miss the end of a data set, which then waits for it for up to a minute.
+    options.autotune.enabled = False
     parsed = records.map(lambda batch: tf.io.parse_example(batch, spec)).with_options(options)
     for features in parsed.as_numpy_iterator():
         yield _batch({key: features[name] for key, (name, _) in _FEATURES.items()}, shape)

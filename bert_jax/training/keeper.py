@@ -3,6 +3,7 @@
 import bisect
 import dataclasses
 import math
+from typing import Any
 
 import jax
 from etils import epath
@@ -30,6 +31,11 @@ class LoopSettings:
     keep_best: bool
     # Checkpoints that stay for good, whatever the three above say.
     permanent_steps: tuple[int, ...] = ()
+
+
+def saved_moments(state: State) -> dict[str, Any]:
+    # Orbax refuses an empty tree, which is the state of plain SGD.
+    return flat_state(state.optimizer) or {"step": state.step}
 
 
 class Keeper:
@@ -87,12 +93,10 @@ class Keeper:
             best=self._best,
             guard=dataclasses.asdict(guard),
         )
-        # Orbax refuses an empty tree, which is the state of plain SGD.
-        moments = flat_state(state.optimizer) or {"step": state.step}
         best = self._best["step"] if self._best else None
         healthy = guard.healthy_step, guard.earlier_healthy_step
         self._saver.save(
-            Checkpoint(step, state.params, moments, metadata),
+            Checkpoint(step, state.params, saved_moments(state), metadata),
             also_keep={best, *healthy, *self._settings.permanent_steps},
         )
 

@@ -13,8 +13,8 @@ from jax.sharding import Mesh
 from bert_jax.errors import Diverged, Stopped
 from bert_jax.model.encoder import Params
 from bert_jax.runtime import devices, signals
-from bert_jax.storage.checkpoints import Metadata
-from bert_jax.training.keeper import Keeper, LoopSettings
+from bert_jax.storage.checkpoints import Metadata, checksum_of_state
+from bert_jax.training.keeper import Keeper, LoopSettings, saved_moments
 from bert_jax.training.prefetch import on_devices
 from bert_jax.training.progress import Progress
 from bert_jax.training.step import State, TrainStep
@@ -53,6 +53,7 @@ def train(
             keeper.save(start, state, {"dev": metadata.dev} if metadata.dev else {})
         if start == task.steps:
             return evaluate(state.params)
+        _compile_saving(state)
         progress = Progress(folder, task, start, settings.log_every)
         stack.callback(progress.close)
         ready = stack.enter_context(on_devices(batches, mesh, settings.accumulation))
@@ -106,6 +107,13 @@ def own_batches(task: Task, mesh: Mesh, start: int) -> Iterator[Arrays]:
     if task.host_batches and jax.process_count() > 1:
         return task.host_batches(start, functools.partial(devices.own_rows, mesh))
     return task.batches(start)
+
+
+def _compile_saving(state: State) -> None:
+    """So that the seconds of a pre-emption's notice go to writing."""
+    _all_finite(state.params).block_until_ready()
+    checksum_of_state(state.params)
+    checksum_of_state(saved_moments(state))
 
 
 @jax.jit
