@@ -43,7 +43,7 @@ setup(
         "matplotlib>=3.11,<4",
         "ml-collections>=1.1,<2",
         "mwparserfromhell>=0.7.2,<0.8",
-        "numpy>=2.4,<3",
+        "numpy>=2.4,<2.6",  # TensorFlow 2.22 cannot be imported with 2.6.
         "openpyxl>=3.1.5,<4",
         "optax>=0.2.9,<0.3",
         "orbax-checkpoint>=0.12.13,<0.13",

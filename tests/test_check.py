@@ -1,6 +1,7 @@
 """`bert-jax check` passes where a run would, and names each fault that is planted for it."""
 
 import dataclasses
+import itertools
 import json
 import os
 import shutil
@@ -22,7 +23,7 @@ from bert_jax.readers import tfds
 from bert_jax.runner import compilation
 from bert_jax.runtime import hardware
 from bert_jax.storage import checkpoints
-from bert_jax.training import kernel_check
+from bert_jax.training import kernel_check, loop
 
 SMALL = {"model.layers": 1, "model.width": 16, "train.batch_size": 8}
 
@@ -111,6 +112,12 @@ def test_it_takes_fine_tuning_with_or_without_data(check, tmp_path, has_data):
     found = check("classify", settings)
     assert not failures(found)
     assert found["time"]["status"] == ("passed" if has_data else "skipped")
+
+
+@pytest.mark.parametrize("spec", ["embedding", "reranker", "ner", "glue:mrpc"])
+def test_any_task_may_come_without_data(check, without_training, spec):
+    found = check(spec, {"init": REFERENCE / "pretraining", "data.max_length": 16})
+    assert found["data"]["status"] == "skipped" and not failures(found)
 
 
 @pytest.mark.parametrize("is_small", [True, False])
@@ -246,6 +253,31 @@ def test_a_check_that_is_stopped_leaves_nothing(pretraining, tmp_path, monkeypat
     with pytest.raises(SystemExit, match="143"):
         cli.main(["check", *flags("tiny_cpu", pretraining, tmp_path / "run")])
     assert list(tmp_path.iterdir()) == [] and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("owner", "name", "call"),
+    [(loop, "_compile_saving", 1), (checkpoints.Saver, "save", 1), (checkpoints.Saver, "close", 2)],
+)
+def test_ctrl_c_around_a_save_ends_the_check_and_leaves_nothing(
+    pretraining, tmp_path, monkeypatch, owner, name, call
+):
+    real, calls = getattr(owner, name), itertools.count(1)
+
+    def interrupted(*arguments, **options):
+        if next(calls) == call:
+            signal.raise_signal(signal.SIGINT)
+        real(*arguments, **options)
+        finished.append(name)
+
+    finished = []
+    monkeypatch.setattr(timing, "_STEP_SECONDS", 0.01)
+    monkeypatch.setattr(owner, name, interrupted)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # It may be ignored.
+    status = cli.main(["check", *flags("tiny_cpu", pretraining, tmp_path / "run")])
+    signal.signal(signal.SIGINT, before)
+    assert (status, len(finished), list(tmp_path.iterdir())) == (130, call, [])
 
 
 @pytest.mark.slow

@@ -97,7 +97,7 @@ def _check_training(report: Report, data: Data, job: Job, start: Start) -> None:
     # These come first, since a model that has learnt its rows by heart has only a faint gradient.
     for phase in program.phases:
         report.begin(f"length {phase.length} loss")
-        state = numbers.check_numbers(report, scanned, plain, train_step, state, phase.batch)
+        state = numbers.check_numbers(report, scanned, plain, train_step, state, phase.steps)
     step_seconds = []
     for phase in program.phases:
         report.begin(f"length {phase.length} speed")

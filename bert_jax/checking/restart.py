@@ -19,7 +19,7 @@ from bert_jax.planning.plan import kept_checkpoints
 from bert_jax.runner import resume, settings
 from bert_jax.runner.job import Job
 from bert_jax.runner.train import find_past, starting_state
-from bert_jax.runtime import devices, hosts, process
+from bert_jax.runtime import devices, hosts, process, signals
 from bert_jax.storage import checkpoints, workdir
 from bert_jax.storage.checkpoints import Checkpoint, Metadata
 from bert_jax.training import loop
@@ -92,22 +92,19 @@ def _train_until_stopped(
             signalled = time.perf_counter()
             if jax.process_index() == jax.process_count() - 1:
                 signal.raise_signal(signal.SIGTERM)
+            for number in signal.SIGINT, signal.SIGTERM:  # Any further one is the user's.
+                signal.signal(number, defer)
         latest, values = train_step(state, batch)
         return latest, values
 
     own = dataclasses.replace(settings.loop(job.config, ()), profile_at=0, keep_best=False)
-    with contextlib.suppress(Stopped), process.quiet_logger("bert_jax"):
-        loop.train(
-            job.task,
-            step_and_signal,
-            itertools.repeat(batch),
-            latest,
-            Metadata(),
-            own,
-            job.mesh,
-            job.folder,
-            lambda _: {},
-        )
+    arguments = itertools.repeat(batch), latest, Metadata(), own, job.mesh, job.folder
+    with signals.deferred() as defer, process.quiet_logger("bert_jax"):
+        try:
+            loop.train(job.task, step_and_signal, *arguments, evaluate=lambda _: {})
+        except Stopped as stop:
+            if stop.signal_number != signal.SIGTERM:  # The user's came first.
+                defer(stop.signal_number, None)
     hosts.wait("the checkpoint is whole")
     return latest, hosts.from_first(time.perf_counter() - signalled)
 
@@ -122,7 +119,8 @@ def _resumed(job: Job) -> State:
 def _save_again(job: Job, state: State) -> float:
     """This one is saved in the background, and must delete the first."""
     folder, step = job.folder / workdir.CHECKPOINTS, int(state.step)
-    with contextlib.closing(checkpoints.Saver(folder, keep=1, keep_every=0)) as saver:
+    # Orbax would go on writing while the folder is removed.
+    with signals.deferred(), contextlib.closing(checkpoints.Saver(folder, 1, 0)) as saver:
         began = time.perf_counter()
         saver.save(Checkpoint(step, state.params, saved_moments(state), Metadata()), also_keep=())
         seconds = time.perf_counter() - began

@@ -60,14 +60,15 @@ class Data:
         return dataclasses.replace(job, source=source, task=self._task(job.config, source))
 
     def _resolve(self) -> None:
+        if self.config.task != "pretrain" and not finetuning.names_files(self.config):
+            self.lack = "No files are named, as by data.train or data.dir."
+            return
         is_named = bool(self.config.data.dir)
         with hosts.first_then_others():
             try:
                 run.resolve(self.config, self.workdir, {})
             except NoRecords as error:
                 self.lack, self.is_misnamed = str(error), is_named
-        if self.config.task != "pretrain" and not finetuning.names_files(self.config):
-            self.lack = "No files are named, as by data.train or data.dir."
         is_nowhere = hosts.everywhere(bool(self.lack))
         with hosts.together():
             if self.lack and not is_nowhere:

@@ -3,7 +3,7 @@
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -62,6 +62,22 @@ def raised() -> contextlib.AbstractContextManager[None]:
         raise SystemExit(128 + number)
 
     return _handled(dict.fromkeys(_endings(), stop))
+
+
+@contextlib.contextmanager
+def deferred() -> Iterator[Callable[[int, Any], None]]:
+    """Ctrl-C, or a signal that would end the process, acts only afterwards. Gives the handler."""
+    numbers = []
+
+    def note(number: int, _: Any) -> None:
+        numbers.append(number)
+
+    try:
+        with _handled(dict.fromkeys([signal.SIGINT, *_endings()], note)):
+            yield note
+    finally:
+        if numbers:
+            signal.raise_signal(numbers[0])
 
 
 def _endings() -> list[signal.Signals]:
