@@ -38,7 +38,7 @@ xla_bridge.xla_client.make_cpu_client = lambda **options: make_client(
 )
 
 
-def watched(task, train_step, *arguments):
+def watched(task, train_step, *arguments, **options):
     def run(state, batch):
         step = int(state.step) + 1
         shards = batch["token_ids"].addressable_shards
@@ -53,7 +53,7 @@ def watched(task, train_step, *arguments):
             time.sleep(1)  # The others hear of it before the next step.
         return train_step(state, batch)
 
-    return train(task, run, *arguments)
+    return train(task, run, *arguments, **options)
 
 
 def noting_check(shard):
