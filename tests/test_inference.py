@@ -88,7 +88,10 @@ def test_nothing_gives_nothing(models):
         (lambda bert: bert.encode(["a"], 3), "layers from 0"),
         (lambda bert: bert.attention("a").plot(0), "from 1 to 2"),
         (lambda bert: bert.probe(["a", "b"], [0, 1]), "5 texts or more"),
-        (lambda bert: bert_jax.load("no/such-model"), "Check the spelling"),
+        (
+            lambda bert: bert_jax.load("no/such-model"),
+            "Check the spelling( and the network|. If the model is private)",
+        ),
     ],
 )
 def test_a_mistake_says_what_to_do(models, call, message):

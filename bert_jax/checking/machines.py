@@ -29,7 +29,7 @@ def check_hosts(report: Report, config: ConfigDict) -> None:
     own = versions() | {f"config.{key}": repr(value) for key, value in flatten(config).items()}
     names, first = hosts.from_all(hosts.name()), hosts.from_first(own)
     with hosts.together():
-        for key in (key for key in {**first, **own} if own.get(key) != first.get(key)):
+        if key := next((key for key in first | own if own.get(key) != first.get(key)), None):
             raise UserError(
                 f"{key} is {own.get(key)}, and on {names[0]} it is {first.get(key)}. Give every "
                 "host the same installation and the same command."

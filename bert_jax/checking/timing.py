@@ -56,10 +56,8 @@ def check_speed(
         state, fed = _train(job, train_step, state, iter(list(batches(_FEWEST_STEPS))))
         wait = min(wait, max(0, 1 - hosts.from_first(fed.seconds) / seconds))
 
-    text, figures = (
-        f"A step takes {duration(seconds)}.",
-        {"steps": len(steps), "step_seconds": seconds},
-    )
+    text = f"A step takes {duration(seconds)}."
+    figures = {"steps": len(steps), "step_seconds": seconds}
     if has_input or job.task.phase_ends:  # Fine-tuning's made-up rows are mostly padding.
         text += f" That is {tokens / seconds:,.0f} tokens/s."
         figures["tokens_per_second"] = tokens / seconds

@@ -6,7 +6,6 @@ shows every record once. A lane shuffles its stretch in small windows. Where a l
 step follows by arithmetic from the files' record counts, so a resume skips within one file only.
 """
 
-import collections
 import functools
 import itertools
 import math
@@ -16,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from bert_jax.data.ahead import fetched_ahead
 from bert_jax.data.tfrecords import Split, parse, read_in_order, unreadable
 from bert_jax.runtime.process import tensorflow
 
@@ -63,10 +63,7 @@ def _read_ahead(batches: Iterator[Any], depth: int) -> Iterator[Any]:
     """
     pool = futures.ThreadPoolExecutor(1, "records")
     try:
-        ahead = collections.deque(pool.submit(next, batches, None) for _ in range(depth))
-        while (batch := ahead.popleft().result()) is not None:
-            ahead.append(pool.submit(next, batches, None))
-            yield batch
+        yield from fetched_ahead(lambda: next(batches, None), pool, depth)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 
@@ -81,8 +78,8 @@ def _records(
     bounds = tf.constant(np.cumsum([0, *map(len, plans)]))
     files = tf.constant([shard.path for shard in split.shards])
 
-    def read_windows(span: Any) -> Any:
-        file, offset, count, epoch, _ = tf.unstack(span, 5)
+    def read_span(span: Any) -> Any:
+        file, offset, count, epoch, done = tf.unstack(span, 5)
 
         def shuffle(index: Any, window: Any) -> Any:
             key = tf.stack([epoch * 2**31 + seed, file * 2**32 + offset + index * _WINDOW])
@@ -90,12 +87,11 @@ def _records(
             return tf.gather(window, order)
 
         records = tf.data.TFRecordDataset(files[file], buffer_size=2**20).skip(offset).take(count)
-        return records.batch(_WINDOW).enumerate().map(shuffle)
+        return records.batch(_WINDOW).enumerate().map(shuffle).unbatch().skip(done)
 
     def read_lane(lane: Any) -> Any:
         spans = table[bounds[lane] : bounds[lane + 1]]
-        windows = tf.data.Dataset.from_tensor_slices(spans).flat_map(read_windows)
-        return windows.unbatch().skip(spans[0, 4])  # Only the first span can have been begun.
+        return tf.data.Dataset.from_tensor_slices(spans).flat_map(read_span)
 
     interleaved = tf.data.Dataset.range(len(own)).interleave(read_lane, len(own), share)
     return interleaved.batch(len(own) * share, drop_remainder=True).take(steps)

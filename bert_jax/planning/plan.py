@@ -75,7 +75,7 @@ def plan(
         phase["hours"] = steps * (flops + unseen) / speed / 3600
         phases.append(phase | {"fits": phase["memory_bytes"] <= capacity})
         warnings += _phase_warnings(config, phases[-1], tokens, count)
-    warnings += _batch_warnings(config, phases, count) + rereading.warnings(whole, source, phases)
+    warnings += _batch_warnings(config, phases, count) + rereading.warnings(whole, phases)
     fits = all(phase["fits"] for phase in phases)
     if not fits and settings.may_need_scan(config, "tpu"):  # As a run would.
         return plan(settings.with_scan(config), name, price, mfu if is_measured else None)

@@ -6,7 +6,6 @@ from ml_collections import ConfigDict
 
 from bert_jax import paths
 from bert_jax.data import manifest
-from bert_jax.storage.source import Source
 from bert_jax.tasks import pretrain_records
 
 # The paper read its corpus about 40 times.
@@ -14,16 +13,20 @@ _MANY_PASSES = 50
 _BYTES_OF_TOKEN = 4.3  # In plain English text.
 
 
-def warnings(config: ConfigDict, source: Source, phases: list[dict[str, Any]]) -> list[str]:
+def warnings(config: ConfigDict, phases: list[dict[str, Any]]) -> list[str]:
     """Each of `phases` has its "steps", "rows", "length" and "tokens"."""
     if "phases" not in config.train:  # Fine-tuning counts in epochs.
         return []
     text = config.data.train or config.data.dir
     if folder := pretrain_records.existing_folder(config):
-        splits = manifest.read_manifest(folder, source.tokenizer).train
-        rows = {split.shape.length: split.rows for split in splits}
+        # `read_manifest` would look at every shard once more.
+        listed = paths.read_json(folder / manifest.MANIFEST_FILE)
+        rows = {
+            split["shape"]["length"]: sum(shard["rows"] for shard in split["shards"])
+            for split in listed["train"]
+        }
         by_phase = [p["steps"] * p["rows"] / rows[p["length"]] for p in phases]
-        recipe = paths.read_json(folder / manifest.MANIFEST_FILE)["recipe"]
+        recipe = listed["recipe"]
         # With shares, each length has its own part of the text. Otherwise each has all of it.
         of_records = max(by_phase) if recipe.get("length_shares") else sum(by_phase)
         passes = of_records * recipe["dupe_factor"]

@@ -184,9 +184,18 @@ def checksum(tree: Any) -> Any:
 
 
 def checksum_of_state(tree: Any) -> int:
+    return int(checksum(jax.device_get(tree)) if _is_one_cpu() else jax.jit(checksum)(tree))
+
+
+def compile_checksum(tree: Any) -> None:
+    """Compiles whatever `checksum_of_state` will need for this tree."""
+    if not _is_one_cpu():
+        jax.jit(checksum)(tree).block_until_ready()
+
+
+def _is_one_cpu() -> bool:
     """NumPy reads one CPU's arrays in place, sooner than anything could be compiled."""
-    is_here = jax.default_backend() == "cpu" and jax.device_count() == 1
-    return int(checksum(jax.device_get(tree)) if is_here else jax.jit(checksum)(tree))
+    return jax.default_backend() == "cpu" and jax.device_count() == 1
 
 
 class _Damaged(UserError):

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from bert_jax.errors import Diverged, Stopped
 from bert_jax.model.encoder import Params
 from bert_jax.runtime import devices, signals
-from bert_jax.storage.checkpoints import Metadata, checksum_of_state
+from bert_jax.storage.checkpoints import Metadata, compile_checksum
 from bert_jax.training.keeper import Keeper, LoopSettings, saved_moments
 from bert_jax.training.prefetch import on_devices
 from bert_jax.training.progress import Progress
@@ -112,8 +112,8 @@ def own_batches(task: Task, mesh: Mesh, start: int) -> Iterator[Arrays]:
 def _compile_saving(state: State) -> None:
     """So that the seconds of a pre-emption's notice go to writing."""
     _all_finite(state.params).block_until_ready()
-    checksum_of_state(state.params)
-    checksum_of_state(saved_moments(state))
+    compile_checksum(state.params)
+    compile_checksum(saved_moments(state))
 
 
 @jax.jit

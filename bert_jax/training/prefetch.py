@@ -1,12 +1,12 @@
 """Prepares batches and moves them to the devices while the previous step runs."""
 
-import collections
 import contextlib
 from collections.abc import Iterator
 from concurrent import futures
 
 from jax.sharding import Mesh
 
+from bert_jax.data.ahead import fetched_ahead
 from bert_jax.data.packing import pad_rows, round_up
 from bert_jax.model.encoder import Batch
 from bert_jax.runtime import devices
@@ -25,11 +25,5 @@ def on_devices(batches: Iterator[Arrays], mesh: Mesh, parts: int = 1) -> Iterato
         rows = round_up(len(batch["token_ids"]), mesh.size * parts)
         return devices.put(pad_rows(batch, rows), devices.by_rows(mesh))
 
-    def drain(pool: futures.Executor) -> Iterator[Batch]:
-        ahead = collections.deque(pool.submit(fetch) for _ in range(_DEPTH))
-        while (batch := ahead.popleft().result()) is not None:
-            ahead.append(pool.submit(fetch))
-            yield batch
-
     with futures.ThreadPoolExecutor(1, "prefetch") as pool:
-        yield drain(pool)
+        yield fetched_ahead(fetch, pool, _DEPTH)
