@@ -5,8 +5,10 @@ import gc
 import sys
 from collections.abc import Sequence
 
+from etils import epath
+
 import bert_jax
-from bert_jax.config import checked, flatten, with_flags
+from bert_jax.config import Draft, with_flags
 from bert_jax.console import exit_status
 
 
@@ -19,26 +21,38 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--config", default="tiny_cpu", help="FILE.py or a name, as in glue:mrpc")
     parser.add_argument("--workdir", help="the run's folder (default: $BERT_JAX_ROOT/runs/NAME)")
-    parser.add_argument("--show", action="store_true", help="print every key and its value; stop")
+    parser.add_argument(
+        "--show", action="store_true", help="print every key as the run would resolve it; stop"
+    )
     return parser
+
+
+def _shown(draft: Draft, workdir: epath.Path) -> list[str]:
+    has_data = draft.task == "pretrain" and (draft["data.dir"] or draft["data.train"])
+    if draft["init"] or draft["vocab"] or has_data or workdir.exists():
+        from bert_jax.checking.preview import preview
+
+        return preview(draft, workdir)
+    return ["# With a model and data, the run would choose some of the defaults.", *draft.lines()]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args, flags = make_parser().parse_known_args(argv)
 
     def command() -> None:
-        config = checked(with_flags(bert_jax.get_config(args.config), flags))
+        config = with_flags(bert_jax.get_config(args.config), flags)
+        draft = Draft(config)
         if args.show:
-            print("\n".join(f"{key} = {value!r}" for key, value in flatten(config).items()))
+            print("\n".join(_shown(draft, draft.workdir(args.workdir))))
             return
         from bert_jax.cli import summary
-        from bert_jax.runner.run import default_workdir, run
+        from bert_jax.runner.run import run
         from bert_jax.runtime import hosts
 
         with hosts.leaving_on_failure():
             results = run(config, args.workdir, arguments=sys.argv[1:] if argv is None else argv)
         if hosts.is_first():
-            summary.show(config, args.workdir or default_workdir(config), results)
+            summary.show(draft.locked(), draft.workdir(args.workdir), results)
 
     return exit_status(command)
 

@@ -23,7 +23,7 @@ def at_size(config: ConfigDict, size: str) -> ConfigDict:
 
     config.train.steps = 1500
     config.train.batch_size = 32
-    config.train.accumulation = 1
+    config.train.accumulation = None
     config.train.phases = (0.9, 0.1)
     config.mesh.fsdp = 1
     config.optimizer.name = "adamw"

@@ -10,8 +10,5 @@ def get_config() -> ConfigDict:
     config.name = "adapt"
     config.data.raw_text = True
     config.data.redraw_masks = True  # The records hold one pass, and each epoch masks it anew.
-    config.train.batch_size = 32
-    config.train.epochs = 3
-    config.optimizer.learning_rate = 5e-5
     config.eval.at_start = True
     return config

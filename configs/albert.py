@@ -20,7 +20,6 @@ def get_config(size: str = "published") -> ConfigDict:
 
     config.train.steps = 125_000
     config.train.batch_size = 4096
-    config.train.accumulation = 16  # For 16 chips.
     config.train.phases = (0.0, 1.0)  # Long rows only.
     config.optimizer.name = "lamb"
     config.optimizer.learning_rate = 1.76e-3

@@ -9,6 +9,5 @@ def get_config() -> ConfigDict:
     config = paper_recipe()
     config.name = "base_gpu"
     config.model.size = "base"
-    config.train.accumulation = 8  # 32 rows at a time. With more GPUs, lower it.
     config.train.remat = True
     return config

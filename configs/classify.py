@@ -6,8 +6,4 @@ from bert_jax import default_config
 
 
 def get_config() -> ConfigDict:
-    config = default_config("classify")
-    config.train.batch_size = 32
-    config.train.epochs = 3
-    config.optimizer.learning_rate = 3e-5
-    return config
+    return default_config("classify")

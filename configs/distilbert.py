@@ -17,7 +17,6 @@ def get_config(size: str = "published") -> ConfigDict:
 
     config.train.steps = 12_000  # About three passes over Wikipedia and the books.
     config.train.batch_size = 2048
-    config.train.accumulation = 16  # For 16 chips. Every token has logits, twice.
     config.train.phases = (0.0, 1.0)  # Long rows only.
     config.optimizer.learning_rate = 5e-4
     config.optimizer.warmup = 0.05

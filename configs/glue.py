@@ -11,5 +11,4 @@ def get_config(task: str = "") -> ConfigDict:
     config.data.name = task
     config.train.batch_size = 32
     config.train.epochs = 3
-    config.optimizer.learning_rate = 3e-5  # The paper picks from 2e-5, 3e-5, 4e-5 and 5e-5.
     return config

@@ -25,7 +25,6 @@ def _large_batches(config: ConfigDict) -> None:
     config.train.phases = (7038 / 8601, 1563 / 8601)
     config.train.batch_size = 65_536
     config.train.phase_batches = (1, 0.5)
-    config.train.accumulation = 8  # For 256 chips. Double it for half as many.
 
     config.optimizer.name = "lamb"
     config.optimizer.bias_correction = True

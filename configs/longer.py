@@ -14,10 +14,9 @@ def get_config() -> ConfigDict:
     config.data.redraw_masks = True
     config.data.pairs = "none"
     config.data.max_length = as_default(4096)  # mode=eval takes that of the run.
-    # Longformer's recipe for a short conversion.
+    # As in Longformer's recipe for a short conversion.
     config.train.batch_size = 64
-    config.train.steps, config.train.epochs = as_default(3000), as_default(0.0)
-    config.optimizer.learning_rate = 3e-5
-    config.optimizer.warmup = 500 / 3000
+    config.train.steps = as_default(3000)  # A small text gets fewer.
+    config.optimizer.warmup = 1 / 6
     config.eval.at_start = True
     return config

@@ -29,12 +29,12 @@ def get_config(size: str = "base") -> ConfigDict:
     config.train.phases = (0.8, 0.15, 0.05)
     config.train.batch_size = 2048
     config.train.phase_batches = (1, 1 / 4, 1 / 32)  # The tokens of a step double.
-    config.train.accumulation = 4  # For 16 chips.
-    config.train.steps, config.train.epochs = as_default(32_000), as_default(0.0)
+    config.train.steps = as_default(32_000)
 
     config.optimizer.name = "muon"
     config.optimizer.learning_rate = 1e-3
     config.optimizer.beta2 = 0.98
+    config.optimizer.epsilon = 1e-6
     config.optimizer.weight_decay = 0.1
     config.optimizer.schedule = "wsd"
     config.optimizer.decay_share = 0.2
@@ -68,7 +68,7 @@ def _small(config: ConfigDict) -> None:
     config.train.init_std, config.train.near_start = 0.06, True
 
     config.train.steps = as_default(1500)
-    config.train.batch_size, config.train.accumulation = 32, 1
+    config.train.batch_size = 32
     config.train.phases, config.train.phase_batches = (0.9, 0.1), ()  # If records have two lengths.
     config.optimizer.learning_rate = 1e-2
     config.optimizer.momentum, config.optimizer.beta1 = as_default(0.8), 0.8

@@ -8,6 +8,4 @@ from bert_jax import default_config
 def get_config() -> ConfigDict:
     config = default_config("ner")
     config.train.batch_size = 16
-    config.train.epochs = 4
-    config.optimizer.learning_rate = 5e-5
     return config

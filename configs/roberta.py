@@ -17,7 +17,6 @@ def get_config(size: str = "published") -> ConfigDict:
 
     config.train.steps = 125_000
     config.train.batch_size = 2048
-    config.train.accumulation = 8  # For 16 chips.
     config.train.phases = (0.0, 1.0)  # Long rows only.
     config.optimizer.learning_rate = 5e-4
     config.optimizer.warmup = 10_000 / 125_000

@@ -9,7 +9,6 @@ def get_config(version: str = "") -> ConfigDict:
     config = default_config("squad")
     if version:  # Otherwise it is v1.1, or in evaluation that of the model's training.
         config.data.name = version
-    config.name = f"squad_{config.data.name}"
+    config.name = f"squad_{version or 'v1.1'}"
     config.train.batch_size, config.train.epochs = (48, 2) if version == "v2.0" else (32, 3)
-    config.optimizer.learning_rate = 5e-5
     return config

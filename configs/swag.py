@@ -9,5 +9,4 @@ def get_config() -> ConfigDict:
     config = default_config("swag")
     config.train.batch_size = 16
     config.train.epochs = 3
-    config.optimizer.learning_rate = 2e-5
     return config

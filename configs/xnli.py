@@ -9,5 +9,4 @@ def get_config() -> ConfigDict:
     config = default_config("xnli")
     config.train.batch_size = 32
     config.train.epochs = 2
-    config.optimizer.learning_rate = 5e-5
     return config

@@ -10,5 +10,4 @@ def get_config() -> ConfigDict:
     config.mode = "eval"  # To train on SQuAD first, set mode=train and data.train.
     config.train.batch_size = 32
     config.train.epochs = 3
-    config.optimizer.learning_rate = 5e-5
     return config

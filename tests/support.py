@@ -12,10 +12,10 @@ import pyarrow.parquet
 
 import bert_jax
 from bert_jax import paths, tasks
-from bert_jax.config import checked, override
+from bert_jax.config import Draft, override
 from bert_jax.data import tfrecords
 from bert_jax.data.packing import Example, lay_out
-from bert_jax.runner.inherit import settle_data
+from bert_jax.runner import defaults
 from bert_jax.storage import checkpoints
 from bert_jax.storage.lookup import open_source
 from bert_jax.storage.source import expected_params
@@ -136,9 +136,10 @@ def json_lines(file):
 
 def build_task(spec, settings, folder, source=REFERENCE / "pretraining"):
     """Reads the data as a run does, and trains nothing."""
-    config = checked(configure(spec, {"data.max_length": 32} | settings))
-    settle_data(config, opened := open_source(source))
-    return tasks.module_of(config.task).build(config, opened, paths.absolute(folder))
+    draft = Draft(configure(spec, {"data.max_length": 32} | settings))
+    defaults.follow_model(draft, opened := open_source(source))
+    defaults.follow_texts(draft, opened)
+    return tasks.module_of(draft.task).build(draft.locked(), opened, paths.absolute(folder))
 
 
 # A model that learns a few dozen short texts by heart.

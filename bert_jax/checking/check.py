@@ -3,18 +3,17 @@
 import dataclasses
 
 from etils import epath
-from ml_collections import ConfigDict
 
 from bert_jax.checking import machines, numbers, timing
 from bert_jax.checking.report import Report, duration
 from bert_jax.checking.restart import check_restart
 from bert_jax.checking.shards import check_shards
 from bert_jax.checking.subject import Data
+from bert_jax.config import Draft
 from bert_jax.data.packing import Arrays
-from bert_jax.runner import compilation
+from bert_jax.runner import compilation, fitting, resolve
 from bert_jax.runner.compilation import Compiled
 from bert_jax.runner.job import Job
-from bert_jax.runner.run import scanned_if_need_be
 from bert_jax.runner.train import Start, starting_state
 from bert_jax.runtime import devices, hardware, hosts, process
 from bert_jax.tasks.pretrain_records import is_by_epochs
@@ -45,21 +44,23 @@ class _Program:
     evaluations: list[Compiled]
 
 
-def check(report: Report, config: ConfigDict, workdir: epath.Path) -> None:
+def check(report: Report, draft: Draft, workdir: epath.Path) -> None:
     """Call it on every host, once they have joined. It raises a failure that it cannot go past."""
-    machines.check_hosts(report, config)
+    machines.check_hosts(report, draft.locked())
     report.begin("devices")
     with hosts.together():
-        mesh = devices.make_mesh(config.mesh.fsdp)
+        mesh = devices.make_mesh(draft["mesh.fsdp"])
     machines.check_devices(report, mesh)
 
     report.begin("workdir")
-    with machines.scratch_in(workdir) as scratch, compilation.enough_memory(config):
+    with machines.scratch_in(workdir) as scratch, compilation.enough_memory(draft):
         report.add("passed", f"Every host can write to {workdir}, and sees the first one's files.")
 
         report.begin("data")
-        data = Data(config, workdir, scratch)
+        data = Data(draft, workdir, scratch)
+        data.locate()
         job, past = data.open(mesh)
+        resolve.log_choices(draft)
         start = starting_state(job, past, None)
         del past  # The checkpoint's arrays are on the devices now.
         _check_data(report, data, job)
@@ -83,11 +84,13 @@ def _check_data(report: Report, data: Data, job: Job) -> None:
 def _check_training(report: Report, data: Data, job: Job, start: Start) -> None:
     report.begin("compilation")
 
-    def attempt(config: ConfigDict) -> _Program:
-        own = job if config is job.config else data.with_compute(job, scan=True)
-        return _compile(dataclasses.replace(own, config=config), start)
+    def attempt() -> _Program:
+        if data.config == job.config:
+            return _compile(job, start)
+        smaller, _ = data.open(job.mesh)
+        return _compile(dataclasses.replace(smaller, folder=job.folder), start)
 
-    program = scanned_if_need_be(attempt, job.config)
+    program = fitting.until_it_fits(attempt, data.draft)
     job, train_step = program.job, program.train_step
     state, first_step = start.state, int(start.state.step)
     _report_compilation(report, program)
@@ -123,7 +126,9 @@ def _check_training(report: Report, data: Data, job: Job, start: Start) -> None:
     if data.lack and (job.config.task != "pretrain" or is_by_epochs(job.config)):
         report.add("skipped", "It depends on data that the check has not read.")
     else:
-        _report_time(report, job, first_step, step_seconds, evaluation_seconds, save_seconds)
+        _report_time(
+            report, job, first_step, start.competes, step_seconds, evaluation_seconds, save_seconds
+        )
 
 
 def _compile(job: Job, start: Start) -> _Program:
@@ -135,8 +140,9 @@ def _compile(job: Job, start: Start) -> _Program:
         batch, _ = compilation.largest_batch(job, steps)
         compiled = compilation.compile_step(job, train_step, state, batch, parts)
         phases.append(_Phase(steps, batch, compiled))
-    eval_step = make_eval_step(task, job.mesh)
-    evaluations = compilation.compile_evaluations(job, eval_step, state)
+    eval_step = make_eval_step(task, job.mesh, parts)
+    idle = compilation.bytes_on_device(state.optimizer)
+    evaluations = compilation.compile_evaluations(job, eval_step, state.params, idle)
     return _Program(job, train_step, eval_step, phases, evaluations)
 
 
@@ -150,22 +156,26 @@ def _report_compilation(report: Report, program: _Program) -> None:
         steps["evaluation"] = max(program.evaluations, key=lambda each: each.memory_bytes)
     compiled = [phase.compiled for phase in program.phases] + program.evaluations
     seconds = sum(each.seconds for each in compiled)
+    accumulation = program.job.config.train.accumulation
     needs = ", ".join(f"{c.memory_bytes / 2**30:.2f} GiB for {name}" for name, c in steps.items())
     text = (
         f"It took {duration(seconds)}, with {'scanned' if encoder.scan else 'unrolled'} layers in "
-        f"{encoder.dtype}. A device needs {needs}."
+        f"{encoder.dtype}, and train.accumulation={accumulation}. A device needs {needs}."
     )
     if capacity:
         text += f" It has {capacity / 2**30:.2f} GiB."
     memory = {name: each.memory_bytes for name, each in steps.items()}
     figures = {"seconds": seconds, "memory_bytes": memory, "capacity_bytes": capacity}
-    report.add("passed", text, scan=encoder.scan, dtype=encoder.dtype, **figures)
+    report.add(
+        "passed", text, scan=encoder.scan, dtype=encoder.dtype, accumulation=accumulation, **figures
+    )
 
 
 def _report_time(
     report: Report,
     job: Job,
     first_step: int,
+    start_competes: bool,
     step_seconds: list[float],
     evaluation_seconds: dict[str, float],
     save_seconds: float,
@@ -185,6 +195,7 @@ def _report_time(
     has_test = any(evaluation.at_end for evaluation in task.evaluations.values())
     whole = int(has_test) + int(config.eval.at_start and not job.earlier)
     periodic = times_due(loop.evaluation_interval(task, config.eval.every))
+    periodic += int(start_competes and not config.eval.at_start)
     evaluating = sum(
         evaluation_seconds[split] * (whole if evaluation.at_end else whole + periodic)
         for split, evaluation in task.evaluations.items()

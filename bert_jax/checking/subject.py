@@ -14,11 +14,12 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from bert_jax import paths, tasks
+from bert_jax.config import Draft
 from bert_jax.data.manifest import Records
 from bert_jax.data.packing import Arrays, segment_layout
 from bert_jax.errors import UserError
 from bert_jax.planning.outline import outline, stand_in_tokenizer
-from bert_jax.runner import run
+from bert_jax.runner import resolve
 from bert_jax.runner.job import Job
 from bert_jax.runner.train import Past
 from bert_jax.runtime import hosts
@@ -36,7 +37,7 @@ _MOST_BYTES_TO_PREPARE, _MOST_BYTES_TO_COUNT = 50e6, 1e9
 class Data:
     """It writes only to `scratch`."""
 
-    config: ConfigDict
+    draft: Draft
     workdir: epath.Path
     scratch: epath.Path
     # Why the rows are made up. Empty: they are the run's own.
@@ -45,10 +46,13 @@ class Data:
     is_misnamed: bool = False
     records: Records | None = None
 
+    @property
+    def config(self) -> ConfigDict:
+        return self.draft.locked()
+
     def open(self, mesh: Mesh) -> tuple[Job, Past | None]:
         """The job's folder is still the real workdir, which `starting_state` only reads."""
-        self._resolve()
-        job, past = run.open_job(self.config, self.workdir, mesh, self._build, self._vocabulary)
+        job, past = resolve.open_job(self.draft, self.workdir, mesh, self._build, self._vocabulary)
         if past and self.lack:
             raise hosts.OnAllHosts(f"The run in {past.folder} cannot go on. {self.lack}")
         return job, past
@@ -59,14 +63,16 @@ class Data:
         source = dataclasses.replace(job.source, config=encoder)
         return dataclasses.replace(job, source=source, task=self._task(job.config, source))
 
-    def _resolve(self) -> None:
-        if self.config.task != "pretrain" and not finetuning.names_files(self.config):
+    def locate(self) -> None:
+        """It comes before `open`."""
+        is_fine_tuning = self.config.task != "pretrain" and self.config.mode == "train"
+        if is_fine_tuning and not finetuning.names_files(self.config):
             self.lack = "No files are named, as by data.train or data.dir."
             return
         is_named = bool(self.config.data.dir)
         with hosts.first_then_others():
             try:
-                run.resolve(self.config, self.workdir, {})
+                resolve.locate(self.draft, self.workdir, {})
             except NoRecords as error:
                 self.lack, self.is_misnamed = str(error), is_named
         is_nowhere = hosts.everywhere(bool(self.lack))
@@ -127,7 +133,8 @@ def _on_made_up_rows(config: ConfigDict, source: Source) -> Task:
         for steps, batch in zip(task.phases(), made_up, strict=True):
             yield from itertools.repeat(batch, steps.stop - max(start, steps.start))
 
-    return dataclasses.replace(task, batches=batches, host_batches=None, evaluations={})
+    task = dataclasses.replace(task, evaluations={}, epoch_steps=0, best_by="")
+    return dataclasses.replace(task, batches=batches, host_batches=None)
 
 
 def _filled(blank: Arrays, tokenizer: Tokenizer) -> Arrays:

@@ -119,7 +119,8 @@ def evaluation_seconds(job: Job, step: EvalStep, params: Any, evaluation: Evalua
     def timed(count: int) -> list[float]:
         """The seconds of the first batch, which opens the files, and the mean of the others."""
         began = time.perf_counter()
-        with on_devices(itertools.islice(evaluation.batches(), count), job.mesh) as ready:
+        batches = itertools.islice(evaluation.batches(), count)
+        with on_devices(batches, job.mesh, job.config.train.accumulation) as ready:
             late = jax.block_until_ready(step(params, next(ready)))
             second = time.perf_counter()
             for batch in ready:

@@ -7,7 +7,7 @@ import traceback
 from typing import NoReturn
 
 from bert_jax.checking.report import Report
-from bert_jax.config import checked, get_config, with_flags
+from bert_jax.config import Draft, get_config, with_flags
 from bert_jax.errors import UserError, is_for_user
 from bert_jax.runtime import process
 
@@ -21,16 +21,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    config = checked(with_flags(get_config(args.config), args.keys))
-    if config.mode != "train":
-        raise UserError(f"mode is {config.mode}, and only training is checked. Remove it.")
+    draft = Draft(with_flags(get_config(args.config), args.keys))
+    if draft["mode"] != "train":
+        raise UserError(f"mode is {draft['mode']}, and only training is checked. Remove it.")
     import jax
 
     from bert_jax.checking.check import check
     from bert_jax.runner.run import checked_workdir
     from bert_jax.runtime import hosts, signals
 
-    workdir = checked_workdir(config, args.workdir, custom_optimizer=False)
+    workdir = checked_workdir(draft, args.workdir, custom_optimizer=False)
     flags = [f"--config={args.config}", f"--workdir={workdir}", *args.keys]
     report = Report(f"bert-jax check {shlex.join(flags)}")
 
@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> None:
     try:
         process.tune(join_hosts=lambda: hosts.start(if_missing=fail_alone))
         with signals.raised():  # So that the check removes its files.
-            check(report, config, workdir)
+            check(report, draft, workdir)
     except (KeyboardInterrupt, SystemExit):
         if jax.distributed.is_initialized():
             hosts.leave(UserError("The check was stopped."))

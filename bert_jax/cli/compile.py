@@ -4,7 +4,7 @@ import argparse
 import json
 from typing import Any
 
-from bert_jax.config import checked, get_config, with_flags
+from bert_jax.config import Draft, get_config, with_flags
 from bert_jax.runtime import process
 
 
@@ -17,17 +17,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    config = checked(with_flags(get_config(args.config), args.keys))
+    draft = Draft(with_flags(get_config(args.config), args.keys))
     process.leave_accelerators_alone()
     from bert_jax.planning.compile import compile_config
 
-    report = compile_config(config, args.topology, args.length)
+    report = compile_config(draft, args.topology, args.length)
     if args.json:
         print(json.dumps(report, indent=2))
         return
     layers = "scanned" if report["scan"] else "unrolled"
-    print(f"{config.name} on {args.topology}, {report['devices']} devices")
-    print(f"{report['vocab_size']:,} tokens in the vocabulary, {layers} layers")
+    print(f"{draft['name']} on {args.topology}, {report['devices']} devices")
+    chunks = f"train.accumulation={report['accumulation']}"
+    print(f"{report['vocab_size']:,} tokens in the vocabulary, {layers} layers, {chunks}")
     for phase in report["phases"]:
         _print_phase(phase)
 

@@ -6,7 +6,7 @@ import math
 import textwrap
 from typing import Any
 
-from bert_jax.config import checked, get_config, with_flags
+from bert_jax.config import Draft, get_config, with_flags
 from bert_jax.errors import UserError
 from bert_jax.runtime import process
 
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    config = checked(with_flags(get_config(args.config), args.keys))
+    draft = Draft(with_flags(get_config(args.config), args.keys))
     if args.price is not None and not 0 <= args.price < math.inf:
         raise UserError(f"--price is {args.price}. Give the dollars for one chip and one hour.")
     if args.mfu is not None and not 1 <= args.mfu <= 100:
@@ -30,8 +30,8 @@ def run(args: argparse.Namespace) -> None:
     process.leave_accelerators_alone()
     from bert_jax.planning.plan import plan
 
-    report = plan(config, args.topology, args.price, args.mfu)
-    print(json.dumps(report, indent=2) if args.json else _as_text(config.name, report))
+    report = plan(draft, args.topology, args.price, args.mfu)
+    print(json.dumps(report, indent=2) if args.json else _as_text(draft["name"], report))
 
 
 def _as_text(name: str, report: dict[str, Any]) -> str:

@@ -8,7 +8,6 @@ from typing import Any
 
 from bert_jax.cli import predict_table, streaming
 from bert_jax.cli.comma_separated import list_of
-from bert_jax.config.key import as_default, is_given
 from bert_jax.errors import UserError
 
 _NEEDS = {"span": (2, "QUESTION ||| CONTEXT"), "tagger": (1, "one text")}
@@ -19,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     streaming.add_arguments(parser, "a CSV, TSV, .xlsx or Parquet table, or ")
     add = parser.add_argument
     about = "labels, or tokens for a [MASK]; default: 1 in a table, else all labels or 5 tokens"
-    add("--top-k", type=int, default=as_default(5), help=about)
+    add("--top-k", type=int, help=about)
     add = parser.add_argument_group("tables").add_argument
     add("--text", default="", metavar="COLUMN", help="or the question; default: as in training")
     add("--pair", default="", metavar="COLUMN", help="a second text, or the context")
@@ -34,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.top_k < 1:
+    if args.top_k is not None and args.top_k < 1:
         raise UserError(f"--top-k is {args.top_k}. It must be 1 or more.")
     if predict_table.is_asked(args):
         predict_table.run(args)
@@ -60,9 +59,9 @@ def _for_lines(
             return {"spans": list(map(vars, found))}
         if kind == "mlm":
             return {"masks": [list(map(vars, mask)) for mask in found]}
-        if kind == "classifier" and is_given(args.top_k):
+        if kind == "classifier" and args.top_k:
             best = sorted(found.scores.items(), key=lambda item: -item[1])[: args.top_k]
             return vars(found) | {"scores": dict(best)}
         return vars(found) if dataclasses.is_dataclass(found) else {"prediction": found}
 
-    return list(map(fields, heads.predict(engine, texts, args.top_k, args.max_length)))
+    return list(map(fields, heads.predict(engine, texts, args.top_k or 5, args.max_length)))

@@ -10,7 +10,6 @@ from typing import Any
 
 from bert_jax import paths, textfiles
 from bert_jax.cli import streaming
-from bert_jax.config.key import is_given
 from bert_jax.errors import UserError
 from bert_jax.readers.columns import Columns, Wanted, find_columns
 from bert_jax.readers.rows import Row, as_text
@@ -56,8 +55,7 @@ def run(args: argparse.Namespace) -> None:
         if not table.has(*args.choices):
             raise table.lacks(f"the columns {', '.join(args.choices)}", "Check --choices.")
         texts = (*found.texts, *args.choices)
-        top_k = args.top_k if is_given(args.top_k) else None
-        predictor = columns.predictor(engine, texts, top_k, args.max_length)
+        predictor = columns.predictor(engine, texts, args.top_k, args.max_length)
         kind = columns.kind_for(engine, len(texts))
         counts = {"rows": 0, "empty": 0}
 

@@ -77,7 +77,7 @@ Next, to ask it yourself:
   {python} -c {shlex.quote(ask)} {shlex.quote(workdir)}
 To fine-tune a released model on your copy of GLUE (docs/quickstart.md needs no data):
   {python} -m bert_jax.main --config=glue:sst2 --config.data.dir=glue_data/SST-2 \\
-      --config.init=google/bert_uncased_L-2_H-128_A-2 --config.optimizer.learning_rate=3e-4
+      --config.init=google/bert_uncased_L-2_H-128_A-2
 To pre-train BERT-Base on your own text:
   {python} -m bert_jax prepare my_text/ --vocab google-bert/bert-base-uncased --output records/mine
   {python} -m bert_jax.main --config=base_gpu --config.data.dir=records/mine""")

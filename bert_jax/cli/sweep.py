@@ -1,8 +1,9 @@
-"""Fine-tune over tasks x learning rates x batch sizes x seeds. The default is the paper's grid."""
+"""Fine-tune over tasks x learning rates x batch sizes x seeds."""
 
 import argparse
 import re
 import shlex
+from collections.abc import Sequence
 
 from etils import epath
 
@@ -30,12 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output", metavar="DIR", help="default: $BERT_JAX_ROOT/runs/sweep")
     tasks = "cola,sst2,mrpc,stsb,qqp,mnli,qnli,rte"
     add("--tasks", type=list_of(str), default=tasks, help="or configs; default: %(default)s")
-    add(
-        "--rates",
-        type=list_of(float),
-        default="5e-5,4e-5,3e-5,2e-5",
-        help="learning rates; default: %(default)s",
-    )
+    about = "default: half, once and twice the run's own; for Base on a benchmark, the paper's four"
+    add("--rates", type=list_of(float), help=about)
     add(
         "--batch-sizes",
         type=list_of(int),
@@ -69,7 +66,7 @@ def run(args: argparse.Namespace) -> None:
     process.leave_accelerators_alone()
     from bert_jax.storage import workdir
     from bert_jax.storage.locations import settled
-    from bert_jax.sweeps import grid
+    from bert_jax.sweeps import grid, rates
     from bert_jax.sweeps.processes import chip_environments
 
     chips = [] if args.chips is None else chip_environments(args.chips)
@@ -88,13 +85,16 @@ def run(args: argparse.Namespace) -> None:
             failed.append(title)
         return title not in failed
 
-    def fine_tune(init: str, folder: epath.Path, index: int, count: int) -> None:
+    def fine_tune(init: str, folder: epath.Path, index: int, count: int, start: list[str]) -> None:
+        """`start` has the arguments of any pre-training that `init` comes from."""
+
+        chosen = rates.Rates(args.rates, init, start, folder, may_write=not args.dry_run)
         if between:
             if not is_trained(folder / "intermediate", [*between, f"--config.init={init}"]):
                 return
             init = str(folder / "intermediate")
         own = [f"--config.init={init}", *flags]
-        whole = grid.Grid(args.tasks, args.rates, args.batch_sizes, args.seeds, own)
+        whole = grid.Grid(args.tasks, chosen.of, args.batch_sizes, args.seeds, own)
         if args.dry_run:
             for name, arguments in list(whole.trials().items())[index::count]:
                 _print_command(folder / name, arguments)
@@ -104,18 +104,19 @@ def run(args: argparse.Namespace) -> None:
             failed.extend(model + name for name in names)
 
     if args.pretrain or between:  # A mistake should not wait for the first training to end.
-        planned = grid.Grid(args.tasks, args.rates, args.batch_sizes, args.seeds, flags)
+        some_rates: tuple[Sequence[float], list[str]] = args.rates or rates.PAPER, []
+        planned = grid.Grid(args.tasks, lambda _: some_rates, args.batch_sizes, args.seeds, flags)
         planned.check(with_data=not args.dry_run)
     if between:
         grid.check_trial(args.intermediate, between, with_data=not args.dry_run)
     if args.init is not None:
         if args.pretrain_key:
             raise UserError("--pretrain-key goes with --pretrain. Use --config.KEY=VALUE.")
-        fine_tune(settled(args.init), output, index, count)
+        fine_tune(settled(args.init), output, index, count, [])
     for name, arguments in list(_pretrainings(args).items())[index::count]:
         folder = output / name / "pretrained"
         if is_trained(folder, arguments):
-            fine_tune(str(folder), folder.parent, 0, 1)
+            fine_tune(str(folder), folder.parent, 0, 1, arguments)
     results = "*/*/*/results.json" if args.pretrain else "*/*/results.json"
     if not args.dry_run and paths.matching(output, results):
         report.show([output])

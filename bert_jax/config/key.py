@@ -2,11 +2,24 @@
 
 import dataclasses
 import enum
+import json
 import math
+import numbers
 from collections.abc import Collection
 from typing import Any
 
+from ml_collections import ConfigDict
+
 from bert_jax.errors import UserError
+
+# What messages call a value of each type.
+KINDS = {
+    str: "text",
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    tuple: "numbers with commas between them",
+}
 
 
 class Resume(enum.Enum):
@@ -22,40 +35,10 @@ class Resume(enum.Enum):
     INCIDENTAL = "free, no effect"
 
 
-class Default:
-    """Marks a value that nobody chose, so that the setting of a trained run may take its place.
-
-    It equals the plain value, which the user may also give.
-    """
-
-    __slots__ = ()
-
-
-class _Int(Default, int):
-    __slots__ = ()
-
-
-class _Float(Default, float):
-    __slots__ = ()
-
-
-class _Str(Default, str):
-    __slots__ = ()
-
-
-def as_default(value: Any) -> Any:
-    kind = {int: _Int, float: _Float, str: _Str}.get(type(value))
-    return kind(value) if kind else value
-
-
-def is_given(value: Any) -> bool:
-    return value is not None and not isinstance(value, Default)
-
-
 @dataclasses.dataclass(frozen=True)
 class Key:
     name: str
-    # A type, such as `int`, means that the key is unset by default.
+    # What it is when it is unset and no rule chooses it. A type, such as `int`, means no value.
     default: Any
     doc: str
     resume: Resume = Resume.FIXED
@@ -64,15 +47,44 @@ class Key:
     range: tuple[float, float] = (0, math.inf)
     # In Python it may also be a list or a dict, which a run keeps as JSON text.
     structured: bool = False
+    # What runs did before it existed, where that is not its default. Stored runs go on with that.
+    before: Any = None
 
-    def check(self, value: Any) -> None:
-        if isinstance(self.default, str) and not isinstance(value, str | None):
-            raise UserError(f"{self.name} is {value!r}. It must be text.")
+    @property
+    def kind(self) -> type:
+        return self.default if isinstance(self.default, type) else type(self.default)
+
+    @property
+    def fallback(self) -> Any:
+        return None if isinstance(self.default, type) else self.default
+
+    def checked(self, value: Any) -> Any:
+        """The value in the key's own type."""
+        value = self._converted(value)
         if self.choices and value not in self.choices:
             raise UserError(
                 f"{self.name} is {value!r}. It must be one of: {', '.join(self.choices)}."
             )
         low, high = self.range
-        if isinstance(value, int | float) and not (low <= value <= high and math.isfinite(value)):
+        if self.kind in (int, float) and not (low <= value <= high and math.isfinite(value)):
             bounds = f"from {low} to {high}" if high < math.inf else "finite, and 0 or more"
             raise UserError(f"{self.name} is {value}. It must be {bounds}.")
+        return value
+
+    def _converted(self, value: Any) -> Any:
+        if self.structured and not isinstance(value, str):
+            plain = value.to_dict() if isinstance(value, ConfigDict) else value
+            return json.dumps(plain, default=lambda array: array.tolist())
+        if self.kind is tuple:
+            if isinstance(value, tuple | list) and all(map(_is_number, value)):
+                return tuple(value)
+        elif self.kind in (int, float):
+            if _is_number(value) and (self.kind is float or value % 1 == 0):
+                return self.kind(value)
+        elif isinstance(value, self.kind):
+            return value
+        raise UserError(f"{self.name} is {value!r}. It must be {KINDS[self.kind]}.")
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)

@@ -40,28 +40,31 @@ COMMON = (
         range=(1, 65536)),
     Key("model.direction", "both", "What a token can attend to. Any value but `both` needs "
         "`objective.name=lm`.", choices=DIRECTIONS),
-    Key("model.dropout", 0.1, "The dropout rate of the hidden states.", range=(0, 0.99)),
+    Key("model.dropout", 0.1, "The dropout rate of the hidden states. If unset, that of `init`.",
+        range=(0, 0.99)),
     Key("model.attention_dropout", float, "The dropout rate of the attention weights. If unset, "
-        "`model.dropout`.", range=(0, 0.99)),
+        "`model.dropout` where that is set, or else that of `init`.", range=(0, 0.99)),
 
     Key("data.dir", "", "The folder of the records, or of the task's files.", MOVABLE),
     Key("data.train", "", "Training files, globs, or a comma-separated list of them.", MOVABLE),
     Key("data.dev", "", "The same for the held-out split.", MOVABLE),
     Key("data.encoding", "", "Any codec of Python's, such as `cp1251`, for text files. If empty, "
-        "they are Unicode, or else Windows-1252, with a warning.", MOVABLE),
+        "they are Unicode, or else Windows-1252, with a warning. Evaluation reads a file that "
+        "shows that it is Unicode as such.", MOVABLE),
 
-    Key("train.steps", 0, "The number of updates. Pre-training configs set steps and fine-tuning "
-        "configs set epochs; setting the other one overrides it.", FREE, range=STEPS),
-    Key("train.epochs", 0.0, "Passes over the data, which in pre-training is the first phase's.",
-        FREE),
+    Key("train.steps", 0, "The number of updates. Where a config file sets this or `train.epochs`, "
+        "setting the other one overrides it.", FREE, range=STEPS),
+    Key("train.epochs", 3.0, "Passes over the data, which in pre-training is the first phase's. If "
+        "unset, small data of your own gets more of them.", FREE),
     Key("train.batch_size", 32, "The size of one update over all devices: rows in pre-training, "
         "examples in fine-tuning.", range=(1, 2**20)),
-    Key("train.accumulation", 1, "Computes each update in this many chunks, to save memory.",
-        INCIDENTAL, range=(1, 2**16)),
+    Key("train.accumulation", 1, "Computes each update and each batch of an evaluation in up to "
+        "this many chunks. If unset, in as few as fit in memory.", INCIDENTAL,
+        range=(1, 2**16)),
     Key("train.dtype", "auto", "The precision of matrix multiplications. `auto` is bfloat16 on "
         "TPUs and on GPUs from Ampere on.", FREE, ("auto", *DTYPES)),
-    Key("train.remat", False, "Recomputes each layer in the backward pass, to save memory.",
-        INCIDENTAL),
+    Key("train.remat", False, "Recomputes each layer in the backward pass, to save memory. If "
+        "unset, it does so when even one row would not fit.", INCIDENTAL),
     Key("train.scan", bool, "Compiles the layers as one loop. If unset, an accelerator does so "
         "with `train.remat`, below 5,000 steps, or if a step would not fit in memory.", INCIDENTAL),
     Key("train.fused_attention", True, "Uses a fused attention kernel where the settings allow.",
@@ -75,7 +78,8 @@ COMMON = (
 
     Key("optimizer.name", "adamw", "`adamw` or `lamb` as in BERT's code, or the name of any other "
         "optimizer in `optax` or `optax.contrib`.", BRANCH),
-    Key("optimizer.learning_rate", 1e-4, "The peak learning rate.", BRANCH),
+    Key("optimizer.learning_rate", 1e-4, "The peak learning rate. If unset, it follows the size "
+        "of the model in fine-tuning and in further pre-training on text.", BRANCH),
     Key("optimizer.schedule", "linear", "What follows the warmup. `linear` is BERT's: the peak "
         "times 1 - step/steps. `wsd` holds the peak, then decays linearly.", BRANCH,
         ("linear", "cosine", "wsd")),
@@ -83,22 +87,22 @@ COMMON = (
         range=SHARE),
     Key("optimizer.warmup_steps", 0, "The warmup in steps, in place of that share. It stays the "
         "same in a branch of another length.", BRANCH, range=STEPS),
-    Key("optimizer.decay_share", 0.1, "For `wsd`, the share of the steps in which the rate falls.",
-        BRANCH, range=SHARE),
+    Key("optimizer.decay_share", float, "For `wsd`, the share of the steps in which the rate "
+        "falls. If unset, 0.1.", BRANCH, range=SHARE),
     Key("optimizer.decay_power", 1.0, "The schedule's decay factor is raised to this power.",
         BRANCH),
     Key("optimizer.bias_correction", True, "Adam's bias correction, which BERT's code leaves out.",
         BRANCH),
-    Key("optimizer.beta1", 0.9, "optax's `b1`, for any optimizer that has one.", BRANCH,
-        range=(0, 0.999999)),
-    Key("optimizer.beta2", 0.999, "The same for `b2`.", BRANCH, range=(0, 0.999999)),
+    Key("optimizer.beta1", float, "optax's `b1`. If unset, the optimizer's own, which is 0.9 for "
+        "`adamw` and `lamb`.", BRANCH, range=(0, 0.999999)),
+    Key("optimizer.beta2", float, "optax's `b2`. If unset, the optimizer's own, which is 0.999 for "
+        "`adamw` and `lamb`.", BRANCH, range=(0, 0.999999)),
     Key("optimizer.momentum", float, "Muon's `beta`, or the `momentum` of SGD and others. If "
         "unset, the optimizer's own.", BRANCH, range=(0, 0.999999)),
-    Key("optimizer.epsilon", 1e-6, "The same for `eps`, in those that have `b2`.", BRANCH,
-        range=(1e-30, 1)),
-    Key("optimizer.weight_decay", 0.01, "Decoupled weight decay. Biases and LayerNorm get neither "
-        "it nor LAMB's scaling. optax's `adadelta`, `cocob`, `dog` and `dowg` add it to the "
-        "gradient, so they usually want 0.", BRANCH),
+    Key("optimizer.epsilon", float, "optax's `eps`, in optimizers that have `b2`. If unset, the "
+        "optimizer's own, which is 1e-6 for `adamw` and `lamb`.", BRANCH, range=(1e-30, 1)),
+    Key("optimizer.weight_decay", float, "Weight decay, which biases and LayerNorm do not get. If "
+        "unset, the optimizer's own, which is 0.01 for `adamw` and `lamb`.", BRANCH),
     Key("optimizer.clip_norm", 1.0, "Clips the gradient's global norm. 0 turns that off.", BRANCH),
     Key("optimizer.layer_decay", 1.0, "Each layer's learning rate as a share of that of the layer "
         "above.", BRANCH, range=SHARE),
@@ -113,7 +117,8 @@ COMMON = (
         range=(1, STEPS[1])),
     Key("checkpoint.keep_every", 0, "Checkpoints at multiples of this step stay for good, even if "
         "a resumed run leaves this key out.", INCIDENTAL),
-    Key("checkpoint.keep_best", True, "Fine-tuning keeps the checkpoint with the best dev score.",
+    Key("checkpoint.keep_best", True, "Fine-tuning and further pre-training on text keep the "
+        "checkpoint with the best dev score. A model that has the head already competes as step 0.",
         FREE),
     Key("checkpoint.export", False, "At the end, writes the model as a Hugging Face folder, "
         "`WORKDIR/exports/STEP`.", INCIDENTAL),

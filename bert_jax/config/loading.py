@@ -1,9 +1,8 @@
-"""Loads a config, applies flags to it, and checks it against the declared keys."""
+"""Loads a config, and applies flags to it. A key that is None is unset."""
 
 import ast
 import difflib
 import inspect
-import json
 import pathlib
 import runpy
 from collections.abc import Callable, Iterable, Sequence
@@ -11,32 +10,22 @@ from typing import Any
 
 from ml_collections import ConfigDict, config_dict
 
-from bert_jax.config.key import as_default, is_given
-from bert_jax.config.tasks import TASKS, keys_of
+from bert_jax.config.key import KINDS
+from bert_jax.config.tasks import keys_of
 from bert_jax.errors import UserError
-from bert_jax.textfiles import check_encoding
 
-# Where a config file marks both `as_default`, the first gives way when the user sets the second.
-_GIVES_WAY = {"train.steps": "train.epochs", "optimizer.warmup_steps": "optimizer.warmup"}
+_SHORT_NAMES = {"lr": "learning_rate", "wd": "weight_decay"}
 
 
 def default_config(task: str) -> ConfigDict:
-    """The keys of a task with their defaults, which a config file then changes."""
+    """The keys of a task, all unset, for a config file to set some. A run chooses the others."""
     config: dict[str, Any] = {}
-    for key in keys_of(task).values():
-        section, _, leaf = key.name.rpartition(".")
+    for name in keys_of(task):
+        section, _, leaf = name.rpartition(".")
+        # A run checks the type, since the key may also be given `as_default`.
         place = config.setdefault(section, {}) if section else config
-        if isinstance(key.default, type):
-            place[leaf] = config_dict.placeholder(key.default)
-        elif section == "data" or key.structured:
-            # A field of the type str would make a plain string of its value.
-            kind = object if isinstance(key.default, str) else type(key.default)
-            place[leaf] = config_dict.FieldReference(as_default(key.default), kind)
-        elif any(key.name in pair for pair in _GIVES_WAY.items()):
-            place[leaf] = config_dict.FieldReference(key.default, type(key.default))
-        else:
-            place[leaf] = key.default
-    return ConfigDict(config).lock()
+        place[leaf] = config_dict.placeholder(object)
+    return ConfigDict(config | {"task": task}).lock()
 
 
 def get_config(spec: str) -> ConfigDict:
@@ -73,12 +62,12 @@ def get_config(spec: str) -> ConfigDict:
 def flatten(config: ConfigDict | dict[str, Any]) -> dict[str, Any]:
     """The values by dotted key. Tuples become lists, as they do in JSON."""
     flat: dict[str, Any] = {}
-    for key, value in config.items():
+    for name, value in config.items():
         if isinstance(value, ConfigDict | dict):
-            flat |= {f"{key}.{inner}": leaf for inner, leaf in flatten(value).items()}
+            flat |= {f"{name}.{leaf}": inner for leaf, inner in value.items()}
         else:
-            flat[key] = list(value) if isinstance(value, tuple) else value
-    return flat
+            flat[name] = value
+    return {key: list(value) if isinstance(value, tuple) else value for key, value in flat.items()}
 
 
 def with_flags(config: ConfigDict, flags: Sequence[str]) -> ConfigDict:
@@ -91,7 +80,8 @@ def with_flags(config: ConfigDict, flags: Sequence[str]) -> ConfigDict:
         key = flag.removeprefix("--config.")
         if not has_value:
             bare = not rest or rest[0].startswith("--")
-            if bare and isinstance(flatten(config).get(key), str):
+            check_known(key, keys := keys_of(config.task))
+            if bare and keys[key].kind is not bool:
                 raise UserError(f"{flag} needs a value. Write {flag}=VALUE.")
             value = "true" if bare else rest.pop(0)
         override(config, key, value)
@@ -99,17 +89,15 @@ def with_flags(config: ConfigDict, flags: Sequence[str]) -> ConfigDict:
 
 
 def override(config: ConfigDict, key: str, text: str) -> None:
-    """Sets a dotted key from the text of a command-line flag."""
-    _check_known(key, flatten(config))
-    *sections, leaf = key.split(".")
-    for section in sections:
-        config = config[section]
-    kind = config.get_type(leaf)
-    parse, expected = _PARSERS[kind]
+    """Sets a dotted key from the text of a flag. `None` unsets it, unless its value is text."""
+    check_known(key, keys := keys_of(config.task))
+    kind = keys[key].kind
     try:
-        config[leaf] = parse(text)
+        value = None if text == "None" and kind is not str else _PARSERS[kind](text)
     except (ValueError, KeyError, SyntaxError, TypeError):
-        raise UserError(f"{key} is {text!r}. It must be {expected}.") from None
+        raise UserError(f"{key} is {text!r}. It must be {KINDS[kind]}.") from None
+    section, _, leaf = key.rpartition(".")
+    (config[section] if section else config)[leaf] = value
 
 
 def _whole_number(text: str) -> int:
@@ -124,48 +112,20 @@ def _numbers(text: str) -> tuple[float, ...]:
 
 
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
-_PARSERS: dict[type, tuple[Callable[[str], Any], str]] = {
-    str: (str, "text"),
-    object: (str, "text"),
-    bool: (lambda text: _BOOLEANS[text.lower()], "true or false"),
-    int: (_whole_number, "a whole number"),
-    float: (float, "a number"),
-    tuple: (_numbers, "numbers with commas between them"),
+_PARSERS: dict[type, Callable[[str], Any]] = {
+    str: str,
+    bool: lambda text: _BOOLEANS[text.lower()],
+    int: _whole_number,
+    float: float,
+    tuple: _numbers,
 }
 
 
-def checked(config: ConfigDict) -> ConfigDict:
-    """A whole copy of the config, with defaults for keys it lacks. Refuses what cannot run."""
-    whole = default_config(config.task)
-    known, values = keys_of(config.task), config.to_dict()
-    for section, leaf in (key.name.split(".") for key in known.values() if key.structured):
-        if not isinstance(value := values.get(section, {}).get(leaf, ""), str):
-            values[section][leaf] = json.dumps(value, default=lambda array: array.tolist())
-    for key, value in flatten(values).items():
-        _check_known(key, known)
-        known[key].check(value)
-    whole.update(values)
-    flat = flatten(whole)
-    for key, other in _GIVES_WAY.items():
-        if not is_given(flat[key]) and is_given(flat[other]):
-            whole.update_from_flattened_dict({key: 0})
-    if whole.data.get("row_lengths") and is_given(whole.data.max_length):
-        whole.data.row_lengths = (whole.data.max_length,)
-    if not is_given(whole.optimizer.momentum) and whole.optimizer.name != "muon":
-        whole.optimizer.momentum = None  # A config's own was for Muon.
-    check_encoding(whole.data.encoding)
-    if whole.mode == "train":
-        usual = TASKS[whole.task].lengths
-        whole.data.update({key: usual[key] for key in usual if whole.data[key] is None})
-        if not (whole.train.steps or whole.train.epochs or whole.train.get("tokens")):
-            raise UserError("train.steps and train.epochs are both 0. Set one of them.")
-    return whole
-
-
-def _check_known(key: str, known: Iterable[str]) -> None:
-    known = list(known)
+def check_known(key: str, known: Iterable[str]) -> None:
+    known, leaf = list(known), key.rpartition(".")[2]
     if key not in known:
-        same_name = [other for other in known if other.split(".")[-1] == key.split(".")[-1]]
+        leaf = _SHORT_NAMES.get(leaf, leaf)
+        same_name = [other for other in known if other.rpartition(".")[2] == leaf]
         close = same_name or difflib.get_close_matches(key, known, n=2)
         hint = f"Did you mean {' or '.join(close)}?" if close else f"Keys: {', '.join(known)}."
         raise UserError(f"The config has no key {key}. {hint}")

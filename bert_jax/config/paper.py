@@ -8,6 +8,7 @@ from bert_jax.config.loading import default_config
 def paper_recipe() -> ConfigDict:
     """Pre-training as in the paper's appendix A.2, for the Base and Large configs to share."""
     config = default_config("pretrain")
+    config.objective.name = "mlm"
     config.train.steps = 1_000_000
     config.train.batch_size = 256
     config.train.phases = (0.9, 0.1)  # Length 128, then 512.

@@ -2,23 +2,25 @@
 
 import dataclasses
 import functools
+import json
 from collections.abc import Mapping
 from typing import Any
 
+from bert_jax.config import rules
 from bert_jax.config.key import Key
 from bert_jax.config.keys import BRANCH, COMMON, FREE, INCIDENTAL, MOVABLE, SHARE, STEPS
 from bert_jax.errors import UserError
 
-_TOKENS, _DEV_SHARE = (1, 65536), (0.001, 0.5)
+_TOKENS = (1, 65536)
 
 
 @dataclasses.dataclass(frozen=True)
 class TaskSpec:
     keys: tuple[Key, ...]
-    # Its own defaults for keys of `COMMON`.
+    # Its own defaults, for keys that it shares with other tasks.
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    # What those keys under `data` are, when neither the user nor the model's training sets them.
-    lengths: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    # For the user's own data. A benchmark has none, and its defaults are the paper's.
+    budget: rules.Budget | None = None
     # Whether it has a dev split for each language, which `report` averages.
     multilingual: bool = False
 
@@ -47,7 +49,7 @@ PRETRAINING = (
     Key("model.rope_theta", float, "With that, the new base of global rotary layers. If unset, it "
         "grows with the length to the power 4/3.", range=(1, 1e12)),
     Key("model.window", 0, "With that, makes a Longformer whose tokens see this many on either "
-        "side.", range=(0, 65536)),
+        "side. If unset, 256 for a model with BERT's layers.", range=(0, 65536)),
 
     Key("data.embedded", False, "If no data is named, trains on Python's documentation."),
     Key("data.redraw_masks", False, "Draws the training masks at read time. The held-out masks "
@@ -71,12 +73,13 @@ PRETRAINING = (
         "command assume when there are no records.", INCIDENTAL),
     Key("data.usual_flags", "--max-length 128,512", "The rest of that command.", INCIDENTAL),
     Key("data.raw_text", False, "The data is text, and the run makes its records, as in `adapt`."),
-    Key("data.max_length", 128, "For raw text, the tokens in a row.", range=(5, 65536)),
+    Key("data.max_length", 128, "For raw text, the tokens in a row. If unset and there is an "
+        "`init`, from 128 to 512, as the documents need.", range=(5, 65536)),
     Key("data.row_lengths", (), "For raw text, a length for each phase, unless `data.max_length` "
         "is given. The phases share out the text, and the held-out masks are the paper's."),
     Key("data.vocab_size", 0, "For raw text without `vocab` or `init`, learns a cased byte-level "
         "BPE vocabulary of this size.", range=(0, 2**20)),
-    Key("data.dev_share", 0.05, "For raw text, the share to hold out.", range=_DEV_SHARE),
+    Key("data.dev_share", 0.05, "For raw text, the share to hold out.", range=(0.001, 0.5)),
     Key("data.text_field", "text", "For raw text, the field of JSON Lines, Parquet or TFDS."),
     Key("data.language", "en", "For raw text, the language, for splitting sentences."),
     Key("data.document", "auto", "For raw text, what one document is.",
@@ -97,14 +100,16 @@ FINE_TUNING = (
     Key("data.test", "", "The files for `mode=predict`. If they have labels, any mode also scores "
         "them as the split `test`, which never chooses a checkpoint.", FREE),
     Key("data.sheet", "", "The sheet of an `.xlsx` file, if several have the columns.", MOVABLE),
-    Key("data.max_length", int, "The tokens in an example. If unset, `eval` and `predict` use the "
-        "length of training, and training uses 128 (384 for `squad` and `xquad`, 256 for `ner`).",
-        range=(5, 65536)),
+    Key("data.max_length", 128, "The tokens in an example. If unset, evaluation uses the length "
+        "of training, and training stays within the model's limit. `classify` reads 512, or more "
+        "if the texts need that and the model allows it.", range=(5, 65536)),
     Key("data.pack", True, "Packs several examples in a row. It changes the speed, and which "
         "elements dropout picks."),
     Key("model.read_layers", (), "The layers whose states the head reads, concatenated. 0 is the "
         "embeddings, and -1 the last layer."),
     Key("train.freeze_encoder", False, "Trains the head alone."),
+    Key("optimizer.head_factor", 1.0, "The head's learning rate, as a multiple of the encoder's. "
+        "If it and the rate are unset, 50 in `classify` and `ner`.", BRANCH, range=(0, 10**4)),
 )
 _CLASS_WEIGHTS = Key(
     "train.class_weights", "", "Weights in the loss, for skewed labels: `balanced`, one for each "
@@ -115,7 +120,22 @@ _LABEL_NAMES = Key(
     "data.label_names", "", "For labels that are written as numbers, their names from that of 0 "
     "on: a file with one on each line, or a comma-separated list.", MOVABLE,
 )
-_GLUE = (Key("data.name", "", "The GLUE task."), _CLASS_WEIGHTS)
+_HOLD_OUT = (
+    # The tasks that had no such key held nothing out.
+    Key("data.dev_share", 0.1, "Without a dev split, the share of the training data to hold out.",
+        range=(0, 0.5), before=0.0),
+    Key("data.keep_together", "similar", "Which examples stay on one side of that split. `similar` "
+        "ones differ only in case, spacing or Unicode form, or share a long text.",
+        choices=("similar", "identical"), before="identical"),
+)
+_GROUP = Key(
+    "data.group", "", "A column. Rows that share its value stay on one side of the automatic split."
+)
+_CALIBRATE = Key(
+    "train.calibrate", True, "Divides a classifier's logits by a temperature that is fitted on "
+    "dev, so that its scores are probabilities.", before=False,
+)
+_GLUE = (Key("data.name", "", "The GLUE task."), _CLASS_WEIGHTS, _CALIBRATE)
 _SQUAD = (
     Key("data.name", "v1.1", "The version of SQuAD: `v1.1` or `v2.0`."),
     Key("data.stride", 128, "The tokens between the starts of a context's windows.", range=_TOKENS),
@@ -130,12 +150,10 @@ _NER = (
     Key("data.text", "", "In JSON or a table, the column of the text or of the list of tokens. If "
         "empty, a column with a usual name is taken."),
     Key("data.label", "", "The same for the spans or the list of tags."),
-    Key("data.dev_share", 0.0, "Without a dev file, the share of the documents to hold out.",
-        range=(0, 0.5)),
+    Key("data.context", 64, "The tokens of the document that a window shows on either side. If "
+        "unset, as in training, and at most a quarter of `data.max_length`."),
     _LABEL_NAMES,
     _CLASS_WEIGHTS,
-    Key("data.context", int, "The tokens of the document that a window shows on either side. If "
-        "unset, as in training, or else 64."),
 )
 _CLASSIFY = (
     Key("data.text", "", "The column of the text: a name, or a number from 1 if there is no "
@@ -153,10 +171,9 @@ _CLASSIFY = (
     Key("data.long_texts", "head", "What is read of a text over `data.max_length`: its start, its "
         "start and its end, or all of it in windows, whose logits are averaged.",
         choices=("head", "head_tail", "windows")),
-    Key("data.max_windows", 16, "For `windows`, how many of them a text has at most.",
+    Key("data.max_windows", int, "For `windows`, the most that a text has. If unset, 16.",
         range=(1, 4096)),
-    Key("data.dev_share", 0.1, "Without a dev file, the share of each class to hold out.",
-        range=_DEV_SHARE),
+    _CALIBRATE,
 )
 _LANGUAGES = (Key("data.languages", "", "Comma-separated codes. If empty, all in the files."),)
 _BLIMP = (
@@ -169,8 +186,6 @@ _SEARCH = (
     *(key for key in FINE_TUNING if key.name in ("data.sheet", "data.pack")),
     Key("data.max_length", int, "The tokens of a text, or for a reranker of a pair. If unset, as "
         "the model was trained, or else 512.", range=(5, 65536)),
-    Key("data.dev_share", 0.0, "Without a dev split, the share of the queries to hold out.",
-        range=(0, 0.5)),
     Key("data.negatives", 0, "For training on a BEIR folder, each query's hard negatives: those "
         "judged irrelevant, and then BM25's best.", range=(0, 1024)),
     Key("data.language", "en", "The language of BM25's stemmer and stop words, or `none`."),
@@ -199,30 +214,45 @@ _RERANKER = (
 # fmt: on
 
 
-def _fine_tuning(*keys: Key, multilingual: bool = False, **lengths: int) -> TaskSpec:
-    defaults = {"train.epochs": 3.0, "optimizer.learning_rate": 3e-5}
-    defaults |= {"log.every": 50, "checkpoint.keep": 1}
-    return TaskSpec((*FINE_TUNING, *keys), defaults, {"max_length": 128} | lengths, multilingual)
+def _fine_tuning(
+    keys: tuple[Key, ...],
+    defaults: Mapping[str, Any],
+    budget: rules.Budget | None = None,
+    multilingual: bool = False,
+) -> TaskSpec:
+    shared = {"optimizer.learning_rate": 3e-5, "log.every": 50, "checkpoint.keep": 1}
+    return TaskSpec(keys, {**shared, **defaults}, budget, multilingual)
 
 
-_SEARCH_DEFAULTS = {
-    **_fine_tuning().defaults,
-    "train.epochs": 1.0,
-    "optimizer.learning_rate": 2e-5,
-    "log.every": 10,
-}
+_OWN_DATA = (*_HOLD_OUT, _GROUP)
+_SQUAD_DEFAULTS = {"optimizer.learning_rate": 5e-5, "data.max_length": 384}
+_SEARCH_DEFAULTS = {"train.epochs": 1.0, "log.every": 10}
 
 TASKS = {
-    "pretrain": TaskSpec(PRETRAINING),
-    "glue": _fine_tuning(*_GLUE),
-    "squad": _fine_tuning(*_SQUAD, max_length=384),
-    "swag": _fine_tuning(),
-    "ner": _fine_tuning(*_NER, max_length=256, context=64),
-    "classify": _fine_tuning(*_CLASSIFY),
-    "xnli": _fine_tuning(*_LANGUAGES, _CLASS_WEIGHTS, multilingual=True),
-    "xquad": _fine_tuning(*_SQUAD, *_LANGUAGES, multilingual=True, max_length=384),
-    "embedding": TaskSpec((*_SEARCH, *_EMBEDDING), _SEARCH_DEFAULTS | {"train.batch_size": 64}),
-    "reranker": TaskSpec((*_SEARCH, *_RERANKER), _SEARCH_DEFAULTS | {"data.negatives": 4}),
+    "pretrain": TaskSpec(PRETRAINING, {"train.epochs": 0.0}),
+    "glue": _fine_tuning((*FINE_TUNING, *_HOLD_OUT, *_GLUE), {}),
+    "squad": _fine_tuning((*FINE_TUNING, *_HOLD_OUT, *_SQUAD), _SQUAD_DEFAULTS),
+    "swag": _fine_tuning((*FINE_TUNING, *_HOLD_OUT), {"optimizer.learning_rate": 2e-5}),
+    "ner": _fine_tuning((*FINE_TUNING, *_OWN_DATA, *_NER), {"data.max_length": 256}, rules.TAGS),
+    "classify": _fine_tuning(
+        (*FINE_TUNING, *_OWN_DATA, *_CLASSIFY),
+        {"data.max_length": rules.USUAL_LENGTH},
+        rules.CLASSES,
+    ),
+    "xnli": _fine_tuning(
+        (*FINE_TUNING, *_LANGUAGES, _CLASS_WEIGHTS, _CALIBRATE),
+        {"optimizer.learning_rate": 5e-5},
+        multilingual=True,
+    ),
+    "xquad": _fine_tuning((*FINE_TUNING, *_SQUAD, *_LANGUAGES), _SQUAD_DEFAULTS, multilingual=True),
+    "embedding": _fine_tuning(
+        (*_OWN_DATA, *_SEARCH, *_EMBEDDING),
+        _SEARCH_DEFAULTS | {"train.batch_size": 64},
+        rules.SEARCH,
+    ),
+    "reranker": _fine_tuning(
+        (*_OWN_DATA, *_SEARCH, *_RERANKER), _SEARCH_DEFAULTS | {"data.negatives": 4}, rules.SEARCH
+    ),
     "blimp": TaskSpec(_BLIMP, {"mode": "eval", "train.batch_size": 256}),
 }
 
@@ -236,6 +266,14 @@ def keys_of(task: str) -> dict[str, Key]:
     for name, default in {"task": task, "name": task, **TASKS[task].defaults}.items():
         keys[name] = dataclasses.replace(keys[name], default=default)
     return keys
+
+
+def as_it_ran(task: str, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored config by dotted key, with what that run did for the keys that are newer."""
+    keys = keys_of(task).values()
+    older = {key.name: key.fallback if key.before is None else key.before for key in keys}
+    in_json = json.loads(json.dumps(older))
+    return {key: stored.get(key, value) for key, value in in_json.items()}
 
 
 def incidental_keys(task: str) -> set[str]:

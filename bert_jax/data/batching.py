@@ -77,10 +77,10 @@ class Batcher:
             size = next(size for size in sizes if size >= len(rows))
             yield self._training_batch(indices, rows, size)
 
-    def evaluation(self, parts: int = 1) -> Iterator[dict[str, np.ndarray]]:
-        """Every example once, in batches of one shape: about one of a training batch's `parts`."""
+    def evaluation(self) -> Iterator[dict[str, np.ndarray]]:
+        """Every example once, in batches of one shape: about that of a training batch."""
         rows = self._pack(np.arange(len(self)))
-        size = -(-len(rows) * min(self._batch_size, len(self)) // (len(self) * parts))
+        size = -(-len(rows) * min(self._batch_size, len(self)) // len(self))
         for start in range(0, len(rows), size):
             yield self._batch(rows[start : start + size], size)
 

@@ -65,8 +65,8 @@ class WindowBatcher(Batcher):
     def __len__(self) -> int:
         return len(self._firsts) - 1
 
-    def evaluation(self, parts: int = 1) -> Iterator[Arrays]:
-        size = -(-self._batch_size // parts)
+    def evaluation(self) -> Iterator[Arrays]:
+        size = self._batch_size
         texts = np.split(np.arange(len(self)), range(size, len(self), size))
         each = [self._pack(some) for some in texts]
         height = max(map(len, each))

@@ -17,6 +17,7 @@ ALBERT = dataclasses.replace(
     ),
     write_config=lambda config: bert.write_config(config) | {"embedding_size": config.table_width},
     supported={**bert.BERT.supported, "num_hidden_groups": (1,), "inner_group_num": (1,)},
+    dropout=0.0,
     activations={"gelu_new": "tanh", **bert.BERT.activations},
     modules={
         **bert.MODULES,

@@ -97,9 +97,9 @@ BERT = Family(
     },
     known_keys=(
         *(*SHAPE_KEYS, "max_position_embeddings", "type_vocab_size", "layer_norm_eps"),
-        # A run's own keys set the dropout, and new heads are drawn as BERT's are.
-        *("hidden_dropout_prob", "attention_probs_dropout_prob", "classifier_dropout"),
-        *("classifier_dropout_prob", "summary_last_dropout", "initializer_range"),
+        # Heads have the dropout of the hidden states, and new ones are drawn as BERT's are.
+        *("classifier_dropout", "classifier_dropout_prob", "summary_last_dropout"),
+        "initializer_range",
         # Google's releases have these, and no library reads them.
         *("directionality", "pooler_fc_size", "pooler_num_attention_heads", "pooler_type"),
         *("pooler_num_fc_layers", "pooler_size_per_head", "down_scale_factor", "gap_size"),

@@ -35,10 +35,11 @@ DISTILBERT = dataclasses.replace(
     read_config=_read_config,
     write_config=_write_config,
     known_keys=(
-        *(*_SHAPE_KEYS, "max_position_embeddings", "dropout", "attention_dropout", "qa_dropout"),
+        *(*_SHAPE_KEYS, "max_position_embeddings", "qa_dropout"),
         # The table of positions is among the weights, also where it is of sine waves.
         *("seq_classif_dropout", "initializer_range", "sinusoidal_pos_embds", "tie_weights_"),
     ),
+    dropout_keys=("dropout", "attention_dropout"),
     activation_key="activation",
     modules={
         **bert.MODULES,

@@ -45,6 +45,9 @@ class Family:
     supported: Mapping[str, tuple[Any, ...]] = dataclasses.field(default_factory=dict)
     # Its other keys: those that `read_config` reads, and those that change no result.
     known_keys: Collection[str] = ()
+    # The keys of the dropout of hidden states and of attention weights, and their default.
+    dropout_keys: tuple[str, str] = ("hidden_dropout_prob", "attention_probs_dropout_prob")
+    dropout: float = 0.1
     # The activation's key in `config.json`, and our `gelu` for each value, their default first.
     activation_key: str = "hidden_act"
     activations: Mapping[str, str] = dataclasses.field(default_factory=dict)

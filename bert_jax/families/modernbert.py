@@ -105,12 +105,14 @@ MODERNBERT = Family(
         *(*bert.SHAPE_KEYS, "max_position_embeddings", "norm_eps", "classifier_pooling"),
         *("layer_types", "global_attn_every_n_layers", "local_attention", "rope_parameters"),
         *(key for key, _ in _THETAS.values()),
-        *("attention_dropout", "embedding_dropout", "mlp_dropout", "classifier_dropout"),
+        *("embedding_dropout", "classifier_dropout"),
         *("initializer_range", "initializer_cutoff_factor", "deterministic_flash_attn"),
         *("sparse_prediction", "sparse_pred_ignore_index", "reference_compile"),
         # The releases have these, and its class does not read them.
         *("layer_norm_eps", "position_embedding_type", "repad_logits_with_grad", "mask_token_id"),
     ),
+    dropout_keys=("mlp_dropout", "attention_dropout"),
+    dropout=0.0,
     activation_key="hidden_activation",
     activations={"gelu": "erf"},
     modules={

@@ -6,6 +6,23 @@ from scipy.special import expit, softmax
 from bert_jax.errors import UserError
 from bert_jax.heads.head import Head, Thresholds
 from bert_jax.heads.results import LabelSet, Prediction
+from bert_jax.model.encoder import Params
+
+# The name among a checkpoint's dev scores of what its logits are to be divided by.
+TEMPERATURE = "temperature"
+
+
+def calibrated(layer: Params, temperature: float) -> Params:
+    """The last layer, which then gives the logits divided by the temperature."""
+    return {name: weights / np.float32(temperature) for name, weights in layer.items()}
+
+
+def in_units(layer: Params, trained: Head, wanted: Head) -> Params:
+    """The last layer of a head for a number, for another mean and spread. It predicts the same."""
+    scale = trained.target_spread / wanted.target_spread
+    shift = (trained.target_mean - wanted.target_mean) / wanted.target_spread
+    scale, shift = float(scale), float(shift)  # NumPy's would make the weights float64.
+    return {"kernel": layer["kernel"] * scale, "bias": layer["bias"] * scale + shift}
 
 
 def scores(head: Head, logits: np.ndarray) -> np.ndarray:

@@ -149,11 +149,13 @@ class ObjectiveState:
     generator_share: float | None = None
     # The positions that the model had before this run gave it more.
     earlier_limit: int | None = None
+    # Of all its pre-training, if that began here. The position table is untrained past it.
+    longest_row: int | None = None
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "ObjectiveState":
         teacher = stored.get("teacher")
-        rest = stored.get("generator_share"), stored.get("earlier_limit")
+        rest = map(stored.get, ("generator_share", "earlier_limit", "longest_row"))
         return cls(EncoderConfig(**teacher) if teacher else None, *rest)
 
     def to_json(self) -> dict[str, Any]:

@@ -22,6 +22,8 @@ class Role:
     in_layer: bool
     # 0 for a head, 1 for the top layer, and one more than the bottom layer for the embeddings.
     depth: int
+    # Whether it lies above the encoder and its pooler.
+    in_head: bool
 
 
 def roles(params: Params, config: EncoderConfig) -> Any:
@@ -38,6 +40,7 @@ def roles(params: Params, config: EncoderConfig) -> Any:
             is_encoder_kernel=part == "encoder" and leaf == "kernel",
             in_layer=module in depths,
             depth=0 if is_head else depths.get(module or "", len(stacks[0]) + 1),
+            in_head=part not in ("encoder", "pooler"),
         )
 
     return jax.tree.map_with_path(role, params)

@@ -10,25 +10,28 @@ import jax
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
+from bert_jax.config import Draft
 from bert_jax.errors import UserError
 from bert_jax.planning import hlo, topology
-from bert_jax.planning.outline import outline, source_on_tpu
+from bert_jax.planning.outline import on_tpu, outline
 from bert_jax.planning.plan import full_row_flops
-from bert_jax.runner import settings
+from bert_jax.runner import fitting, settings
 from bert_jax.runner.compilation import memory_bytes
 from bert_jax.runtime import devices, hardware, process
-from bert_jax.training import step
+from bert_jax.training import chunks, step
 from bert_jax.training.task import Arrays, Task
 
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 
 @process.tpu_compiler_without_a_tpu()
-def compile_config(config: ConfigDict, name: str, length: int = 0) -> dict[str, Any]:
+def compile_config(draft: Draft, name: str, length: int = 0) -> dict[str, Any]:
     """The report, as JSON values. With `length`, only rows of that length are compiled."""
     tpu, chips = topology.devices_of(name)
-    mesh = devices.make_mesh(config.mesh.fsdp, chips)
-    source = source_on_tpu(config)
+    mesh = devices.make_mesh(draft["mesh.fsdp"], chips)
+    capacity = mesh.devices.flat[0].device_memory_bytes_limit
+    source, _, _ = on_tpu(draft, fitting.Devices(mesh.size, mesh.shape["fsdp"], capacity))
+    config = draft.locked()
     task, batches = outline(config, source, mesh.size)
     by_length = {batch["token_ids"].shape[1]: batch for batch in batches}
     if length and length not in by_length:
@@ -37,10 +40,11 @@ def compile_config(config: ConfigDict, name: str, length: int = 0) -> dict[str, 
     with futures.ThreadPoolExecutor() as pool:
         phases = list(pool.map(lambda batch: _compile(config, task, batch, mesh, tpu), chosen))
     fits = all(phase["fits"] for phase in phases)
-    if not fits and settings.may_need_scan(config, "tpu"):  # As a run would.
-        return compile_config(settings.with_scan(config), name, length)
+    most_rows = max(phase["rows"] for phase in phases) // mesh.size
+    if not fits and fitting.shrink(draft, most_rows, "tpu"):  # As a run would.
+        return compile_config(draft, name, length)
     how: dict[str, Any] = {"scan": source.config.scan, "kernel": source.config.kernel}
-    how["vocab_size"] = source.config.vocab_size
+    how |= {"vocab_size": source.config.vocab_size, "accumulation": config.train.accumulation}
     return {"topology": name, "devices": mesh.size, "fits": fits, **how, "phases": phases}
 
 
@@ -49,8 +53,9 @@ def _compile(
 ) -> dict[str, Any]:
     optimizer = settings.optimizer(config, task)
     state = step.abstract_state(task, optimizer)
-    shapes = {key: jax.ShapeDtypeStruct(value.shape, value.dtype) for key, value in batch.items()}
     rows, length = batch["token_ids"].shape
+    padded = chunks.padded_rows(rows, mesh.size, config.train.accumulation)
+    shapes = {k: jax.ShapeDtypeStruct((padded, *v.shape[1:]), v.dtype) for k, v in batch.items()}
     capacity = mesh.devices.flat[0].device_memory_bytes_limit
     report: dict[str, Any] = {"rows": rows, "length": length, "capacity_bytes": capacity}
 

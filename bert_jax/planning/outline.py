@@ -3,10 +3,10 @@
 from ml_collections import ConfigDict
 
 from bert_jax import paths, tasks
+from bert_jax.config import Draft
 from bert_jax.errors import UserError
 from bert_jax.model.config import EncoderConfig
-from bert_jax.runner import settings
-from bert_jax.runner.inherit import settle_data
+from bert_jax.runner import defaults, fitting, settings
 from bert_jax.runner.start import initial_source, with_run_settings
 from bert_jax.runtime import process
 from bert_jax.storage.locations import open_tokenizer
@@ -15,18 +15,26 @@ from bert_jax.tasks import finetuning
 from bert_jax.text.files import has_tokenizer
 from bert_jax.text.tokenizer import Tokenizer
 from bert_jax.text.wordpiece import SPECIAL_TOKENS, WordPiece
-from bert_jax.training.task import Outline
+from bert_jax.training.task import Arrays, Outline, Task
 
 
-def source_on_tpu(config: ConfigDict) -> Source:
-    """Fills in what the config leaves open."""
-    if config.mode != "train":
-        raise UserError(f"mode is {config.mode}, and only training is estimated. Remove it.")
-    settings.check_optimizer(config, custom=False)
-    source = initial_source(config, stand_in_tokenizer(config))
-    source = with_run_settings(source, config, "tpu")
-    settle_data(config, source)
-    return source
+def on_tpu(draft: Draft, devices: fitting.Devices) -> tuple[Source, Task, list[Arrays]]:
+    """Chooses what is unset as a run there would, and gives the `outline` too.
+
+    That is for one device, which any batch divides among.
+    """
+    if draft["mode"] != "train":
+        raise UserError(f"mode is {draft['mode']}, and only training is estimated. Remove it.")
+    settings.check(draft, custom_optimizer=False)
+    defaults.choose_window(draft)
+    found = initial_source(draft, stand_in_tokenizer(draft.locked()))
+    defaults.follow_model(draft, found)
+    defaults.follow_texts(draft, found)
+    while True:
+        source = with_run_settings(found, draft.locked(), "tpu")
+        task, batches = outline(draft.locked(), source, 1)
+        if not fitting.fit(draft, task, batches, devices):
+            return source, task, batches
 
 
 def stand_in_tokenizer(config: ConfigDict) -> Tokenizer:

@@ -11,14 +11,16 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from bert_jax import paths, tasks
+from bert_jax.config import Draft
 from bert_jax.corpus.recipe import Recipe
 from bert_jax.data import manifest
 from bert_jax.errors import UserError
 from bert_jax.model.encoder import Params
 from bert_jax.model.roles import roles, trainable
-from bert_jax.planning import memory, rereading, topology
-from bert_jax.planning.outline import outline, source_on_tpu
-from bert_jax.runner import settings
+from bert_jax.planning import rereading, topology
+from bert_jax.planning.outline import on_tpu, outline
+from bert_jax.runner import defaults, fitting, memory, settings
+from bert_jax.runtime import process
 from bert_jax.runtime.hardware import TPUS
 from bert_jax.storage.source import Source
 from bert_jax.tasks import finetuning, pretrain_records
@@ -36,7 +38,7 @@ _MUON_ITERATIONS = 5
 
 
 def plan(
-    config: ConfigDict, name: str, price: float | None = None, mfu: float | None = None
+    draft: Draft, name: str, price: float | None = None, mfu: float | None = None
 ) -> dict[str, Any]:
     """The report, as JSON values. `price` is that of a chip for an hour."""
     generation, sides = topology.parse(name)
@@ -44,7 +46,7 @@ def plan(
     count, is_measured = chips * tpu.devices_on_chip, mfu is not None
     mfu = mfu or _USUAL_MFU[generation]
     warnings: list[str] = []
-    fsdp = count if config.mesh.fsdp == -1 else config.mesh.fsdp
+    fsdp = count if draft["mesh.fsdp"] == -1 else draft["mesh.fsdp"]
     if not fsdp or count % fsdp:
         warnings.append(
             f"mesh.fsdp is {fsdp}, which does not divide the {count} devices, so the run would be "
@@ -52,21 +54,18 @@ def plan(
         )
         fsdp = math.gcd(fsdp or 1, count)
 
-    # On one device and in one chunk any batch divides, so that a misfit is reported below.
-    whole, chunks = ConfigDict(config.to_dict()), config.train.accumulation
-    whole.train.accumulation = 1
-    source = source_on_tpu(whole)
-    task, batches = outline(whole, source, 1)
-    state = abstract_state(task, settings.optimizer(whole, task))
     capacity = round(tpu.memory_gib * 2**30)
+    source, task, batches = on_tpu(draft, fitting.Devices(count, fsdp, capacity))
+    work = _work(draft, source, task, batches)
+    config = draft.locked()
+    chunks = config.train.accumulation
+    state = abstract_state(task, settings.optimizer(config, task))
     muon = count * muon_flops(task, state.params, fsdp) if config.optimizer.name == "muon" else 0
     # A run's log has the model's FLOPs alone, so an MFU from there has Muon's time in it already.
     unseen = 0 if is_measured else muon
     speed = count * tpu.teraflops * 1e12 * mfu / 100
     phases = []
-    for batch, (steps, tokens, flops) in zip(
-        batches, _work(whole, source, task, batches), strict=True
-    ):
+    for batch, (steps, tokens, flops) in zip(batches, work, strict=True):
         rows, length = batch["token_ids"].shape
         parts = memory.chip_memory(task, state, batch, -(-rows // (count * chunks)), fsdp, chunks)
         phase = {"steps": steps, "rows": rows, "length": length, "tokens": round(steps * tokens)}
@@ -75,15 +74,16 @@ def plan(
         phase["hours"] = steps * (flops + unseen) / speed / 3600
         phases.append(phase | {"fits": phase["memory_bytes"] <= capacity})
         warnings += _phase_warnings(config, phases[-1], tokens, count)
-    warnings += _batch_warnings(config, phases, count) + rereading.warnings(whole, phases)
+    warnings += _batch_warnings(config, phases, count) + rereading.warnings(config, phases)
     fits = all(phase["fits"] for phase in phases)
-    if not fits and settings.may_need_scan(config, "tpu"):  # As a run would.
-        return plan(settings.with_scan(config), name, price, mfu if is_measured else None)
+    most_rows = -(-max(phase["rows"] for phase in phases) // count)
+    if not fits and fitting.shrink(draft, most_rows, "tpu"):  # As a run would.
+        return plan(draft, name, price, mfu if is_measured else None)
 
     summed = "steps", "tokens", "flops", "optimizer_flops", "hours"
     totals = {key: sum(phase[key] for phase in phases) for key in summed}
     kept = kept_checkpoints(config, totals["steps"])
-    records, about_records = _records(whole, source, batches)
+    records, about_records = _records(config, source, batches)
     layers = "scanned" if source.config.scan else "unrolled"
     return {
         "estimate": True,
@@ -97,6 +97,7 @@ def plan(
         "memory_bytes": max(phase["memory_bytes"] for phase in phases),
         "capacity_bytes": capacity,
         "fits": fits,
+        "accumulation": chunks,
         "phases": phases,
         "checkpoints": kept,
         "checkpoint_bytes": kept * memory.tree_bytes(state),
@@ -107,7 +108,8 @@ def plan(
             f"{tpu.teraflops * tpu.devices_on_chip:g} TFLOP/s each. No TPU was timed for this: put "
             "the MFU that a short run logs in --mfu.",
             "The hours leave out set-up, compilation, evaluation and steps lost to pre-emption.",
-            f"Memory is for {layers} layers in {source.config.dtype}, a vocabulary of "
+            f"Memory is for {layers} layers in {source.config.dtype}, with "
+            f"train.accumulation={chunks}, a vocabulary of "
             f"{source.config.vocab_size:,} and full rows. It can be off by a quarter; bert-jax "
             "compile asks the compiler.",
             *about_records,
@@ -136,12 +138,16 @@ def muon_flops(task: Task, params: Params, fsdp: int) -> float:
 
 
 def _work(
-    config: ConfigDict, source: Source, task: Task, batches: list[Arrays]
+    draft: Draft, source: Source, task: Task, batches: list[Arrays]
 ) -> list[tuple[int, float, float]]:
     """For each phase: its steps, and the tokens and the FLOPs of one."""
+    config, build = draft.locked(), tasks.module_of(draft.task).build
     if not task.phase_ends and finetuning.names_files(config):  # Its examples give both.
         with tempfile.TemporaryDirectory() as scratch:
-            real = tasks.module_of(config.task).build(config, source, paths.absolute(scratch))
+            real = build(config, source, paths.absolute(scratch))
+            if defaults.follow_size_of_data(draft, real):
+                with process.quiet_logger("bert_jax"):
+                    real = build(draft.locked(), source, paths.absolute(scratch))
         some = list(itertools.islice(real.batches(0), _SAMPLED_BATCHES))
         tokens = np.mean([np.sum(batch["segment_ids"] > 0) for batch in some])
         return [(real.steps, float(tokens), float(np.mean(list(map(real.count_flops, some)))))]
@@ -151,6 +157,8 @@ def _work(
             "The run's length is in train.epochs, and there is no data to count. Name the data "
             "with data.dir or data.train, or set train.steps."
         )
+    if task.phase_ends and defaults.follow_size_of_data(draft, task):
+        task, _ = outline(draft.locked(), source, 1)
     return [
         (len(steps), batch["token_ids"].size, full_row_flops(task, batch))
         for steps, batch in zip(task.phases(), batches, strict=True)

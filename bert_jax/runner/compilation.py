@@ -10,12 +10,13 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from bert_jax.data.packing import round_up
+from bert_jax.config import Draft
 from bert_jax.errors import UserError
+from bert_jax.model.encoder import Params
 from bert_jax.runner import settings
 from bert_jax.runner.job import Job
 from bert_jax.runtime import devices, hardware, hosts
-from bert_jax.training import loop
+from bert_jax.training import chunks, loop
 from bert_jax.training.evaluation import EvalStep, make_eval_step
 from bert_jax.training.optimizer import Optimizer
 from bert_jax.training.step import State, TrainStep, make_train_step
@@ -26,7 +27,11 @@ _SAMPLED_BATCHES, _SAMPLED_TOKENS = 64, 2**22
 
 
 class DoesNotFit(hosts.OnAllHosts):
-    """A step cannot be compiled, or needs more memory than a device has."""
+    """A step on so many rows cannot be compiled, or needs more memory than a device has."""
+
+    def __init__(self, message: str, rows: int) -> None:
+        super().__init__(message)
+        self.rows = rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,8 +58,8 @@ def compile_run(
             compile_step(job, train_step, state, largest, parts)
             if steps.start == start:
                 from_start = batches
-    eval_step = make_eval_step(task, job.mesh)
-    compile_evaluations(job, eval_step, state)
+    eval_step = make_eval_step(task, job.mesh, parts)
+    compile_evaluations(job, eval_step, state.params, bytes_on_device(state.optimizer))
     return train_step, eval_step, from_start
 
 
@@ -74,12 +79,14 @@ def largest_batch(job: Job, steps: range) -> tuple[Arrays, Iterator[Arrays]]:
     return largest, itertools.chain(sample, batches)
 
 
-def compile_evaluations(job: Job, eval_step: EvalStep, state: State) -> list[Compiled]:
+def compile_evaluations(
+    job: Job, eval_step: EvalStep, params: Params, also_held: int = 0
+) -> list[Compiled]:
     with hosts.together():
         batches = [next(each.batches()) for each in job.task.evaluations.values()]
-    idle = bytes_on_device(state.optimizer)
+    parts = job.config.train.accumulation
     return [
-        compile_step(job, eval_step, state.params, batch, what="evaluation", also_held=idle)
+        compile_step(job, eval_step, params, batch, parts, "evaluation", also_held)
         for batch in batches
     ]
 
@@ -98,7 +105,7 @@ def compile_step(
     `also_held` is the bytes that a device holds meanwhile, beside the step's arguments.
     """
     began, length = time.perf_counter(), batch["token_ids"].shape[1]
-    rows = round_up(len(batch["token_ids"]), job.mesh.size * parts)
+    rows = chunks.padded_rows(len(batch["token_ids"]), job.mesh.size, parts)
     shapes = {
         key: jax.ShapeDtypeStruct(
             (rows, *value.shape[1:]),
@@ -121,7 +128,8 @@ def compile_step(
     if causes := [each for each in hosts.from_all(cause) if each]:
         raise DoesNotFit(
             f"The {what} step on {rows:,} rows of {length} tokens does not fit in memory: "
-            f"{causes[0]}.\n{_advice(job.config, rows)}"
+            f"{causes[0]}.\n{_advice(job.config, rows)}",
+            rows,
         )
     return Compiled(time.perf_counter() - began, needed)
 
@@ -141,7 +149,7 @@ def bytes_on_device(tree: Any) -> int:
 
 
 @contextlib.contextmanager
-def enough_memory(config: ConfigDict) -> Iterator[None]:
+def enough_memory(draft: Draft) -> Iterator[None]:
     """For memory that runs out all the same, as when another program takes some."""
     try:
         yield
@@ -149,10 +157,14 @@ def enough_memory(config: ConfigDict) -> Iterator[None]:
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
+        rows = draft["train.batch_size"]
+        message = (
+            f"A device ran out of memory: {_first_line(error)}\n{_advice(draft.locked(), rows)}"
+        )
         # It may have run out on one host alone, which can then only end.
-        kind = DoesNotFit if jax.process_count() == 1 else UserError
-        advice = _advice(config, config.train.batch_size)
-        raise kind(f"A device ran out of memory: {_first_line(error)}\n{advice}") from None
+        raise (
+            DoesNotFit(message, rows) if jax.process_count() == 1 else UserError(message)
+        ) from None
 
 
 def _advice(config: ConfigDict, rows: int) -> str:

@@ -1,51 +1,67 @@
-"""Gives `mode=eval` and `mode=predict` the data settings of the model's training."""
+"""Gives unset keys the values of an earlier run: the one that is continued, or the model's."""
 
-from ml_collections import ConfigDict
-
-from bert_jax.config.key import as_default, is_given
-from bert_jax.config.tasks import TASKS
-from bert_jax.errors import UserError
+from bert_jax.config import Draft, flatten
+from bert_jax.config.key import Resume
+from bert_jax.config.tasks import TASKS, as_it_ran
 from bert_jax.heads.head import ANSWER_LENGTHS
+from bert_jax.runner.fitting import FOR_DEVICES
 from bert_jax.storage.source import Source, TrainingData
+from bert_jax.storage.workdir import Description
+from bert_jax.training.named_optimizers import ARGUMENTS
 
-_FILES = ("dir", "train", "dev", "test")
+_FILES = ("data.dir", "data.train", "data.dev", "data.test")
 # These say which rows of the run's own files are read.
-_WITH_FILES = (*_FILES, "sheet", "languages", "first_stage")
+_WITH_FILES = (*_FILES, "data.sheet", "data.languages", "data.first_stage")
 # The head has the columns that were found, and another file may name them otherwise.
-_NEVER = ("text", "pair", "label", "pack")
+_NOT_FOR_EVALUATION = ("data.text", "data.pair", "data.label", "data.pack")
+# Each start says these for itself.
+_NOT_FOR_TRAINING = (*_FILES, "mode", "name", "init", "vocab", "objective.teacher", "resume_from")
 
 
-def inherit_data(config: ConfigDict, trained: TrainingData) -> None:
-    """What the user gave stays. Once they name any file, none of the run's files is read."""
-    if config.mode == "train" or trained.task != config.task:
-        return
-    data, stored = config.data, trained.settings
-    is_other = config.task == "glue" and data.name != stored.get("name")
-    has_files = is_other or any(data.get(key) for key in _FILES)
+def choices(draft: Draft, earlier: Description) -> None:
+    """For a resume or a branch: what the earlier run chose stays, whatever the rules say by now.
+
+    What its user set is not taken, so that a command which leaves a flag out is another run.
+    """
+    stored = as_it_ran(draft.task, flatten(earlier.config))
+    left_out = {*earlier.given, *_NOT_FOR_TRAINING}
+    if stored["optimizer.name"] != draft.given.get("optimizer.name", stored["optimizer.name"]):
+        left_out |= {f"optimizer.{name}" for name in (*ARGUMENTS, "weight_decay")}
     for key, value in stored.items():
-        if key not in data or key in _NEVER or (has_files and key in _WITH_FILES):
-            continue
-        if key == "row_lengths":  # They decide which records the workdir has.
-            data[key] = tuple(value)
-        elif key in _FILES or not is_given(data[key]):
-            data[key] = as_default(value)
+        reason = earlier.reasons.get(key, "")
+        if key not in left_out and reason != FOR_DEVICES:  # The devices may be others by now.
+            is_default = flatten({key: draft[key]}) == {key: value}
+            draft.choose(key, value, reason or ("" if is_default else "as in the earlier run"))
 
 
-def settle_data(config: ConfigDict, source: Source) -> None:
-    """The same from a source. Lengths that are still unset are its head's, or the usual ones."""
-    usual = TASKS[config.task].lengths
-    if "test" not in config.data:  # Pre-training's records were found before the source was opened.
-        if config.model.get("lengthen") and not is_given(config.data.max_length):
-            config.data.max_length = source.config.max_positions
+def the_rest(draft: Draft, earlier: Description, *rules: Resume) -> None:
+    """Once the keys with these rules are known to agree, no rule may choose them otherwise."""
+    for key, value in as_it_ran(draft.task, flatten(earlier.config)).items():
+        if draft.keys[key].resume in rules and key not in _NOT_FOR_TRAINING:
+            draft.choose(key, value)
+
+
+def data_settings(draft: Draft, trained: TrainingData) -> None:
+    """For evaluation. Once the user names any file, none of the run's files is read."""
+    if trained.task != draft.task:
         return
-    inherit_data(config, source.data)
-    for key in (*usual, *ANSWER_LENGTHS):
-        if config.mode != "train" and key in config.data and not is_given(config.data[key]):
-            trained_with = getattr(source.head, key)
-            config.data[key] = usual[key] if trained_with is None else trained_with
-    if (config.data.max_length or 0) > source.config.max_positions:
-        raise UserError(
-            f"data.max_length is {config.data.max_length}, and {source.name} has only "
-            f"{source.config.max_positions} positions. Lower it, or see "
-            "docs/how-to/long-documents.md."
-        )
+    stored = as_it_ran(draft.task, flatten({"data": dict(trained.settings)}))
+    is_other = draft.task == "glue" and draft["data.name"] != stored["data.name"]
+    has_files = is_other or any(draft[key] for key in _FILES)
+    for key, value in stored.items():
+        if not key.startswith("data.") or key in _NOT_FOR_EVALUATION:
+            continue
+        if key == "data.row_lengths" or (key in _FILES and not has_files):
+            draft.change(key, value)  # They decide which records the workdir has.
+        elif value is not None and not (has_files and key in _WITH_FILES):
+            draft.choose(key, value)
+
+
+def from_source(draft: Draft, source: Source) -> None:
+    """The same from a fine-tuned model, and from its head where it was not trained here."""
+    data_settings(draft, source.data)
+    for name in "max_length", "context", *ANSWER_LENGTHS:
+        if (value := getattr(source.head, name)) is not None:
+            draft.choose(f"data.{name}", value)
+    if not TASKS[draft.task].budget:  # Any model may have been trained on a benchmark's rows.
+        draft.choose("data.dev_share", 0)

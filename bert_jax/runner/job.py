@@ -24,6 +24,9 @@ class Job:
     task: Task
     # The run that the folder holds, if this one continues it.
     earlier: workdir.Description | None
+    # The keys that the user set, and why some of the others have their values.
+    given: tuple[str, ...] = ()
+    reasons: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def results_file(self) -> epath.Path:
@@ -56,15 +59,19 @@ class Job:
             other = workdir.read_description(self.folder)
             if other and flatten(other.config) != flatten(config):
                 paths.keep_copy(self.folder / workdir.CONFIG_FILE)
+        longest_row = task.objective.longest_row or self.source.objective.longest_row
         description = workdir.Description(
             config,
             self.source.config,
             head,
-            task.objective,
+            dataclasses.replace(task.objective, longest_row=longest_row),
             {key: value for key, value in task.notes.items() if key not in task.head.notes()},
             task.fingerprint,
             origins or {},
             permanent,
+            self.given,
+            self.reasons,
+            task.best_by,
         )
         workdir.write_description(self.folder, description, self.source.tokenizer)
         workdir.write_trained_texts(self.folder, task.trained_texts)

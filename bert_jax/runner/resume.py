@@ -1,18 +1,19 @@
 """The rules for which run may go on from which, and the refusals that name what differs."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, NoReturn
 
 from etils import epath
 from ml_collections import ConfigDict
 
 from bert_jax import paths
-from bert_jax.config import default_config, flatten
-from bert_jax.config.key import Resume, is_given
-from bert_jax.config.tasks import keys_of
+from bert_jax.config import Draft, flatten
+from bert_jax.config.key import Resume
+from bert_jax.config.tasks import as_it_ran, keys_of
 from bert_jax.errors import UserError
 from bert_jax.model.config import EncoderConfig
+from bert_jax.runner import inherit
 from bert_jax.storage import checkpoints, workdir
 from bert_jax.storage.locations import is_path, open_tokenizer, split_step
 from bert_jax.storage.lookup import checkpoint_steps, open_source
@@ -27,13 +28,17 @@ _FREE = (Resume.FREE, Resume.INCIDENTAL)
 _SHAPE = ("layers", "width", "heads", "mlp_width", "gelu", "positions", "norm_epsilon")
 
 
-def earlier_run(folder: epath.Path, config: ConfigDict) -> Description | None:
-    """The run that this config continues in the folder, or None if there is none to continue."""
+def earlier_run(folder: epath.Path, draft: Draft) -> Description | None:
+    """The run that this config continues in the folder, if any. The draft takes its choices."""
     if (earlier := workdir.read_description(folder)) is None:
         workdir.check_unused(folder)
     if not (earlier and checkpoints.saved_steps(folder / workdir.CHECKPOINTS)):
         return None
-    changes = _changes(folder, earlier, config, *_FREE)
+    _check_same_task(folder, earlier, draft.task)
+    if draft["mode"] == "train":
+        inherit.choices(draft, earlier)
+    config = draft.locked()
+    changes = _changes(earlier, config, draft.given, *_FREE)
     if not config.resume_from:  # It has done its work.
         changes.pop("resume_from", None)
     if config.mode == "train":
@@ -45,9 +50,7 @@ def earlier_run(folder: epath.Path, config: ConfigDict) -> Description | None:
             changes.pop(key, None)
         # How it was trained no longer matters. Its dev scores must stay those of its own data.
         binding = ("init", "model.read_layers", "data." if config.mode == "eval" else "data.name")
-        given = {
-            k for k, v in flatten(config).items() if is_given(v) and v not in ("", [], str(folder))
-        }
+        given = {key for key, value in draft.given.items() if value not in ("", (), str(folder))}
         changes = {k: v for k, v in changes.items() if k.startswith(binding) and k in given}
     if changes and config.mode != "train":
         raise UserError(
@@ -58,18 +61,22 @@ def earlier_run(folder: epath.Path, config: ConfigDict) -> Description | None:
         refuse(folder, changes.values())
     if config.mode == "train":
         check_origins(folder, earlier, config)
+        inherit.the_rest(draft, earlier, Resume.FIXED, Resume.BRANCH)
     return earlier
 
 
-def branch_point(config: ConfigDict) -> tuple[epath.Path, int, Description]:
-    """The workdir, the step and the run that `resume_from` names."""
+def branch_point(draft: Draft) -> tuple[epath.Path, int, Description]:
+    """The workdir, the step and the run that `resume_from` names. The draft takes its choices."""
+    config = draft.locked()
     place, step = split_step(config.resume_from)
     if config.mode != "train":
         raise UserError(f"resume_from is for training. For mode={config.mode}, name it as init.")
     if (parent := workdir.read_description(origin := paths.absolute(place))) is None:
         raise UserError(f"resume_from is {config.resume_from}, and {origin} is not a workdir.")
     steps = checkpoint_steps(origin, step)
-    changes = _changes(origin, parent, config, *_FREE, Resume.BRANCH)
+    _check_same_task(origin, parent, draft.task)
+    inherit.choices(draft, parent)
+    changes = _changes(parent, draft.locked(), draft.given, *_FREE, Resume.BRANCH)
     for key in "resume_from", *_data_locations(config):
         changes.pop(key, None)
     if changes:
@@ -77,6 +84,7 @@ def branch_point(config: ConfigDict) -> tuple[epath.Path, int, Description]:
             f"resume_from names a different run:\n{_listed(changes.values())}Undo the change. "
             f"To take only its weights, use --config.init={config.resume_from} in its place."
         )
+    inherit.the_rest(draft, parent, Resume.FIXED)
     return origin, steps[-1] if step is None else step, parent
 
 
@@ -89,7 +97,8 @@ def check_same_data(
     folder: epath.Path, earlier: Description, config: ConfigDict, task: Task
 ) -> None:
     if task.fingerprint != earlier.data_fingerprint:
-        changes, keys = _changes(folder, earlier, config), _data_locations(config)
+        keys = _data_locations(config)
+        changes = _changes(earlier, config, keys)
         named = ", ".join(key for key in keys if flatten(config)[key])
         moved = [changes[key] for key in keys if key in changes]
         refuse(folder, [f"the data has other contents ({named or 'data.dir'})", *moved])
@@ -167,20 +176,22 @@ def _has_moved(earlier: Description, config: ConfigDict, key: str) -> bool:
     )
 
 
+def _check_same_task(folder: epath.Path, earlier: Description, task: str) -> None:
+    if earlier.config["task"] != task:
+        refuse(folder, [f"task was {earlier.config['task']!r}, is now {task!r}"])
+
+
 def _changes(
-    folder: epath.Path, earlier: Description, config: ConfigDict, *allowed: Resume
+    earlier: Description, config: ConfigDict, given: Collection[str], *allowed: Resume
 ) -> dict[str, str]:
-    if earlier.config["task"] != config.task:
-        refuse(folder, [f"task was {earlier.config['task']!r}, is now {config.task!r}"])
-    # A key that the stored config lacks is newer than it, and its default is what that run did.
-    before = flatten(default_config(config.task)) | flatten(earlier.config)
+    before = as_it_ran(config.task, flatten(earlier.config))
     now: dict[str, Any] = flatten(config)
     # Once its folder is deleted, a name is no longer made absolute.
     for key in *ORIGINS, "resume_from":
         if now.get(key) and str(paths.absolute(now[key])) == before[key]:
             now[key] = before[key]
     return {
-        key: f"{key} was {before[key]!r}, is now {value!r}"
+        key: f"{key} was {before[key]!r}, is now {repr(value) if key in given else 'unset'}"
         for key, value in now.items()
         if value != before[key] and keys_of(config.task)[key].resume not in allowed
     }

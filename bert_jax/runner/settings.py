@@ -6,6 +6,7 @@ import math
 import jax
 from ml_collections import ConfigDict
 
+from bert_jax.config import Draft
 from bert_jax.errors import UserError
 from bert_jax.model.config import Compute
 from bert_jax.runtime import devices
@@ -19,10 +20,12 @@ from bert_jax.training.task import Task
 _LONG_RUN = 5000  # Steps.
 
 
-def check_optimizer(config: ConfigDict, custom: bool) -> None:
-    own = config.optimizer
-    named_optimizers.check(_optimizer_settings(own), custom)
-    if own.schedule != "wsd" and own.decay_share != Schedule.decay_share:
+def check(draft: Draft, custom_optimizer: bool) -> None:
+    """Refuses a setting of the user's that the run would not follow."""
+    own, given = draft.locked().optimizer, draft.given
+    names = [key.removeprefix("optimizer.") for key in given]
+    named_optimizers.check(_optimizer_settings(own), names, custom_optimizer)
+    if own.schedule != "wsd" and "optimizer.decay_share" in given:
         raise UserError("optimizer.decay_share goes with optimizer.schedule=wsd. Set that too.")
     if own.warmup_steps and own.get("phase_warmups"):
         raise UserError("Set optimizer.warmup_steps or optimizer.phase_warmups, not both.")
@@ -76,12 +79,6 @@ def may_need_scan(config: ConfigDict, platform: str = "") -> bool:
     return train.scan is None and steps >= _LONG_RUN and not (train.remat or on_cpu)
 
 
-def with_scan(config: ConfigDict) -> ConfigDict:
-    scanned = ConfigDict(config.to_dict())
-    scanned.train.scan = True
-    return scanned.lock()
-
-
 def memory_remedies(config: ConfigDict, rows: int, device_count: int) -> list[str]:
     """For a step on so many rows that does not fit, the changes that the config has not made."""
     train = config.train
@@ -105,4 +102,4 @@ def memory_remedies(config: ConfigDict, rows: int, device_count: int) -> list[st
 
 def _optimizer_settings(section: ConfigDict) -> OptimizerSettings:
     names = [field.name for field in dataclasses.fields(OptimizerSettings)]
-    return OptimizerSettings(**{name: section[name] for name in names})
+    return OptimizerSettings(**{name: section[name] for name in names if name in section})

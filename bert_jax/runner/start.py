@@ -8,9 +8,10 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from bert_jax import paths
-from bert_jax.config import default_config
+from bert_jax.config import Draft
 from bert_jax.errors import UserError
 from bert_jax.families import FAMILIES, preset
+from bert_jax.heads import classifier
 from bert_jax.heads.kinds import HEADS
 from bert_jax.model.encoder import Params
 from bert_jax.runner import settings
@@ -34,24 +35,27 @@ _SHAPE_KEYS = (
 _log = logging.getLogger(__name__)
 
 
-def initial_source(config: ConfigDict, fallback: Tokenizer | None = None) -> Source:
+def initial_source(draft: Draft, fallback: Tokenizer | None = None) -> Source:
     """Random weights get the `fallback` tokenizer where the config leads to none."""
+    config = draft.locked()
+    if draft.given.get("data.vocab_size") and config.mode == "train" and not fallback:
+        _log.warning("data.vocab_size is not used: init, vocab or the records bring their own.")
     for key in "rope_theta", "window":
         if config.model.get(key) and not config.model.lengthen:
             raise UserError(f"model.{key} goes with model.lengthen. Use the longer config.")
     if config.model.get("replace_vocab") and not (config.init and config.vocab):
         raise UserError("model.replace_vocab gives init the tokenizer of vocab. Set both.")
     if not (name := config.get("objective", {}).get("teacher")):
-        return _named_or_random(config, fallback)
+        return _named_or_random(draft, fallback)
     teacher = open_source(name, config.lowercase)
     if config.init:
-        return with_teacher(_named_or_random(config, fallback), teacher)
+        return with_teacher(_named_or_random(draft, fallback), teacher)
     if config.model.lengthen:
         raise UserError("A student has its teacher's positions. Remove model.lengthen.")
     if config.model.add_tokens:
         raise UserError("A student has its teacher's vocabulary. Remove model.add_tokens.")
     student = student_of(teacher, config.model.layers)
-    _warn_of_unused(config, student, "the teacher")
+    _warn_of_unused(draft, student, "the teacher")
     return with_teacher(student, teacher)
 
 
@@ -59,14 +63,15 @@ def _shape(config: ConfigDict) -> dict[str, Any]:
     return {key: config.model[key] for key in _SHAPE_KEYS if config.model[key] is not None}
 
 
-def _warn_of_unused(config: ConfigDict, source: Source, giver: str) -> None:
-    defaults = default_config(config.task).model
-    for key, value in _shape(config).items():
-        if value not in (defaults[key], getattr(source.config, key)):
+def _warn_of_unused(draft: Draft, source: Source, giver: str) -> None:
+    for key in _SHAPE_KEYS:
+        value = draft.given.get(f"model.{key}")
+        if value not in (None, getattr(source.config, key)):
             _log.warning("model.%s=%s is not used: %s brings the model's shape.", key, value, giver)
 
 
-def _named_or_random(config: ConfigDict, fallback: Tokenizer | None) -> Source:
+def _named_or_random(draft: Draft, fallback: Tokenizer | None) -> Source:
+    config = draft.locked()
     model = config.model
     if config.init:
         source = open_source(config.init, config.lowercase)
@@ -77,7 +82,7 @@ def _named_or_random(config: ConfigDict, fallback: Tokenizer | None) -> Source:
                 f"vocab differs from the vocabulary of {config.init}. Remove vocab, or to go on "
                 "pre-training with it, set model.replace_vocab=true."
             )
-        _warn_of_unused(config, source, "init")
+        _warn_of_unused(draft, source, "init")
         is_done = config.mode != "train" and source.objective.earlier_limit
         if model.get("lengthen") and not is_done:
             source = lengthened(source, config.data.max_length, model.rope_theta, model.window)
@@ -145,13 +150,16 @@ def with_run_settings(source: Source, config: ConfigDict, platform: str = "") ->
 
 def starting_params(
     config: ConfigDict, source: Source, task: Task, mesh: Mesh, shapes: Params | None = None
-) -> Params:
-    """On the mesh: what the source has, and fresh draws for the rest."""
+) -> tuple[Params, list[str]]:
+    """On the mesh: what the source has, and fresh draws for the rest, which it also names."""
     expected = shapes or abstract_params(task)
-    if source.read_params is dict:
-        return initial_params(task, {}, list(expected), config.seed, mesh)
-    given, absent = given_params(source, expected, task.labels, config.mode)
-    return initial_params(task, given, absent, config.seed, mesh)
+    given: Params = {}
+    absent = list(expected)
+    if source.read_params is not dict:
+        given, absent = given_params(source, expected, task.labels, config.mode)
+    if "classifier" in given and source.head.target == task.head.target == "number":
+        given["classifier"] = classifier.in_units(given["classifier"], source.head, task.head)
+    return initial_params(task, given, absent, config.seed, mesh), absent
 
 
 def given_params(
@@ -163,7 +171,13 @@ def given_params(
         found["pooler"] = {name: found["mlm"][name] for name in ("transform", "norm")}
     for head in [name for name in expected if name in found and _is_labelled(name)]:
         numbered = source.labels == tuple(map(str, range(len(labels))))  # So a source has no names.
-        if source.labels != labels and not numbered:
+        if source.labels != labels and numbered and len(labels) > 1:
+            _log.warning(
+                f"The outputs of {source.name} have no names, so they are taken for "
+                f"{', '.join(labels[:10])}, in that order. If it has another, write id2label in "
+                "its config.json."
+            )
+        elif source.labels != labels and not numbered:
             other = f"The {head} of {source.name} is for the labels {list(source.labels[:10])}"
             if mode != "train":
                 raise UserError(

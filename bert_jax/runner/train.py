@@ -14,6 +14,7 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from bert_jax import paths
+from bert_jax.config import Draft
 from bert_jax.errors import Diverged, UserError
 from bert_jax.model.roles import trainable
 from bert_jax.runner import resume, settings
@@ -24,7 +25,7 @@ from bert_jax.runner.underfit import warn_if_underfit
 from bert_jax.runtime import devices, hosts
 from bert_jax.storage import checkpoints, workdir
 from bert_jax.storage.checkpoints import Checkpoint, Metadata
-from bert_jax.storage.export import export
+from bert_jax.storage.export import class_for, export
 from bert_jax.storage.lookup import open_source
 from bert_jax.training import loop
 from bert_jax.training.evaluation import make_evaluator
@@ -55,15 +56,15 @@ class Start:
     optimizer: Optimizer
     metadata: Metadata
     origins: dict[str, str]
+    # Whether the model has its head already, and so is scored as a checkpoint of step 0.
+    competes: bool = False
 
 
-def find_past(
-    folder: epath.Path, config: ConfigDict, earlier: workdir.Description | None
-) -> Past | None:
-    if earlier and config.mode == "train":
+def find_past(folder: epath.Path, draft: Draft, earlier: workdir.Description | None) -> Past | None:
+    if earlier and draft["mode"] == "train":
         return Past(folder, earlier, checkpoints.load_newest(folder / workdir.CHECKPOINTS))
-    if config.resume_from and not earlier:
-        origin, step, parent = resume.branch_point(config)
+    if draft["resume_from"] and not earlier:
+        origin, step, parent = resume.branch_point(draft)
         return Past(origin, parent, checkpoints.load(origin / workdir.CHECKPOINTS, step))
     return None
 
@@ -72,15 +73,18 @@ def starting_state(job: Job, past: Past | None, custom: MakeOptimizer | None) ->
     config, task, mesh = job.config, job.task, job.mesh
     optimizer, shapes = settings.optimizer(config, task, custom), abstract_params(task)
     optimizer.check(trained := trainable(shapes, task.encoder))
+    if config.checkpoint.export:
+        class_for(job.source, shapes)  # It refuses now what it would refuse at the end.
     signature = optimizer.signature(trained)
     if past is None:
-        params = starting_params(config, job.source, task, mesh, shapes)
+        params, drawn = starting_params(config, job.source, task, mesh, shapes)
         metadata = Metadata(optimizer_signature=signature)
         return Start(
             initial_state(params, optimizer, mesh),
             optimizer,
             metadata,
             resume.origins(config, strict=True),
+            competes=bool(task.best_by and config.checkpoint.keep_best and not drawn),
         )
 
     saved, step = past.checkpoint.metadata, past.checkpoint.step
@@ -187,10 +191,14 @@ def train(job: Job, start: Start) -> Results:
         f"{jax.devices()[0].device_kind} in {job.source.config.dtype}. Workdir: {folder}"
     )
 
-    evaluate = make_evaluator(task, job.mesh, eval_step)
+    evaluate = make_evaluator(task, job.mesh, eval_step, config.train.accumulation)
+    metadata = start.metadata
     if not job.earlier:
-        before = evaluate(state.params, at_end=True) if config.eval.at_start else {}
+        is_scored = config.eval.at_start or start.competes
+        before = evaluate(state.params, at_end=config.eval.at_start) if is_scored else {}
         log_results(step, before)
+        if start.competes:
+            metadata = dataclasses.replace(metadata, dev=before["dev"])
         if hosts.is_first():
             (folder / _START_FILE).unlink(missing_ok=True)
             if before:
@@ -202,19 +210,22 @@ def train(job: Job, start: Start) -> Results:
         train_step,
         batches,
         state,
-        start.metadata,
+        metadata,
         loop_settings,
         job.mesh,
         folder,
         evaluate,
-        is_branch,
+        save_first=is_branch or start.competes,
     )
     hosts.wait("the last checkpoint is whole")
 
     # The results and the prediction files are those of the checkpoint that `init` would take.
     chosen, last = checkpoints.default_step(saved), {}
     if chosen != task.steps:
-        _log.info("The best checkpoint is that of step %d.", chosen)
+        if chosen:
+            _log.info("The best checkpoint is that of step %d.", chosen)
+        else:
+            _log.warning("Training made the model no better on dev, so it stays as it was given.")
         last = {f"{split}_last": scores for split, scores in results.items()}
     if chosen != task.steps or any(each.at_end for each in task.evaluations.values()):
         best = initial_params(task, checkpoints.load_params(saved, chosen), [], 0, job.mesh)

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 import statistics
 
 from bert_jax.runner.job import Job
@@ -11,8 +10,6 @@ from bert_jax.training.task import Results
 
 # Of the loss of a model that ignores the text.
 _SHARE_LEFT = 0.7
-# Up to each width, a learning rate that usually works. docs/how-to/fine-tune.md has the table.
-_RATES = {128: 1e-3, 256: 5e-4, 512: 2e-4, 768: 1e-4, math.inf: 3e-5}
 
 _log = logging.getLogger(__name__)
 
@@ -27,17 +24,12 @@ def warn_if_underfit(job: Job, results: Results) -> None:
     loss = statistics.fmean(recent or [0])
     if min(loss, results.get("dev", {}).get("loss", loss)) < _SHARE_LEFT * task.trivial_loss:
         return
-    rate = next(rate for width, rate in _RATES.items() if task.encoder.width <= width)
-    rate = 1e-3 if task.encoder.frozen else rate
     epochs = task.steps / max(task.epoch_steps, 1)
     longer = f"train.steps={3 * task.steps}" if config.train.steps else "train.epochs={}"
     longer = longer.format(5 if epochs < 4 else round(2 * epochs))
-    if (own := config.optimizer.learning_rate) < rate:
-        remedy = f"--config.optimizer.learning_rate={rate:g} --config.{longer}"
-    else:
-        remedy = (
-            f"--config.optimizer.learning_rate={rate:g}" if own > rate else f"--config.{longer}"
-        )
+    remedy = f"--config.{longer}"
+    if "optimizer.learning_rate" in job.given:
+        remedy = f"leaving optimizer.learning_rate unset, or {remedy}"
     _log.warning(
         f"The model has underfit: its training loss is still {loss:.3g}, where ignoring the text "
         f"gives {task.trivial_loss:.3g}. In a new workdir, try {remedy}"

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import pathlib
 import time
 
 import jax
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 
 # On a CPU, the seconds after which its speed is measured again.
 _STALE_SECONDS = 10
+_CONTAINER_LIMIT = pathlib.Path("/sys/fs/cgroup/memory.max")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,9 +46,12 @@ TPUS = {
 def memory_capacity() -> int | None:
     """The bytes that one device may use, if that is known."""
     device = jax.local_devices()[0]
-    if device.platform == "cpu":  # Simulated devices share the machine's.
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // jax.local_device_count()
-    return (device.memory_stats() or {}).get("bytes_limit")
+    if device.platform != "cpu":
+        return (device.memory_stats() or {}).get("bytes_limit")
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()).isdecimal():
+        limits.append(int(limit))
+    return min(limits) // jax.local_device_count()  # Simulated devices share it.
 
 
 class Peak:

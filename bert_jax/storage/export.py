@@ -1,6 +1,7 @@
 """Writes a source as a Hugging Face folder."""
 
 import logging
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,8 @@ from bert_jax import paths
 from bert_jax.errors import UserError
 from bert_jax.families import family_of
 from bert_jax.families.family import Exported
-from bert_jax.heads import embedding
+from bert_jax.heads import classifier, embedding
 from bert_jax.heads.head import ANSWER_LENGTHS, LONG_TEXTS, Head, Pooling
-from bert_jax.model.encoder import Params
 from bert_jax.storage import huggingface, sentence_transformers
 from bert_jax.storage.huggingface_config import their_config
 from bert_jax.storage.locations import WEIGHTS_FILE
@@ -23,8 +23,17 @@ from bert_jax.text.subwords import JSON_FILE, SPECIAL
 from bert_jax.text.wordpiece import SPECIAL_TOKENS, WordPiece
 
 _KEPT_NOTES = ("max_length", "context", "text_columns")
-# Keys under `data` that name the files of one machine.
-_FILES = ("dir", "train", "dev", "test", "label_names", "first_stage")
+# Keys under `data` that belong to the files of one machine.
+_FILES = ("dir", "train", "dev", "test", "label_names", "first_stage", "group")
+# Parts that only help pre-training along.
+_FOR_PRETRAINING = {
+    "frozen_teacher",
+    "generator",
+    "generator_mlm",
+    "boundary",
+    "boundary_mlm",
+    "nsp",
+}
 
 _log = logging.getLogger(__name__)
 
@@ -34,16 +43,7 @@ def export(source: Source, output: paths.PathLike, encoder_only: bool = False) -
     folder, config = paths.absolute(output), source.config
     theirs, found = their_config(config), checked_params(source)
     family = family_of(config)
-    fitting = (
-        (end, parts)
-        for end, parts in family.classes
-        if set(parts) <= set(found) and (end == "Model" or not encoder_only)
-    )
-    kind, parts = next(fitting, ("Model", ()))
-    if not encoder_only and (
-        left := sorted(set(found) - {"encoder", "pooler", "projection", *parts})
-    ):
-        _log.warning("%s has no place for: %s.", family.class_name + kind, ", ".join(left))
+    kind, parts = class_for(source, found, encoder_only)
     if source.given.unused and not encoder_only:
         raise UserError(
             f"{source.name} has a head that bert_jax lacks ({source.given.unused[0]}), which an "
@@ -65,7 +65,8 @@ def export(source: Source, output: paths.PathLike, encoder_only: bool = False) -
         _log.warning(caveat)
     params = {part: found[part] for part in ("encoder", *parts)}
     if "classifier" in params and source.head.target == "number":
-        params["classifier"] = _in_own_units(params["classifier"], source.head)
+        # A number is learnt standardised, and transformers would not undo that.
+        params["classifier"] = classifier.in_units(params["classifier"], source.head, Head())
     tensors = Names(family, parts).theirs(params, prefixed=kind != "Model")
     if kind in family.idle_poolers:  # Without it, transformers would report missing weights.
         idle = {"kernel": np.eye(config.width), "bias": np.zeros(config.width)}
@@ -103,10 +104,24 @@ def export(source: Source, output: paths.PathLike, encoder_only: bool = False) -
     return family.class_name + kind
 
 
-def _in_own_units(layer: Params, head: Head) -> Params:
-    """A number is learnt standardised, and transformers would not undo that."""
-    mean, spread = head.target_mean, head.target_spread
-    return {"kernel": layer["kernel"] * spread, "bias": layer["bias"] * spread + mean}
+def class_for(
+    source: Source, names: Collection[str], encoder_only: bool = False
+) -> tuple[str, tuple[str, ...]]:
+    """The end of the class's name, and its parts among these. It refuses to lose a trained head."""
+    family = family_of(source.config)
+    fitting = (
+        (end, parts)
+        for end, parts in family.classes
+        if set(parts) <= set(names) and (end == "Model" or not encoder_only)
+    )
+    kind, parts = next(fitting, ("Model", ()))
+    lost = set(names) - {"encoder", "pooler", "projection", *parts} - _FOR_PRETRAINING
+    if lost and not encoder_only:
+        raise UserError(
+            f"{family.class_name + kind} has no place for the head {min(lost)}, so an export would "
+            "lose it. Use the workdir, or bert-jax export with --encoder-only."
+        )
+    return kind, parts
 
 
 def _described(source: Source, theirs: dict[str, Any], kind: str) -> dict[str, Any]:
@@ -137,6 +152,8 @@ def _described(source: Source, theirs: dict[str, Any], kind: str) -> dict[str, A
         ours["data"] = {"task": source.data.task, "settings": settings}
     elif head.widths:
         ours["head"] = {"widths": head.widths}
+    if source.limit < source.config.max_positions:
+        ours["longest_row"] = source.limit
     if source.data.task == "reranker":  # Or CrossEncoder would give the logit's sigmoid.
         described["sentence_transformers"] = {"activation_fn": "torch.nn.modules.linear.Identity"}
     if kind == "ForQuestionAnswering":

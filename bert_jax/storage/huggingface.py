@@ -12,7 +12,7 @@ from etils import epath
 from bert_jax import paths
 from bert_jax.errors import UserError
 from bert_jax.families import family_of
-from bert_jax.heads.head import Head, Thresholds
+from bert_jax.heads.head import Head, ObjectiveState, Pooling, Thresholds
 from bert_jax.model.encoder import Params
 from bert_jax.storage import sentence_transformers
 from bert_jax.storage.huggingface_config import encoder_config, unknown_keys
@@ -67,7 +67,11 @@ def read_source(name: str, folder: epath.Path, lowercase: bool | None) -> Source
     length = pipeline.max_length or settings.get("model_max_length", settings.get("max_len"))
     if not isinstance(length, int) or not pipeline.files and length >= config.max_positions:
         length = None
-    head = Head(pooling=pipeline.pooling, max_length=length and min(length, config.max_positions))
+    pooling = pipeline.pooling
+    # Without a known head's class, such a layer is a projection of the states, as ColBERT's is.
+    if unused and not (set(parts) - {"pooler"} or pipeline.files):
+        pooling = Pooling(refusal=f"{name} has a layer that bert_jax lacks ({unused[0]}).")
+    head = Head(pooling=pooling, max_length=length and min(length, config.max_positions))
     head = dataclasses.replace(head, **exported.get("windows", {}), **exported.get("head", {}))
     if class_name.endswith("Classification"):
         head = _with_labels(head, theirs, file, "classifier" in parts)
@@ -89,6 +93,7 @@ def read_source(name: str, folder: epath.Path, lowercase: bool | None) -> Source
         spell=names.their_name,
         head=head.with_notes((), exported["notes"]),
         thresholds=Thresholds.among(exported["notes"]),
+        objective=ObjectiveState(longest_row=exported.get("longest_row")),
         data=TrainingData(**exported.get("data", {})),
         given=Given(theirs, settings, pipeline.files, unused),
     )

@@ -9,8 +9,7 @@ from bert_jax.errors import UserError
 from bert_jax.families import FAMILIES, family_of
 from bert_jax.model.config import EncoderConfig
 
-# These belong to a run or to a head, so an export need not carry them.
-_NOT_EXPORTED = ("dropout", "attention_dropout", "read_layers")
+_DROPOUTS = ("dropout", "attention_dropout")
 # In any family, these would change the model in a way that bert_jax does not have.
 _REFUSED = {
     "auto_map": "names the folder's own code, which bert_jax never runs",
@@ -34,7 +33,7 @@ _COMMON_KEYS = {
 def unknown_keys(theirs: dict[str, Any], config: EncoderConfig) -> set[str]:
     """Those that are neither followed, refused, nor known to be harmless."""
     family = family_of(config)
-    own = {*family.known_keys, *family.supported, family.activation_key}
+    own = {*family.known_keys, *family.supported, *family.dropout_keys, family.activation_key}
     return theirs.keys() - own - _COMMON_KEYS - _REFUSED.keys()
 
 
@@ -57,6 +56,8 @@ def encoder_config(theirs: dict[str, Any], file: epath.Path | str) -> EncoderCon
     try:
         fields = {**family.fields, **family.read_config(theirs)}
         fields["own_decoder"] = not theirs.get("tie_word_embeddings", True)
+        for field, key in zip(_DROPOUTS, family.dropout_keys, strict=True):
+            fields[field] = float(theirs.get(key, family.dropout))
         return EncoderConfig(family=family.name, gelu=gelu, **fields)
     except (KeyError, ValueError, TypeError) as error:
         raise UserError(f"{file} does not describe a model that bert_jax has: {error!r}.") from None
@@ -77,13 +78,15 @@ def their_config(config: EncoderConfig) -> dict[str, Any]:
     theirs = {"model_type": family.name, **family.write_config(config)}
     theirs[family.activation_key] = [*names, *family.activations][0]
     theirs["tie_word_embeddings"] = not config.own_decoder
+    for field, key in zip(_DROPOUTS, family.dropout_keys, strict=True):
+        theirs[key] = getattr(config, field)
 
     def by_layer(c: EncoderConfig) -> dict[str, Any]:
         return c.architecture() | {"layer_kinds": list(map(c.kind_of, range(c.layers)))}
 
     back = by_layer(encoder_config(theirs, "The export"))
     for key, own in by_layer(config).items():
-        if own != back[key] and key not in _NOT_EXPORTED:
+        if own != back[key] and key != "read_layers":  # That belongs to a head.
             raise UserError(
                 f"This model has model.{key}={own}, and transformers' {family.class_name} has only "
                 f"{back[key]}. Pre-train with model.{key}={back[key]} to export."

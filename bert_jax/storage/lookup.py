@@ -6,7 +6,9 @@ from etils import epath
 
 from bert_jax import paths
 from bert_jax.errors import UserError
+from bert_jax.heads import classifier
 from bert_jax.heads.head import Thresholds
+from bert_jax.model.encoder import Params
 from bert_jax.storage import checkpoints, huggingface, tensorflow1, workdir
 from bert_jax.storage.locations import locate, split_step
 from bert_jax.storage.source import Source, TrainingData
@@ -34,11 +36,18 @@ def open_source(name: paths.PathLike, lowercase: bool | None = None) -> Source:
     saved = folder / workdir.CHECKPOINTS
     step = checkpoints.default_step(saved) if step is None else step
     scores = checkpoints.metadata(saved, step).dev
+
+    def read_params() -> Params:
+        params = checkpoints.load_params(saved, step)
+        if "classifier" in params and (temperature := scores.get(classifier.TEMPERATURE)):
+            params["classifier"] = classifier.calibrated(params["classifier"], temperature)
+        return params
+
     return Source(
         name,
         description.encoder,
         read_tokenizer(folder, lowercase),
-        functools.partial(checkpoints.load_params, saved, step),
+        read_params,
         notes=description.notes | scores,
         head=description.head,
         thresholds=Thresholds.among(scores),

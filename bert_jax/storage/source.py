@@ -80,6 +80,12 @@ class Source:
                 "the model was trained with."
             )
 
+    @property
+    def limit(self) -> int:
+        """The longest input that it has trained positions for."""
+        trained = self.objective.longest_row if self.config.position_table else None
+        return min(trained or self.config.max_positions, self.config.max_positions)
+
 
 def layer_numbers(config: EncoderConfig, chosen: Sequence[float], name: str) -> tuple[int, ...]:
     """Counted from 0, the embeddings. `name` is the key or the argument that gave them."""

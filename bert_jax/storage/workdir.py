@@ -40,6 +40,11 @@ class Description:
     origins: dict[str, str] = dataclasses.field(default_factory=dict)
     # Checkpoints that the settings of an earlier start kept for good.
     permanent_steps: tuple[int, ...] = ()
+    # The keys that the user set, and why some of the others have their values. Workdirs that are
+    # older than these three fields have them empty.
+    given: tuple[str, ...] = ()
+    reasons: dict[str, str] = dataclasses.field(default_factory=dict)
+    best_by: str = ""
 
 
 def read_description(folder: epath.Path) -> Description | None:
@@ -59,6 +64,9 @@ def read_description(folder: epath.Path) -> Description | None:
             stored["data_fingerprint"],
             stored["origins"],
             tuple(stored["permanent_steps"]),
+            tuple(stored.get("given", ())),
+            stored.get("reasons", {}),
+            stored.get("best_by", ""),
         )
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"{file} is damaged ({error!r}). Restore it from a copy.") from None

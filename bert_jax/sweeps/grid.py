@@ -3,15 +3,15 @@
 import dataclasses
 import itertools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
 
 from etils import epath
 from ml_collections import ConfigDict
 
 from bert_jax import paths
-from bert_jax.config import checked, flatten, get_config, with_flags
-from bert_jax.config.tasks import incidental_keys
+from bert_jax.config import Draft, checked, flatten, get_config, with_flags
+from bert_jax.config.tasks import as_it_ran, incidental_keys
 from bert_jax.errors import UserError
 from bert_jax.runner import resume
 from bert_jax.storage import checkpoints, workdir
@@ -21,7 +21,7 @@ from bert_jax.tasks import finetuning, glue
 
 FORMAT_VERSION = 1
 
-_SETTINGS_FILE = "sweep.json"
+SETTINGS_FILE = "sweep.json"
 _SWEPT = ("optimizer.learning_rate", "train.batch_size", "seed")
 
 _log = logging.getLogger(__name__)
@@ -31,7 +31,8 @@ _log = logging.getLogger(__name__)
 class Grid:
     # GLUE's tasks by name, or any config.
     tasks: Sequence[str]
-    rates: Sequence[float]
+    # The learning rates for a task's config, and any flags that go with them.
+    rates: Callable[[Draft], tuple[Sequence[float], Sequence[str]]]
     batch_sizes: Sequence[int]
     seeds: Sequence[int]
     # --config.KEY=VALUE flags for every trial.
@@ -40,14 +41,20 @@ class Grid:
     def trials(self) -> dict[str, list[str]]:
         """The arguments of `main` by folder name. Seeds come last, so that results come early."""
         found = {}
-        for seed, task, rate, size in itertools.product(
-            self.seeds, self.tasks, self.rates, self.batch_sizes
-        ):
+        for seed, task in itertools.product(self.seeds, self.tasks):
             spec = spec_of(task)
-            own = dict(zip(_SWEPT, (rate, size, seed), strict=True))
-            flags = [*self.flags, *(f"--config.{key}={value}" for key, value in own.items())]
-            name = checked(with_flags(get_config(spec), flags)).name.removeprefix("glue_")
-            found[f"{name}/lr{rate:g}_batch{size}_seed{seed}"] = [f"--config={spec}", *flags]
+            draft = Draft(with_flags(get_config(spec), self.flags))
+            rates, with_rates = self.rates(draft)
+            for rate, size in itertools.product(rates, self.batch_sizes):
+                own = zip(_SWEPT, (rate, size, seed), strict=True)
+                flags = [
+                    *self.flags,
+                    *with_rates,
+                    *(f"--config.{key}={value}" for key, value in own),
+                ]
+                checked(with_flags(get_config(spec), flags))
+                name = f"{folder_of(draft)}/lr{rate:g}_batch{size}_seed{seed}"
+                found[name] = [f"--config={spec}", *flags]
         return found
 
     def check(self, with_data: bool) -> None:
@@ -57,12 +64,16 @@ class Grid:
             check_trial(task, arguments, with_data)
 
 
+def folder_of(draft: Draft) -> str:
+    return draft["name"].removeprefix("glue_")
+
+
 def spec_of(task: str) -> str:
     return f"glue:{task.lower()}" if task.lower() in glue.TASKS else task
 
 
 def check_trial(task: str, arguments: Sequence[str], with_data: bool) -> None:
-    config = checked(_config_of(arguments))
+    config = checked(config_of(arguments))
     if config.mode != "train":
         raise UserError(f"{task} has mode={config.mode}. Give --tasks that train.")
     if with_data and config.data.dir and not paths.absolute(config.data.dir).exists():
@@ -71,7 +82,7 @@ def check_trial(task: str, arguments: Sequence[str], with_data: bool) -> None:
         glue.read_splits(config)
 
 
-def _config_of(arguments: Sequence[str]) -> ConfigDict:
+def config_of(arguments: Sequence[str]) -> ConfigDict:
     return with_flags(get_config(arguments[0].partition("=")[2]), arguments[1:])
 
 
@@ -136,37 +147,40 @@ def _finish(
 
 def _note_settings(folder: epath.Path, arguments: Sequence[str], keep: str) -> None:
     """A finished trial of another sweep must not pass for one of this."""
-    config = flatten(_config_of(arguments))
-    file = folder / _SETTINGS_FILE
-    if file.exists() and (folder / workdir.RESULTS_FILE).exists():
-        stored = paths.read_json(file)
-        paths.check_format(file, stored.get("format_version"), FORMAT_VERSION)
-        for key, before in stored["config"].items():
-            if config.get(key) != before and key not in incidental_keys(config["task"]):
-                raise UserError(
-                    f"{folder} is from another sweep: {key} was {before!r}, is now "
-                    f"{config.get(key)!r}. Name another --output."
-                )
-        if earlier := workdir.read_description(folder):
-            resume.check_origins(folder, earlier, checked(_config_of(arguments)))
-    else:
+    draft, file = Draft(config_of(arguments)), folder / SETTINGS_FILE
+    if not (file.exists() and (folder / workdir.RESULTS_FILE).exists()):
         folder.mkdir(parents=True, exist_ok=True)
+        config = flatten(draft.locked())
         paths.write_json(file, {"format_version": FORMAT_VERSION, "keep": keep, "config": config})
+        return
+    stored = paths.read_json(file)
+    paths.check_format(file, stored.get("format_version"), FORMAT_VERSION)
+    earlier, config = workdir.read_description(folder), flatten(draft.locked())
+    # What neither sweep set may have another default by now.
+    compared = {*draft.given, *(earlier.given if earlier else ())} - incidental_keys(draft.task)
+    for key, before in as_it_ran(draft.task, stored["config"]).items():
+        if key in compared and config[key] != before:
+            raise UserError(
+                f"{folder} is from another sweep: {key} was {before!r}, is now "
+                f"{config[key]!r}. Name another --output."
+            )
+    if earlier:
+        resume.check_origins(folder, earlier, draft.locked())
 
 
 def _tidy(folder: epath.Path) -> None:
     """Drops only what a finished trial of the same sweep has beaten, as each was told to keep."""
-    own = paths.read_json(folder / _SETTINGS_FILE)
+    own = paths.read_json(folder / SETTINGS_FILE)
     if own["keep"] != "all":
         checkpoints.keep_only_weights(folder / workdir.CHECKPOINTS)
     rivals = []
-    for file in paths.matching(folder.parent, f"*/{_SETTINGS_FILE}"):
+    for file in paths.matching(folder.parent, f"*/{SETTINGS_FILE}"):
         theirs, trial = paths.read_json(file), read_trial(file.parent)
         same = all(
             theirs["config"].get(k) == v for k, v in own["config"].items() if k not in _SWEPT
         )
         if same and trial and trial.splits:
             rivals.append((trial, theirs["keep"]))
-    for trial, keep in sorted(rivals, key=lambda rival: -rival[0].score)[1:]:
+    for trial, keep in sorted(rivals, key=lambda rival: -rival[0].merit)[1:]:
         if keep == "best":
             (trial.folder / workdir.CHECKPOINTS).rmtree(missing_ok=True)

@@ -36,6 +36,10 @@ class Setting:
         return statistics.fmean(trial.score for trial in self.trials)
 
     @property
+    def merit(self) -> float:
+        return statistics.fmean(trial.merit for trial in self.trials)
+
+    @property
     def label(self) -> str:
         return ", ".join(f"{key.rpartition('.')[2]} {value}" for key, value in self.values.items())
 
@@ -77,7 +81,7 @@ def settings(trials: Sequence[Trial]) -> list[Setting]:
         values = {key: trial.config.get(key, "") for key in keys}
         name = json.dumps([trial.task, values])
         groups.setdefault(name, Setting(trial.task, values, [])).trials.append(trial)
-    return sorted(groups.values(), key=lambda setting: (setting.task, -setting.mean))
+    return sorted(groups.values(), key=lambda setting: (setting.task, -setting.merit))
 
 
 def table(found: Sequence[Setting]) -> str:
@@ -98,7 +102,7 @@ def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
 def by_model(found: Sequence[Setting]) -> list[str]:
     """Where `init` varies: a row for each model, with its best setting for each task."""
     best: dict[str, dict[str, Setting]] = collections.defaultdict(dict)
-    for setting in sorted(found, key=lambda setting: setting.mean):
+    for setting in sorted(found, key=lambda setting: setting.merit):
         best[setting.values.get("init", "")][setting.task] = setting
     if len(best) < 2:
         return []
@@ -125,7 +129,7 @@ def by_model(found: Sequence[Setting]) -> list[str]:
 def glue_averages(found: Sequence[Setting]) -> list[str]:
     """Of each task's best setting, for each model. MNLI counts twice where it has both sets."""
     models: dict[str, dict[str, Setting]] = collections.defaultdict(dict)
-    for setting in sorted(found, key=lambda setting: setting.mean):
+    for setting in sorted(found, key=lambda setting: setting.merit):
         if setting.task in _GLUE:
             own = (f", {k} {v}" for k, v in setting.values.items() if not k.startswith(_TUNED))
             models["".join(own)][setting.task] = setting

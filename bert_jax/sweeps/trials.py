@@ -10,12 +10,14 @@ from etils import epath
 
 from bert_jax import paths
 from bert_jax.config import flatten
-from bert_jax.config.tasks import TASKS
+from bert_jax.config.tasks import TASKS, as_it_ran
 from bert_jax.errors import UserError
 from bert_jax.storage import workdir
 from bert_jax.tasks import glue
+from bert_jax.training.task import merit
 
-_SCORES = ("f1", "pearson", "accuracy", "mlm_accuracy", "lm_accuracy")
+# For a run that names no score of its own: the first of these that it has.
+_SCORES = ("ndcg_at_10", "f1", "pearson", "accuracy", "mlm_accuracy", "lm_accuracy")
 _DEEPEST = 4
 
 
@@ -26,6 +28,8 @@ class Trial:
     config: dict[str, Any]
     # Empty until it has finished.
     results: dict[str, dict[str, float]]
+    # The dev score that chose its checkpoint, if that is recorded.
+    best_by: str = ""
 
     @property
     def finished(self) -> bool:
@@ -54,7 +58,8 @@ class Trial:
     def metric(self) -> str:
         if self.config["task"] == "glue":
             return glue.TASKS[self.task].reported
-        return next((name for name in _SCORES if name in self.results[self.splits[0]]), "loss")
+        names, scores = (self.best_by, *_SCORES), self.results[self.splits[0]]
+        return next((name for name in names if name in scores), "loss")
 
     @property
     def scores(self) -> list[float]:
@@ -63,6 +68,10 @@ class Trial:
     @property
     def score(self) -> float:
         return statistics.fmean(self.scores)
+
+    @property
+    def merit(self) -> float:
+        return merit(self.metric, self.score)
 
     def log(self) -> list[dict[str, float]]:
         file = self.folder / workdir.METRICS_FILE
@@ -73,8 +82,9 @@ def read_trial(folder: epath.Path) -> Trial | None:
     if (description := workdir.read_description(folder)) is None:
         return None
     file = folder / workdir.RESULTS_FILE
+    config = as_it_ran(description.config["task"], flatten(description.config))
     return Trial(
-        folder, flatten(description.config), paths.read_json(file) if file.exists() else {}
+        folder, config, paths.read_json(file) if file.exists() else {}, description.best_by
     )
 
 

@@ -2,7 +2,8 @@
 
 A task's file has `build(config, source, workdir)`, which gives a `training.task.Task`, and
 `outline(config, source, device_count)`, which gives the same without data, for `plan` and
-`compile`. It may have `resolve(config)`, which fills in default data before a model is fetched.
+`compile`. It may have `locate(draft)`, which fills in default data before a model is fetched, and
+`choose(draft, source)`, for the unset keys that follow its data.
 """
 
 import importlib

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 import logging
 import re
 
@@ -9,7 +10,7 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from bert_jax import paths
-from bert_jax.config.key import is_given
+from bert_jax.config import Draft, rules
 from bert_jax.corpus.documents import read_documents
 from bert_jax.corpus.inputs import find_units
 from bert_jax.corpus.layouts import Reading
@@ -27,6 +28,8 @@ from bert_jax.tasks.pretrain_records import NoRecords, named_vocabulary, phase_s
 from bert_jax.text.files import read_tokenizer
 from bert_jax.text.learn_bytes import learn_byte_bpe
 from bert_jax.text.tokenizer import Tokenizer
+
+_SAMPLED = 200  # Documents.
 
 _log = logging.getLogger(__name__)
 
@@ -48,8 +51,6 @@ def learnt_vocabulary(config: ConfigDict, workdir: epath.Path) -> Tokenizer | No
     if not (data.raw_text or named):
         raise UserError("data.vocab_size goes with data.raw_text. Use bert-jax vocab instead.")
     if named or not ((text := data.train or data.dir) and names_text(config)):
-        if is_given(data.vocab_size):
-            _log.warning("data.vocab_size is not used: init, vocab or the records bring their own.")
         return None
     _check_apart(config, workdir)
     settings = find_units([text]), _reading(config), data.vocab_size, config.lowercase
@@ -70,6 +71,19 @@ def learnt_vocabulary(config: ConfigDict, workdir: epath.Path) -> Tokenizer | No
             learnt.save(folder)
             paths.write_text(done, "")
     return read_tokenizer(folder, config.lowercase)
+
+
+def choose_length(draft: Draft, source: Source) -> None:
+    """A trained model goes on with rows that are as long as the first documents need."""
+    config, shortest = draft.locked(), draft["data.max_length"]
+    text = config.data.train or config.data.dir
+    is_open = draft.is_unset("data.max_length") and shortest and not config.model.lengthen
+    if is_open and config.init and text and config.mode == "train" and names_text(config):
+        documents = itertools.islice(read_documents([text], None, _reading(config)), _SAMPLED)
+        starts = [" ".join(document)[: 16 * rules.USUAL_LENGTH] for document in documents]
+        lengths = list(map(len, source.tokenizer.piece_ids(starts))) or [0]
+        length = rules.length_for(lengths, shortest, min(source.limit, rules.USUAL_LENGTH))
+        draft.choose("data.max_length", length, "for the lengths of the documents")
 
 
 def row_lengths(config: ConfigDict) -> tuple[int, ...]:

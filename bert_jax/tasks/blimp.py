@@ -4,7 +4,6 @@ A sentence's score is the sum of its tokens' log probabilities, each with that t
 """
 
 import collections
-import functools
 import json
 import logging
 from collections.abc import Sequence
@@ -16,6 +15,7 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from bert_jax import paths
+from bert_jax.config import Draft
 from bert_jax.data.batching import Batcher
 from bert_jax.data.packing import Example, join, row_length
 from bert_jax.errors import UserError
@@ -31,7 +31,8 @@ from bert_jax.training.task import Arrays, Evaluation, Task
 _log = logging.getLogger(__name__)
 
 
-def resolve(config: ConfigDict) -> None:
+def locate(draft: Draft) -> None:
+    config = draft.locked()
     if config.mode != "eval":
         outline(config)
     if config.data.train or config.data.dir or not config.data.dev:
@@ -96,8 +97,7 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
         return {"examples": len(pairs), "accuracy": float(np.mean(list(each.values())))} | each
 
     fingerprint = batcher.fingerprint()
-    batches = functools.partial(batcher.evaluation, config.train.accumulation)
-    evaluations = {"dev": Evaluation(batches, score, fingerprint)}
+    evaluations = {"dev": Evaluation(batcher.evaluation, score, fingerprint)}
     sample = batcher.sample() | {"mlm_places": np.zeros((1, 1), np.int32)}
     return Task(model, sample, apply, {}, 0, batcher.training, evaluations, fingerprint)
 

@@ -11,6 +11,8 @@ import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
+from bert_jax.config import Draft, rules
+from bert_jax.data import splitting
 from bert_jax.errors import UserError
 from bert_jax.heads import classifier
 from bert_jax.heads.head import Head, Thresholds
@@ -25,7 +27,10 @@ from bert_jax.storage.source import Source
 from bert_jax.tasks import finetuning, held_out, losses
 from bert_jax.tasks.class_weights import class_weights
 from bert_jax.tasks.targets import Tables
+from bert_jax.tasks.temperature import Temperature
 from bert_jax.training.task import Outline, Task
+
+_SAMPLED_ROWS = 2000
 
 
 def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
@@ -37,7 +42,7 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
         # The head learns a target of mean 0 and spread 1, whatever its units.
         values = tables.gold(rows["train"], head)
         head = dataclasses.replace(head, target_mean=values.mean(), target_spread=values.std() or 1)
-    trained = held_out.digests(_texts(rows["train"])) if "train" in rows else None
+    identities, temperature = {}, Temperature(config)
     # Training tunes them on each checkpoint's dev scores, which come before its test scores.
     thresholds = Thresholds() if config.mode == "train" else source.thresholds
     in_windows = config.data.long_texts == "windows"
@@ -46,12 +51,16 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
         windows, truncated = finetuning.tokenize_windows(config, source, rows, len(tables.texts))
         blank = np.zeros((len(rows), len(head.labels)), bool)
         gold = tables.gold(rows, head) if labelled else blank
-        if labelled and split != "train":
-            known = source.data.read_texts() if trained is None else trained
-            held_out.warn_of_overlap(split, _texts(rows), known)
+        if labelled:
+            identities[split] = _identities(rows)
+        length, remedy = config.data.max_length, _truncation_remedy(config, source)
+        finetuning.report_truncation(split, int(truncated.sum()), len(rows), length, remedy)
 
         def score(logits: np.ndarray) -> dict[str, float]:
             nonlocal thresholds
+            calibration: dict[str, float] = {}
+            if head.target != "number":
+                logits, calibration = temperature.applied(split, logits, gold if labelled else None)
             found = classifier.scores(head, logits)
             if head.target == "labels" and (config.mode, split) == ("train", "dev"):
                 tuned = zip(head.labels, scoring.best_thresholds(gold, found), strict=True)
@@ -59,7 +68,7 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
             lines = _lines(head, rows, gold if labelled else None, logits, thresholds)
             file = folder / f"{split}_predictions.jsonl"
             finetuning.write_predictions(config, file, "".join(lines))
-            return _scores(head, gold, found, thresholds) if labelled else {}
+            return _scores(head, gold, found, thresholds) | calibration if labelled else {}
 
         targets = gold if labelled or head.target == "labels" else np.zeros(len(rows), np.int32)
         if head.target == "number":
@@ -97,7 +106,22 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
             params["classifier"]["bias"] += losses.log_odds(labels, weights)
         return params
 
-    return dataclasses.replace(task, trained_texts=trained, initialise=initialise)
+    task = dataclasses.replace(task, initialise=initialise)
+    return held_out.with_overlap(task, source, identities)
+
+
+def choose(draft: Draft, source: Source) -> None:
+    """A model for long texts reads as much as these need."""
+    config, usual = draft.locked(), rules.USUAL_LENGTH
+    is_open = draft.is_unset("data.max_length") and config.data.long_texts != "windows"
+    if not (is_open and source.limit > usual and config.mode == "train"):
+        return
+    rows = Tables(config, source).read("train")
+    sample = _texts(rows[:: -(-len(rows) // _SAMPLED_ROWS)])
+    tokenizer = source.tokenizer
+    lengths = [sum(map(len, tokenizer.piece_ids(x))) + tokenizer.specials(len(x)) for x in sample]
+    if (length := rules.length_for(lengths, usual, source.limit)) > usual:
+        draft.choose("data.max_length", length, "for the lengths of the texts")
 
 
 def outline(config: ConfigDict, source: Source, device_count: int) -> Outline:
@@ -116,19 +140,30 @@ def _texts(rows: Sequence[Row]) -> list[list[str]]:
     return [row.fields[:-1] for row in rows]
 
 
+def _identities(rows: Sequence[Row]) -> list[splitting.Identity]:
+    return [splitting.of_texts(texts) for texts in _texts(rows)]
+
+
+def _truncation_remedy(config: ConfigDict, source: Source) -> str:
+    if config.data.long_texts == "windows":
+        return "To read more, raise data.max_windows."
+    windows = "--config.data.long_texts=windows"
+    if config.data.max_length < source.limit:
+        return f"To read more, raise data.max_length up to {source.limit}, or add {windows}."
+    return f"To read them whole, which takes longer, add {windows}."
+
+
 def _read(config: ConfigDict, source: Source, tables: Tables) -> tuple[dict[str, list[Row]], Head]:
     """The rows of the training and dev splits that the mode needs, and the head for them."""
-    data, wanted = config.data, finetuning.wanted_splits(config)
-    train = tables.read("train") if "train" in wanted else []
-    is_only_source = config.mode == "eval" and not (data.train or data.dir)
-    dev = tables.read("dev", required=is_only_source) if wanted else []
-    head = tables.head(train)
-    if wanted and not dev:
-        whole = train or tables.read("train")
-        strata = [label_key(row.fields[-1]) * (head.target == "class") for row in whole]
-        held = held_out.held_out(config, source, whole[0].origin, _texts(whole), strata)
-        train, dev = (list(itertools.compress(whole, side)) for side in (~held, held))
-    return {split: {"train": train, "dev": dev}[split] for split in wanted}, head
+    read = functools.cache(lambda split, required: tables.read(split, required=required))
+    head = tables.head(read("train", True) if config.mode == "train" else [])
+
+    def hold_out(rows: list[Row]) -> np.ndarray:
+        strata = [label_key(row.fields[-1]) if head.target == "class" else "" for row in rows]
+        groups = held_out.groups_of(config, finetuning.split_files(config, "train"), rows)
+        return held_out.held_out(config, source, rows[0].origin, _identities(rows), strata, groups)
+
+    return held_out.train_and_dev(config, read, hold_out), head
 
 
 def _scores(

@@ -9,6 +9,7 @@ import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
+from bert_jax.config import Draft
 from bert_jax.data.lists import Lists
 from bert_jax.data.packing import Example, truncated
 from bert_jax.errors import UserError
@@ -16,13 +17,13 @@ from bert_jax.heads import embedding
 from bert_jax.heads.embedding import Embedder
 from bert_jax.heads.head import DOCUMENT_PROMPTS, Head, Pooling
 from bert_jax.readers.beir import Judged
-from bert_jax.readers.pairs import Pairs
+from bert_jax.readers.pairs import Pairs, read_pairs
 from bert_jax.scoring.classification import regression_scores
 from bert_jax.scoring.nearest import nearest
 from bert_jax.scoring.retrieval import DEPTH, Run, as_run, retrieval_scores
 from bert_jax.storage.source import Source
-from bert_jax.tasks import search, search_data, search_losses
-from bert_jax.tasks.search_data import resolve as resolve
+from bert_jax.tasks import finetuning, held_out, search, search_data, search_losses
+from bert_jax.tasks.search_data import locate as locate
 from bert_jax.tasks.search_losses import Gathered, Loss
 from bert_jax.training.task import Outline, Task
 
@@ -42,7 +43,7 @@ Tokenize = Callable[[Sequence[str], np.ndarray], list[Example]]
 
 def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
     model, head = _model(config, source)
-    data = search_data.read(config)
+    data = search_data.read(config, source)
 
     def tokenizer(split: str) -> Tokenize:
         return functools.partial(_tokenized, source, head, split)
@@ -53,14 +54,24 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
         else _compared(config, head, own, tokenizer(name), folder / f"{name}_predictions.jsonl")
         for name, own in data.splits.items()
     }
-    if not (pairs := data.train):
-        return _task(config, model, head, "positives", splits, None)
-    _check(config, pairs)
-    lists = _lists(pairs, data.positives, tokenizer("train"))
-    most = lists.members.shape[1] - 2
-    hard = f", with up to {most} hard negative(s) each" * (most > 0)
-    _log.info(f"The loss is {_LOSS_NAMES[pairs.kind]}, on {len(pairs.rows):,} examples{hard}.")
-    return _task(config, model, head, pairs.kind, splits, lists)
+    kind, lists = "positives", None
+    if pairs := data.train:
+        _check(config, pairs)
+        kind, lists = pairs.kind, _lists(pairs, data.positives, tokenizer("train"))
+        most = lists.members.shape[1] - 2
+        hard = f", with up to {most} hard negative(s) each" if most else ""
+        _log.info(f"The loss is {_LOSS_NAMES[kind]}, on {len(pairs.rows):,} examples{hard}.")
+    task = _task(config, model, head, kind, splits, lists)
+    return held_out.with_overlap(task, source, data.identities)
+
+
+def choose(draft: Draft, source: Source) -> None:
+    search.choose_length(draft, source)
+    lacks_dropout = not draft["model.dropout"] and "model.dropout" not in draft.given
+    if not (draft["mode"] == "train" and lacks_dropout and draft["data.train"]):
+        return
+    if read_pairs(finetuning.split_files(draft.locked(), "train")).kind == "single":
+        draft.change("model.dropout", 0.1, "SimCSE learns from it")
 
 
 def outline(config: ConfigDict, source: Source, device_count: int) -> Outline:
@@ -131,6 +142,7 @@ def _tokenized(
             examples.append(example)
             count += is_cut
     _log.info(f"{split}: {len(texts):,} texts, {count:,} truncated to {head.max_length} tokens.")
+    search.report_truncation(source, split, count, len(texts), head.max_length)
     return examples
 
 

@@ -15,10 +15,10 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from bert_jax import paths
-from bert_jax.config.key import is_given
+from bert_jax.config import checked
 from bert_jax.data.batching import Batcher
 from bert_jax.data.long_texts import WindowBatcher, fitted
-from bert_jax.data.packing import Example, pad_rows, round_up
+from bert_jax.data.packing import Example, pad_rows
 from bert_jax.errors import UserError
 from bert_jax.heads.head import ANSWER_LENGTHS, LONG_TEXTS, Head
 from bert_jax.model.dropout import Seeds
@@ -31,14 +31,17 @@ from bert_jax.readers.rows import Row, Unlabelled
 from bert_jax.readers.tables import File
 from bert_jax.storage.source import Source
 from bert_jax.textfiles import encoding_of
+from bert_jax.training import chunks
 from bert_jax.training.task import Arrays, Evaluation, Metrics, Outline, Task
 
 STEMS = {"train": ("train",), "dev": ("dev", "val", "valid", "validation"), "test": ("test",)}
+NO_DEV = "There is no dev split, so no scores and no best checkpoint. Set data.dev."
 
 # Compiling a step takes a CPU as long as training on this many tokens over the width squared.
 _COMPILE_COST = 2.5e9
 # Roughly, in CPUs. It compiles no faster.
 _ACCELERATOR_SPEED = 500
+_MUCH_TRUNCATION = 0.05
 
 _log = logging.getLogger(__name__)
 
@@ -70,25 +73,29 @@ def wanted_splits(config: ConfigDict) -> tuple[str, ...]:
 def with_test(
     config: ConfigDict, splits: Mapping[str, Split], make: Callable[[bool], Split]
 ) -> dict[str, Split]:
-    """Adds the test split. `make` reads it with labels or without, as its argument says."""
+    """Adds the test split. `make` reads it with labels or without, as its argument says.
+
+    Only `mode=predict` can do without its labels. In any other, a fault in them ends the run.
+    """
     predicting = config.mode == "predict"
     if not (predicting or config.data.test):
         return dict(splits)
     try:
         return {**splits, "test": dataclasses.replace(make(True), is_scored_test=True)}
     except UserError as error:
-        if not (splits or predicting):
+        is_unlabelled = isinstance(error, Unlabelled)
+        if not (predicting or (splits and is_unlabelled)):
             raise
-        test = {"test": make(False)} if predicting else {}
-        if not (predicting and isinstance(error, Unlabelled)):
+        unlabelled = make(False)
+        if not (predicting and is_unlabelled):
             _log.warning("The test split is not scored. %s", error)
-        return {**splits, **test}
+        return {**splits, "test": unlabelled} if predicting else dict(splits)
 
 
 def opened(config: ConfigDict, found: Sequence[epath.Path]) -> list[File]:
     """The encoding of the model's training is not forced on a file that is Unicode."""
     given, sheet = config.data.encoding, config.data.sheet
-    is_sure = is_given(given) or not given
+    is_sure = config.mode == "train" or not given
     return [File(path, given if is_sure else encoding_of(path, given), sheet) for path in found]
 
 
@@ -97,12 +104,11 @@ def names_files(config: ConfigDict) -> bool:
 
 
 def split_files(
-    config: ConfigDict, split: str, patterns: Sequence[str] = (), required: bool | None = None
+    config: ConfigDict, split: str, patterns: Sequence[str] = (), required: bool = True
 ) -> list[File]:
     """The files of `data.SPLIT`, or else the one in `data.dir` with the first pattern that matches.
 
-    Without `patterns`, it has one of the usual names. Unless `required` says otherwise, only
-    training's dev split may be missing.
+    Without `patterns`, it has one of the usual names.
     """
     if config.data.get(split):
         return opened(config, paths.find_files(config.data[split]))
@@ -118,8 +124,6 @@ def split_files(
                 raise UserError(f"{folder} has several {split} files: {names}. Set data.{split}.")
             if found:
                 return opened(config, found)
-    if required is None:
-        required = split != "dev" or config.mode == "eval"
     if not required:
         return []
     lacking = f"{folder} has no {' or '.join(patterns)}" if config.data.dir else "No file is named"
@@ -138,11 +142,17 @@ def labels_in_use(config: ConfigDict, source: Source, own: Sequence[str]) -> tup
 
 def with_lengths(config: ConfigDict, head: Head) -> Head:
     keys = set(config.data.keys()) & {"max_length", "context", *ANSWER_LENGTHS, *LONG_TEXTS}
-    head = dataclasses.replace(head, **{key: config.data[key] for key in keys})
-    is_idle = head.long_texts != "windows" and head.max_windows != Head.max_windows
-    if is_idle and is_given(config.data.get("max_windows")):
-        raise UserError("data.max_windows goes with data.long_texts=windows. Set that too.")
-    return head
+    lengths = {key: config.data[key] for key in keys if config.data[key] is not None}
+    return dataclasses.replace(head, **lengths)
+
+
+def report_truncation(split: str, cut: int, total: int, length: int, remedy: str) -> None:
+    """A few texts that lose their ends are of no account."""
+    if cut > _MUCH_TRUNCATION * total:
+        _log.warning(
+            f"{cut:,} of the {total:,} texts of the {split} split are cut to {length} tokens, and "
+            f"the model never sees the rest. {remedy}"
+        )
 
 
 def write_predictions(config: ConfigDict, file: epath.Path, text: str) -> None:
@@ -200,6 +210,7 @@ def make_task(
     config's lengths. With `whole_batch`, `loss` sees the rows of all devices and chunks at once.
     A run that ends near `trivial_loss`, that of ignoring the text, gets a warning.
     """
+    config = checked(config)  # Outside a run, its keys may still be unset.
     train = config.train
     slots = slots if config.data.pack else 1
 
@@ -214,7 +225,7 @@ def make_task(
         _log.info(f"{name}: {len(batchers[name]):,} examples, {split.truncated:,} truncated.")
 
     if config.mode == "train" and all(n == "train" or s.is_scored_test for n, s in splits.items()):
-        _log.warning("There is no dev split, so no scores and no best checkpoint. Set data.dev.")
+        _log.warning(NO_DEV)
 
     def apply(params: Params, batch: Batch, seeds: Seeds) -> tuple[Metrics, dict[str, jax.Array]]:
         logits = model.apply({"params": params}, batch, seeds)
@@ -235,13 +246,12 @@ def make_task(
     def score(name: str, means: dict[str, float], outputs: Arrays) -> dict[str, float]:
         counts = {"examples": len(batchers[name]), "truncated": splits[name].truncated}
         known = means if config.mode != "predict" or splits[name].is_scored_test else {}
-        return counts | splits[name].score(outputs["output"]) | known
+        scores = counts | splits[name].score(outputs["output"])
+        return scores | {key: mean for key, mean in known.items() if key not in scores}
 
     first = batchers.get("train") or next(iter(batchers.values()))
     epoch = len(first) / train.batch_size
     steps = train.steps or math.ceil(train.epochs * epoch)
-    # Windows couple only the rows of one text, which a smaller batch keeps together.
-    parts = 1 if whole_batch and not isinstance(first, WindowBatcher) else train.accumulation
     fingerprints = {name: batcher.fingerprint() for name, batcher in batchers.items()}
     return Task(
         model=model,
@@ -252,7 +262,7 @@ def make_task(
         batches=functools.partial(first.training, worth=compile_cost(model, steps)),
         evaluations={
             name: Evaluation(
-                functools.partial(batcher.evaluation, parts),
+                batcher.evaluation,
                 functools.partial(score, name),
                 fingerprints[name],
                 splits[name].is_scored_test,
@@ -291,4 +301,6 @@ def outline(
     examples = [Example(np.ones(n, np.int32), n) for n in lengths]
     split = Split(examples, np.stack([label] * len(lengths)), lambda _: {})
     task = make({"train": split, "dev": split})
-    return task, [pad_rows(task.sample, round_up(size, device_count * config.train.accumulation))]
+    return task, [
+        pad_rows(task.sample, chunks.padded_rows(size, device_count, config.train.accumulation))
+    ]

@@ -9,6 +9,7 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from bert_jax import paths
+from bert_jax.data import splitting
 from bert_jax.errors import UserError
 from bert_jax.heads import classifier
 from bert_jax.heads.head import Head
@@ -20,8 +21,9 @@ from bert_jax.readers.rows import Row
 from bert_jax.readers.tables import File, open_table
 from bert_jax.scoring.classification import class_scores, regression_scores
 from bert_jax.storage.source import Source
-from bert_jax.tasks import classify, finetuning, losses
+from bert_jax.tasks import classify, finetuning, held_out, losses
 from bert_jax.tasks.class_weights import class_weights
+from bert_jax.tasks.temperature import Temperature
 from bert_jax.training.task import Task
 
 _log = logging.getLogger(__name__)
@@ -85,6 +87,8 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
     # The model's outputs for the task's classes. A fine-tuned source may have another order.
     outputs = [list(map(label_key, labels)).index(label) for label in own]
 
+    identities, temperature = {}, Temperature(config)
+
     def make_split(split: str, rows: list[Row], labelled: bool) -> finetuning.Split:
         examples, truncated = finetuning.tokenize_rows(config, source, rows, len(glue.texts))
         if not labelled:
@@ -94,6 +98,10 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
             gold = class_ids(rows, spellings)
         else:
             gold = numbers(rows)
+
+        targets = np.array(outputs, np.int32)[gold] if glue.classes else gold.astype(np.float32)
+        if labelled:
+            identities[split] = _identities(rows)
 
         def score(output: np.ndarray) -> dict[str, float]:
             predicted = (
@@ -109,9 +117,9 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
             if not labelled:
                 return {}
             scores = (class_scores if glue.classes else regression_scores)(gold, predicted)
-            return {metric: scores[metric] for metric in glue.metrics}
+            calibration = temperature.applied(split, output, targets)[1] if glue.classes else {}
+            return {metric: scores[metric] for metric in glue.metrics} | calibration
 
-        targets = np.array(outputs, np.int32)[gold] if glue.classes else gold.astype(np.float32)
         return finetuning.Split(examples, targets, score, int(truncated.sum()))
 
     def make_test(labelled: bool) -> finetuning.Split:
@@ -120,13 +128,19 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
             "test", [r for f in files for r in _read_file(f, name, labelled)], labelled
         )
 
-    found = read_splits(config).items()
-    splits = {split: make_split(split, rows, config.mode != "predict") for split, rows in found}
+    found = read_splits(config)
+    if "dev" in finetuning.wanted_splits(config) and "dev" not in found and config.data.dev_share:
+        whole = found.get("train") or _read_split(config, "train", "train")
+        strata = [label_key(row.fields[-1]) for row in whole] if glue.classes else None
+        held = held_out.held_out(config, source, whole[0].origin, _identities(whole), strata)
+        found |= held_out.sides(config, whole, held)
+    has_labels = config.mode != "predict"
+    splits = {split: make_split(split, rows, has_labels) for split, rows in found.items()}
     if config.data.test:  # The official test files have no labels.
         splits = finetuning.with_test(config, splits, make_test)
     train = splits["train"].labels if "train" in splits else None
     weights = class_weights(config.train.class_weights, labels, train)
-    return finetuning.make_task(
+    task = finetuning.make_task(
         config,
         model_of(source.config, head),
         functools.partial(losses.classes, weights=weights) if glue.classes else losses.number,
@@ -135,6 +149,11 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
         head=head,
         trivial_loss=0 if train is None else losses.trivial(train, weights),
     )
+    return held_out.with_overlap(task, source, identities)
+
+
+def _identities(rows: list[Row]) -> list[splitting.Identity]:
+    return [splitting.of_texts(row.fields[:-1]) for row in rows]
 
 
 def read_splits(config: ConfigDict) -> dict[str, list[Row]]:
@@ -160,19 +179,23 @@ def read_splits(config: ConfigDict) -> dict[str, list[Row]]:
 
     splits = {}
     for split, stem in stems.items():
-        patterns = [f"{stem}.tsv", f"{glue.folder}/{stem}.tsv"]
-        files = finetuning.split_files(
-            config, split, patterns, None if split in finetuning.STEMS else False
-        )
-        if not files and split == "diagnostic" and config.data.dir:
-            here = paths.absolute(config.data.dir)
-            places = [base / "diagnostic" / "diagnostic.tsv" for base in (here, here.parent)]
-            files = finetuning.opened(config, [file for file in places if file.exists()][:1])
-        if files:
-            splits[split] = [row for file in files for row in _read_file(file, name, labelled)]
+        if rows := _read_split(config, split, stem):
+            splits[split] = rows
         elif split != "dev":
             _log.warning("There is no %s.tsv, so the %s split is left out.", stem, split)
     return splits
+
+
+def _read_split(config: ConfigDict, split: str, stem: str) -> list[Row]:
+    name = config.data.name
+    patterns = [f"{stem}.tsv", f"{TASKS[name].folder}/{stem}.tsv"]
+    required = held_out.needs_dev_file(config) if split == "dev" else split in finetuning.STEMS
+    files = finetuning.split_files(config, split, patterns, required)
+    if not files and split == "diagnostic" and config.data.dir:
+        here = paths.absolute(config.data.dir)
+        places = [base / "diagnostic" / "diagnostic.tsv" for base in (here, here.parent)]
+        files = finetuning.opened(config, [file for file in places if file.exists()][:1])
+    return [row for file in files for row in _read_file(file, name, config.mode != "predict")]
 
 
 def _read_file(file: File, name: str, labelled: bool) -> list[Row]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ import optax
 from etils import epath
 from ml_collections import ConfigDict
 
-from bert_jax.config.key import is_given
+from bert_jax.data import splitting
 from bert_jax.data.packing import row_length
 from bert_jax.errors import UserError
 from bert_jax.heads.head import Head
@@ -24,7 +23,7 @@ from bert_jax.readers.columns import Columns, Wanted
 from bert_jax.readers.conll import read_tfds_conll
 from bert_jax.readers.labels import find_classes, read_names
 from bert_jax.readers.spans import Annotated
-from bert_jax.readers.tables import format_of
+from bert_jax.readers.tables import File, format_of
 from bert_jax.readers.tagged import read_tagged
 from bert_jax.scoring.entities import tags_of_model
 from bert_jax.storage.source import Source
@@ -60,18 +59,20 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
         pieces = bool(sentences[0].annotated)
         head = Head("tagger", labels, text_columns=text, label_columns=label, tags_pieces=pieces)
 
+    identities = {split: _identities(own) for split, own in documents.items()}
+
     def make_test(labelled: bool) -> finetuning.Split:
         found = _read(config, source, "test", labelled)
         if labelled:
             tagged_words.to_bio(sentences_of(found), known)
+            identities["test"] = _identities(found)
         return make_split(config, source, folder, "test", found, head.labels, labelled)
 
     splits = {
         s: make_split(config, source, folder, s, d, head.labels) for s, d in documents.items()
     }
     task = _task(config, source, head, finetuning.with_test(config, splits, make_test))
-    trained = held_out.digests(_words(documents["train"])) if "train" in documents else None
-    return dataclasses.replace(task, trained_texts=trained)
+    return held_out.with_overlap(task, source, identities)
 
 
 def outline(config: ConfigDict, source: Source, device_count: int) -> Outline:
@@ -110,19 +111,29 @@ def _loss(logits: jax.Array, batch: Batch, weights: losses.Weights) -> losses.Lo
     return weighted(each, counted), output
 
 
-def _words(documents: Sequence[Document]) -> list[list[str]]:
-    return [[word.fields[0] for s in document for word in s.words] for document in documents]
+def _identities(documents: Sequence[Document]) -> list[splitting.Identity]:
+    words = ([word.fields[0] for s in document for word in s.words] for document in documents)
+    return list(map(splitting.of_words, words))
 
 
 def _read_splits(config: ConfigDict, source: Source) -> dict[str, list[Document]]:
-    wanted, share = finetuning.wanted_splits(config), config.data.dev_share
-    found = {s: _read(config, source, s, required=not share or s != "dev") for s in wanted}
-    if wanted and share and not found["dev"]:
-        whole = found.get("train") or _read(config, source, "train")
-        origin = whole[0][0].words[0].origin
-        held = held_out.held_out(config, source, origin, _words(whole), [""] * len(whole))
-        found["train"], found["dev"] = (list(itertools.compress(whole, x)) for x in (~held, held))
-    return {split: found[split] for split in wanted if found[split]}
+    def read(split: str, required: bool) -> list[Document]:
+        return _read(config, source, split, required=required)
+
+    def hold_out(documents: list[Document]) -> np.ndarray:
+        firsts = [document[0] for document in documents]
+        rows = [first.annotated.row if first.annotated else first.words[0] for first in firsts]
+        groups = held_out.groups_of(config, _files(config, "train"), rows)
+        identities = _identities(documents)
+        return held_out.held_out(config, source, rows[0].origin, identities, groups=groups)
+
+    return held_out.train_and_dev(config, read, hold_out)
+
+
+def _files(config: ConfigDict, split: str, required: bool = True) -> list[File]:
+    patterns = [f"{stem}.*" for stem in finetuning.STEMS[split]]
+    patterns += [f"*{part}*{end}" for part in _PARTS[split] for end in (".conllu", "")]
+    return finetuning.split_files(config, split, patterns, required)
 
 
 def _read(
@@ -132,14 +143,14 @@ def _read(
     column = data.column if labelled else None
     if not finetuning.names_files(config):
         return tagged_words.from_words(read_tfds_conll(split, column), tokenizer)
-    patterns = [f"{stem}.*" for stem in finetuning.STEMS[split]]
-    patterns += [f"*{part}*{end}" for part in _PARTS[split] for end in (".conllu", "")]
     trained = Head() if config.mode == "train" else source.head
     usual = Columns(trained.text_columns, trained.label_columns)
     wanted = Wanted(data.text, "", data.label if labelled else None, usual)
     names, documents = read_names(data.label_names, data.encoding), []
-    for file in finetuning.split_files(config, split, patterns, None if required else False):
-        if column and is_given(column) and format_of(file) != "text":
+    # A model that learnt from a CoNLL file may be scored on any other kind.
+    is_inherited = config.mode != "train" and column == source.data.settings.get("column")
+    for file in _files(config, split, required):
+        if column and not is_inherited and format_of(file) != "text":
             raise UserError(f"data.column is for CoNLL files. For {file}, set data.label.")
         found: Any = read_tagged(file, column, wanted, names)
         if found and isinstance(found[0], Annotated):

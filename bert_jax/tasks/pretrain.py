@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib
 import logging
+import math
 from collections.abc import Callable, Sequence
 
 import jax
@@ -12,6 +13,7 @@ import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
+from bert_jax.config import Draft
 from bert_jax.corpus import embedded
 from bert_jax.corpus.recipe import Recipe
 from bert_jax.corpus.shards import row_shape
@@ -32,23 +34,27 @@ from bert_jax.training.task import Evaluation, Outline, Task
 _log = logging.getLogger(__name__)
 
 
-def resolve(config: ConfigDict) -> None:
+def locate(draft: Draft) -> None:
+    config = draft.locked()
     data = config.data
     if not (data.dir or data.train or data.dev):
         if data.embedded:
             named = pretrain_records.named_vocabulary(config)
             tokenizer = open_tokenizer(named, config.lowercase) if named else None
             recipe = pretrain_records.with_wanted_pairs(config, embedded.RECIPE)
-            data.dir = str(embedded.embedded_records(tokenizer, recipe))
+            draft.change("data.dir", str(embedded.embedded_records(tokenizer, recipe)))
         elif data.raw_text:
             raise pretrain_records.NoRecords(
                 "There is no text. Name files or a folder with --config.data.train, or records "
                 "with --config.data.dir."
             )
         else:
-            data.dir = str(pretrain_records.default_folder())
+            draft.change("data.dir", str(pretrain_records.default_folder()))
     if not data.raw_text:
-        pretrain_records.require(config)
+        pretrain_records.require(draft.locked())
+
+
+choose = adapt.choose_length
 
 
 def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
@@ -78,7 +84,8 @@ def on_records(config: ConfigDict, source: Source, found: Records) -> Task:
     )
     for p in (phase for phase in phases if phase.first < phase.last):
         size = f"{p.split.rows:,} rows of {p.split.shape.length} tokens"
-        _log.info("Steps %d to %d: %s.", p.first + 1, p.last, size)
+        steps = f"Steps {p.first + 1} to {p.last}" if len(phases) > 1 else "The records"
+        _log.info("%s: %s.", steps, size)
     return _task(config, source, found, phases, lambda: "nsp" in source.read_params())
 
 
@@ -100,9 +107,9 @@ def outline(config: ConfigDict, source: Source, device_count: int) -> Outline:
     phases = pretrain_records.phases(
         config, pretrain_records.checked(config, source, found), device_count
     )
-    reader = pretrain_records.reader(config, source, found, phases)
-    batches = [blank_batch(reader.shape(p), p.batch_size) for p in phases if p.first < p.last]
-    return _task(config, source, found, phases, lambda: False), batches
+    task = _task(config, source, found, phases, lambda: False)
+    assert task.blank_batches
+    return task if folder else dataclasses.replace(task, epoch_steps=0), task.blank_batches()
 
 
 def _check_objective(config: ConfigDict, source: Source) -> None:
@@ -144,27 +151,34 @@ def _task(
             else params
         )
 
-    # "dev" has the length that training ends on; the others are named by theirs.
-    last = ([p.split for p in phases if p.first < p.last] or found.dev)[-1].shape.length
-    by_distance = sorted(found.dev, key=lambda split: abs(split.shape.length - last))
+    # Without held-out records, `mode=eval` scores those of training, under their own name.
+    name, scored = ("dev", found.dev) if found.dev or phases else ("train", found.train)
+    # That name goes to the length that training ends on, and the others have theirs after it.
+    active = [phase for phase in phases if phase.first < phase.last]
+    last = (active[-1].split if active else scored[-1]).shape.length
+    by_distance = sorted(scored, key=lambda split: abs(split.shape.length - last))
     sizes = {p.split.shape.length: p.batch_size for p in phases}
-    if not phases and len(factors := config.train.phase_batches) >= len(found.dev):
-        scaled = zip(found.dev, factors, strict=False)
+    if not phases and len(factors := config.train.phase_batches) >= len(scored):
+        scaled = zip(scored, factors, strict=False)
         sizes = {split.shape.length: round(config.train.batch_size * x) for split, x in scaled}
 
     def height(split: Split) -> int:
         size = sizes.get(split.shape.length, config.train.batch_size)
-        return max(1, size // config.train.accumulation)
+        return max(1, min(size, split.rows))
 
     remask = objective.needs_own_masks or bool(reader.masking.spans)
     evaluations = {
-        f"dev_{split.shape.length}" if i else "dev": Evaluation(
+        f"{name}_{split.shape.length}" if i else name: Evaluation(
             functools.partial(reader.held_out, split, height(split), remask),
             lambda means, _: means,
             found.fingerprint,
         )
         for i, split in enumerate(by_distance)
     }
+    longest_row = source.objective.longest_row
+    if active and (longest_row or source.read_params is dict):
+        longest_row = max(longest_row or 0, *(phase.split.shape.length for phase in active))
+    is_adapting = config.init and config.data.raw_text and config.objective.name == "mlm"
     return Task(
         model=objective.model,
         sample=blank_batch((found.train + found.dev)[0].shape, 1),
@@ -175,11 +189,16 @@ def _task(
         host_batches=functools.partial(reader.training, phases),
         evaluations=evaluations,
         fingerprint=found.fingerprint,
-        objective=dataclasses.replace(objective.state, earlier_limit=limit),
+        objective=dataclasses.replace(
+            objective.state, earlier_limit=limit, longest_row=longest_row
+        ),
         initialise=initialise,
         work=lambda step: sum(phase.tokens_until(step) for phase in phases),
         phase_ends=tuple(phase.last for phase in phases),
         flops=objective.flops,
+        epoch_steps=math.ceil(active[0].split.rows / active[0].batch_size) if active else 0,
+        best_by="mlm_loss" if is_adapting and "dev" in evaluations else "",
+        blank_batches=lambda: [blank_batch(reader.shape(p), p.batch_size) for p in active],
     )
 
 

@@ -22,6 +22,7 @@ from bert_jax.data.tfrecords import Split
 from bert_jax.errors import UserError
 from bert_jax.storage.source import Source
 from bert_jax.text import scripts
+from bert_jax.training import chunks
 from bert_jax.training.schedule import Schedule
 
 # The flag of `prepare` for each value of `data.pairs` that needs one.
@@ -121,8 +122,7 @@ def checked(config: ConfigDict, source: Source, found: Records) -> Records:
     if config.mode == "train" and not found.train:
         raise UserError("There are no training records. Set data.dir or data.train.")
     if config.mode == "eval" and not found.dev:
-        _log.info("There is no held-out split, so the training records are evaluated.")
-        found = dataclasses.replace(found, dev=found.train)
+        _log.info("There is no held-out split, so the training records are evaluated, as train.")
     if config.mode == "train" and config.data.mask_smoothing and found.token_counts is None:
         raise UserError("data.mask_smoothing needs the token counts of a data.dir. Set it to 0.")
     if (config.data.whole_word or config.data.mask_spans) and found.token_counts is not None:
@@ -189,7 +189,7 @@ def phases(config: ConfigDict, found: Records, device_count: int) -> list[Phase]
     """One for each length. A phase whose share rounds to no step is empty."""
     train, lengths = config.train, [split.shape.length for split in found.train]
     shares, sizes = zip(*phase_sizes(config, lengths), strict=True)
-    if misfit := batch_misfit(train.batch_size, sizes, device_count, train.accumulation):
+    if misfit := batch_misfit(train.batch_size, sizes, device_count, 1):
         raise UserError(misfit)
     steps = train.steps
     if is_by_epochs(config):
@@ -205,18 +205,21 @@ def phases(config: ConfigDict, found: Records, device_count: int) -> list[Phase]
 def batch_misfit(batch_size: int, sizes: Sequence[int], device_count: int, parts: int) -> str:
     """Why a phase's batch does not divide among the devices and chunks, and what would mend it."""
     unit = device_count * parts
-    if not (odd := [size for size in sizes if size % unit or not size]):
+
+    def odd_sizes(parts: int) -> list[int]:
+        return [n for n in sizes if not n or chunks.padded_rows(n, device_count, parts) != n]
+
+    if not (odd := odd_sizes(parts)):
         return ""
     cause = f"train.batch_size is {batch_size}"
     if odd[0] != batch_size:
         cause += f", and train.phase_batches makes that {odd[0]} rows in one phase"
-    cause += f", which does not divide by {device_count} device(s) x train.accumulation {parts}."
-    common = math.gcd(*sizes)
+    cause += f", which does not divide by {device_count} device(s)"
+    cause += f" x train.accumulation {parts}." if parts > 1 else "."
     if 0 in sizes:
         return f"{cause} Raise that phase's factor in train.phase_batches."
-    if common % device_count == 0:
-        fewer = max(n for n in range(1, parts) if common // device_count % n == 0)
-        return f"{cause} Set train.accumulation={fewer}, which changes no update."
+    if not odd_sizes(1):
+        return f"{cause} Leave train.accumulation unset, which changes no update."
     # Every phase's batch grows in proportion to train.batch_size.
     multiple = math.lcm(*(batch_size * unit // math.gcd(batch_size * unit, n) for n in sizes))
     remedy = f"Make train.batch_size a multiple of {multiple}"

@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 from scipy.special import expit, softmax
 
 from bert_jax import paths
+from bert_jax.config import Draft
 from bert_jax.data.lists import Lists
 from bert_jax.data.packing import Example, truncated
 from bert_jax.errors import UserError
@@ -20,8 +21,8 @@ from bert_jax.readers.beir import Judged, read_run
 from bert_jax.readers.pairs import MOST_NEGATIVES, Pairs
 from bert_jax.scoring.retrieval import DEPTH, Run, ranking, retrieval_scores, run_id
 from bert_jax.storage.source import Source
-from bert_jax.tasks import finetuning, search, search_data, search_losses
-from bert_jax.tasks.search_data import resolve as resolve
+from bert_jax.tasks import finetuning, held_out, search, search_data, search_losses
+from bert_jax.tasks.search_data import locate as locate
 from bert_jax.training.task import Outline, Task
 
 # A query with its documents, and a label for each of them.
@@ -31,16 +32,26 @@ _log = logging.getLogger(__name__)
 
 
 def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
-    head, data = _head(config, source), search_data.read(config)
+    head, data = _head(config, source), search_data.read(config, source)
     splits = {
         name: _reranked(config, source, own, name, folder)
         if isinstance(own, Judged)
         else _compared(config, source, own, name, folder)
         for name, own in data.splits.items()
     }
-    if not data.train:
-        return _task(config, source, head, splits, None)
-    labelled = _labelled(config, data.train, data.positives)
+    lists = _lists(config, source, data.train, data.positives) if data.train else None
+    task = _task(config, source, head, splits, lists)
+    return held_out.with_overlap(task, source, data.identities)
+
+
+def choose(draft: Draft, source: Source) -> None:
+    search.choose_length(draft, source)
+
+
+def _lists(
+    config: ConfigDict, source: Source, pairs: Pairs, positives: Mapping[str, set[str]]
+) -> Lists:
+    labelled = _labelled(config, pairs, positives)
     indices: dict[tuple[str, str], int] = {}
     members = [
         [indices.setdefault((query, text), len(indices)) for text in texts]
@@ -54,7 +65,7 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
     )
     unit = "pairs" if config.objective.loss == "pointwise" else "lists"
     _log.info(f"The loss is {config.objective.loss}, on {len(labelled):,} {unit}.")
-    return _task(config, source, head, splits, lists)
+    return lists
 
 
 def outline(config: ConfigDict, source: Source, device_count: int) -> Outline:
@@ -139,6 +150,7 @@ def _tokenized(
         *(truncated(source.tokenizer, ids[a], ids[b], length) for a, b in pairs), strict=True
     )
     _log.info(f"{split}: {len(pairs):,} pairs, {sum(cut):,} truncated to {length} tokens.")
+    search.report_truncation(source, split, sum(cut), len(pairs), length)
     return list(examples)
 
 

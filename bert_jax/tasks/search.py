@@ -13,9 +13,10 @@ import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
+from bert_jax.config import Draft, rules
 from bert_jax.data.batching import Batcher
 from bert_jax.data.lists import ListBatcher, Lists, slots_for
-from bert_jax.data.packing import Arrays, Example, pad_rows, round_up
+from bert_jax.data.packing import Arrays, Example, pad_rows
 from bert_jax.errors import UserError
 from bert_jax.heads.head import Head
 from bert_jax.model.dropout import Seeds
@@ -28,9 +29,8 @@ from bert_jax.scoring.retrieval import DEPTH, Run, as_run, retrieval_scores, run
 from bert_jax.storage.source import Source
 from bert_jax.tasks import finetuning
 from bert_jax.tasks.search_losses import Gathered, Loss
+from bert_jax.training import chunks
 from bert_jax.training.task import Evaluation, Outline, Task
-
-_USUAL_LENGTH = 512
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,8 +46,20 @@ class Scored:
 
 
 def max_length(config: ConfigDict, source: Source) -> int:
-    usual = min(source.config.max_positions, source.head.max_length or _USUAL_LENGTH)
+    usual = min(source.limit, source.head.max_length or rules.USUAL_LENGTH)
     return config.data.max_length or usual
+
+
+def choose_length(draft: Draft, source: Source) -> None:
+    reason = "that of init" if source.head.max_length else "within the model's limit"
+    draft.choose("data.max_length", max_length(draft.locked(), source), reason)
+
+
+def report_truncation(source: Source, split: str, cut: int, total: int, length: int) -> None:
+    remedy = "Split long documents into passages"
+    if length < source.limit:
+        remedy += f", or raise data.max_length up to {source.limit}"
+    finetuning.report_truncation(split, cut, total, length, f"{remedy}.")
 
 
 def padded(rows: Sequence[Sequence[Any]], blank: Any, dtype: type) -> np.ndarray:
@@ -101,7 +113,7 @@ def make_task(
     splits: Mapping[str, Scored],
 ) -> Task:
     """`model` gives [rows, slots, width]."""
-    size, chunks = config.train.batch_size, config.train.accumulation
+    size = config.train.batch_size
 
     def apply(params: Params, batch: Batch, seeds: Seeds) -> Any:
         return {}, {"outputs": model.apply({"params": params}, batch, seeds)}
@@ -115,7 +127,7 @@ def make_task(
         slots = slots_for(split.texts) if config.data.pack else 1
         batcher = Batcher(split.texts, split.prompts, size, slots)
         return Evaluation(
-            lambda: (b | {"prompts": b["labels"]} for b in batcher.evaluation(chunks)),
+            lambda: (b | {"prompts": b["labels"]} for b in batcher.evaluation()),
             lambda _, found: split.score(_finite(name, found["outputs"])),
             batcher.fingerprint(),
             at_end=name == "test",
@@ -165,5 +177,5 @@ def outline(
     blank = np.zeros(members.size, np.int32)
     task = make(Lists(texts, blank, members, np.zeros(members.shape, np.float32)))
     batch: Arrays = next(task.batches(0))
-    rows = round_up(len(batch["token_ids"]), device_count * config.train.accumulation)
+    rows = chunks.padded_rows(len(batch["token_ids"]), device_count, config.train.accumulation)
     return task, [pad_rows(batch, rows)]

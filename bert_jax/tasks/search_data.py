@@ -1,19 +1,21 @@
 """From the keys of `embedding` and `reranker` to their examples and the splits that they score."""
 
 import dataclasses
+import itertools
 import logging
-import zlib
 
 import numpy as np
 from ml_collections import ConfigDict
 
 from bert_jax import paths
-from bert_jax.config.key import is_given
+from bert_jax.config import Draft
+from bert_jax.data import splitting
 from bert_jax.errors import UserError
 from bert_jax.readers.beir import Folder, Judged
 from bert_jax.readers.pairs import Pairs, pairs_of, read_pairs
 from bert_jax.scoring.bm25 import BM25, stemmer_of
-from bert_jax.tasks import finetuning
+from bert_jax.storage.source import Source
+from bert_jax.tasks import finetuning, held_out
 
 _log = logging.getLogger(__name__)
 
@@ -25,9 +27,16 @@ class Data:
     splits: dict[str, Judged | Pairs]
     # For the text of a query, its relevant documents in any of the training files.
     positives: dict[str, set[str]]
+    # Of the queries or the scored pairs of each split, and of training.
+    identities: dict[str, list[splitting.Identity]]
 
 
-def resolve(config: ConfigDict) -> None:
+def locate(draft: Draft) -> None:
+    config = draft.locked()
+    if config.mode == "train" and config.data.train:
+        if draft.given.get("data.negatives"):
+            raise UserError("data.negatives is for a BEIR folder. For a table, use bert-jax mine.")
+        draft.set_default("data.negatives", 0)
     if config.mode == "predict":
         raise UserError("mode=predict is for labels. To search, use bert-jax search.")
     if config.mode == "train" and not finetuning.names_files(config):
@@ -37,7 +46,7 @@ def resolve(config: ConfigDict) -> None:
     stemmer_of(config.data.language)
 
 
-def read(config: ConfigDict) -> Data:
+def read(config: ConfigDict, source: Source) -> Data:
     data, is_training = config.data, config.mode == "train"
     folder = Folder(paths.absolute(data.dir), data.encoding) if data.dir else None
     if folder and not folder.splits:
@@ -57,12 +66,12 @@ def read(config: ConfigDict) -> Data:
     whole = given("train") if is_training or holds_out else None
     if is_training and not whole:
         raise UserError("There is nothing to train on. Set data.train, or add qrels/train.tsv.")
-    if is_training and data.train and data.negatives and is_given(data.negatives):
-        raise UserError("data.negatives is for a BEIR folder. For a table, use bert-jax mine.")
-    if data.dev_share and dev and is_training:
-        raise UserError("There is a dev split, so none is held out. Remove data.dev_share.")
-    if whole and holds_out:
-        whole, dev = _held_out(whole, data.dev_share)
+    if dev:
+        held_out.refuse_idle_group(config)
+    elif whole and not (isinstance(whole, Pairs) and whole.kind == "single") and holds_out:
+        whole, dev = _held_out(config, source, whole)
+    found = {"train": whole if is_training else None, "dev": dev, "test": test}
+    identities = {name: _identities(own, name == "train") for name, own in found.items() if own}
     train = _with_negatives(config, whole) if isinstance(whole, Judged) and is_training else whole
     splits = {name: _to_score(own) for name, own in {"dev": dev, "test": test}.items() if own}
     if not (splits or is_training):
@@ -70,25 +79,51 @@ def read(config: ConfigDict) -> Data:
             "There is nothing to score. Set data.dev or data.test, or add qrels/test.tsv."
         )
     if is_training and not dev:
-        _log.warning(
-            "There is no dev split, so no best checkpoint. Set data.dev or data.dev_share."
-        )
+        _log.warning(finetuning.NO_DEV)
     if not (is_training and isinstance(train, Pairs)):
-        return Data(None, splits, {})
+        return Data(None, splits, {}, identities)
     known = train.positives().items()
-    return Data(train, splits, {q: {d for d, gain in own.items() if gain > 0} for q, own in known})
+    positives = {query: {text for text, gain in own.items() if gain > 0} for query, own in known}
+    return Data(train, splits, positives, identities)
 
 
-def _held_out(whole: Pairs | Judged, share: float) -> tuple[Pairs | Judged, Pairs | Judged]:
-    """By a hash of the query, so that every run has the same split. All documents are searched."""
-    firsts = (
-        [r.fields[0] for r in whole.rows] if isinstance(whole, Pairs) else whole.queries.values()
-    )
-    order = sorted(set(firsts), key=lambda text: (zlib.crc32(text.encode(errors="replace")), text))
-    if len(order) < 2:
-        raise UserError("There is one query, so none can be held out. Remove data.dev_share.")
-    held = set(order[: max(1, round(share * len(order)))])
-    _log.info(f"{len(held):,} of the {len(order):,} queries are held out.")
+def _queries(split: Pairs | Judged) -> list[tuple[str, list[str]]]:
+    """For each row or query: its text, and the texts that it is matched with."""
+    if isinstance(split, Pairs):
+        return [(row.fields[0], row.fields[1:2]) for row in split.rows]
+    return [
+        (
+            text,
+            [
+                split.documents.get(name, "")
+                for name, gain in split.judgements[query].items()
+                if gain > 0
+            ],
+        )
+        for query, text in split.queries.items()
+    ]
+
+
+def _identities(split: Pairs | Judged, with_documents: bool) -> list[splitting.Identity]:
+    """A new query about a document of training is what a search meets in use, and no overlap."""
+    if isinstance(split, Pairs) and split.kind == "scored":
+        return [splitting.of_scored_pair(*row.fields) for row in split.rows]
+    return [splitting.of_query(x, own if with_documents else ()) for x, own in _queries(split)]
+
+
+def _held_out(
+    config: ConfigDict, source: Source, whole: Pairs | Judged
+) -> tuple[Pairs | Judged, Pairs | Judged | None]:
+    """Each query is on one side, with all of its rows. All documents are searched."""
+    origin, groups = config.data.dir, None
+    if isinstance(whole, Pairs):
+        files = finetuning.split_files(config, "train")
+        origin, groups = whole.rows[0].origin, held_out.groups_of(config, files, whole.rows)
+    elif config.data.group:
+        raise UserError("data.group names a column, so it needs a table as data.train.")
+    flags = held_out.held_out(config, source, origin, _identities(whole, True), groups=groups)
+    if not (held := {text for text, _ in itertools.compress(_queries(whole), flags)}):
+        return whole, None
     train, dev = whole.where(lambda text: text not in held), whole.where(held.__contains__)
     if isinstance(train, Pairs) and isinstance(dev, Pairs) and dev.kind in ("positives", "teacher"):
         return train, dev.judged(train)

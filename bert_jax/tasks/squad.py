@@ -16,6 +16,7 @@ from ml_collections import ConfigDict
 from scipy.special import softmax
 
 from bert_jax import paths
+from bert_jax.data import splitting
 from bert_jax.errors import UserError
 from bert_jax.heads import span as spans
 from bert_jax.heads.head import Head, Thresholds
@@ -26,7 +27,7 @@ from bert_jax.readers.rows import Unlabelled
 from bert_jax.readers.squad import Question, read_questions, read_tfds_questions
 from bert_jax.scoring.squad import best_threshold, squad_scores
 from bert_jax.storage.source import Source
-from bert_jax.tasks import finetuning, losses
+from bert_jax.tasks import finetuning, held_out, losses
 from bert_jax.training.task import Outline, Task, weighted
 
 _log = logging.getLogger(__name__)
@@ -41,15 +42,26 @@ class Tuned:
 
 def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
     check(config, source)
-    splits, tuned = {}, Tuned()
-    for split in finetuning.wanted_splits(config):
-        if questions := _read(config, split):
-            splits[split] = make_split(config, source, folder, split, questions, tuned)
+
+    def hold_out(questions: list[Question]) -> np.ndarray:
+        return held_out.held_out(config, source, questions[0].origin, identities_of(questions))
+
+    found, tuned = (
+        held_out.train_and_dev(config, functools.partial(_read, config), hold_out),
+        Tuned(),
+    )
+    splits = {name: make_split(config, source, folder, name, x, tuned) for name, x in found.items()}
 
     def make_test(labelled: bool) -> finetuning.Split:
-        return make_split(config, source, folder, "test", _read(config, "test"), tuned, labelled)
+        found["test"] = _read(config, "test")
+        return make_split(config, source, folder, "test", found["test"], tuned, labelled)
 
-    return make_task(config, source, finetuning.with_test(config, splits, make_test))
+    task = make_task(config, source, finetuning.with_test(config, splits, make_test))
+    return held_out.with_overlap(task, source, {k: identities_of(v) for k, v in found.items()})
+
+
+def identities_of(questions: Sequence[Question]) -> list[splitting.Identity]:
+    return [splitting.of_texts([question.text, question.context]) for question in questions]
 
 
 def check(config: ConfigDict, source: Source) -> None:
@@ -80,13 +92,13 @@ def _loss(logits: jax.Array, batch: Batch) -> losses.Loss:
     return weighted(both.mean(-1), batch["example_weights"]), logits
 
 
-def _read(config: ConfigDict, split: str) -> list[Question]:
+def _read(config: ConfigDict, split: str, required: bool = True) -> list[Question]:
     if not finetuning.names_files(config):  # The test set is not public.
         return read_tfds_questions(config.data.name, "train" if split == "train" else "validation")
     stems = finetuning.STEMS[split] + ("dev",) * (split == "test")
     patterns = [p for stem in stems for p in (f"{stem}-{config.data.name}*.json", f"{stem}.json")]
     patterns += [f"{stem}{end}" for stem in stems for end in (".jsonl", "*.parquet")]
-    files = finetuning.split_files(config, split, patterns)
+    files = finetuning.split_files(config, split, patterns, required)
     return read_questions(files) if files else []
 
 

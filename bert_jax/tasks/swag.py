@@ -10,21 +10,31 @@ import optax
 from etils import epath
 from ml_collections import ConfigDict
 
+from bert_jax.data import splitting
 from bert_jax.heads.head import Head
 from bert_jax.heads.kinds import model_of
 from bert_jax.model.encoder import Batch
 from bert_jax.readers.choices import CHOICES, LABELS, read_choices
 from bert_jax.readers.labels import class_ids
 from bert_jax.readers.rows import Row
-from bert_jax.readers.tables import File
 from bert_jax.storage.source import Source
-from bert_jax.tasks import finetuning, losses
+from bert_jax.tasks import finetuning, held_out, losses
 from bert_jax.training.task import Outline, Task, weighted
 
 
 def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
-    def make_split(split: str, files: list[File], labelled: bool = True) -> finetuning.Split:
-        rows = [row for file in files for row in read_choices(file, labelled)]
+    identities = {}
+
+    def read(split: str, required: bool = True, labelled: bool = True) -> list[Row]:
+        files = finetuning.split_files(config, split, required=required)
+        return [row for file in files for row in read_choices(file, labelled)]
+
+    def hold_out(rows: list[Row]) -> np.ndarray:
+        return held_out.held_out(config, source, rows[0].origin, _identities(rows))
+
+    def make_split(split: str, rows: list[Row], labelled: bool = True) -> finetuning.Split:
+        if labelled:
+            identities[split] = _identities(rows)
         pairs = [
             Row(row.origin, row.line, [row.fields[0], ending])
             for row in rows
@@ -43,13 +53,21 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
         truncated = int(too_long.reshape(-1, CHOICES).any(1).sum())
         return finetuning.Split(examples, np.repeat(gold, CHOICES), score, truncated)
 
-    found = {s: finetuning.split_files(config, s) for s in finetuning.wanted_splits(config)}
-    splits = {split: make_split(split, files) for split, files in found.items() if files}
-
     def make_test(labelled: bool) -> finetuning.Split:
-        return make_split("test", finetuning.split_files(config, "test"), labelled)
+        return make_split("test", read("test", labelled=labelled), labelled)
 
-    return _task(config, source, finetuning.with_test(config, splits, make_test))
+    found = held_out.train_and_dev(config, read, hold_out)
+    splits = {split: make_split(split, rows) for split, rows in found.items()}
+    task = _task(config, source, finetuning.with_test(config, splits, make_test))
+    return held_out.with_overlap(task, source, identities)
+
+
+def _identities(rows: list[Row]) -> list[splitting.Identity]:
+    """The endings are one text, in whichever order they come."""
+    endings = (
+        " ".join(sorted(row.fields[1 : 1 + CHOICES], key=splitting.plain_form)) for row in rows
+    )
+    return [splitting.of_texts([row.fields[0], x]) for row, x in zip(rows, endings, strict=True)]
 
 
 def outline(config: ConfigDict, source: Source, device_count: int) -> Outline:

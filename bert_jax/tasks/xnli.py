@@ -6,14 +6,16 @@ import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
+from bert_jax.data import splitting
 from bert_jax.heads.head import Head
 from bert_jax.heads.kinds import model_of
 from bert_jax.readers.labels import class_ids, label_key
 from bert_jax.readers.nli import CLASSES, read_nli
 from bert_jax.readers.rows import Row
 from bert_jax.storage.source import Source
-from bert_jax.tasks import classify, finetuning, languages, losses
+from bert_jax.tasks import classify, finetuning, held_out, languages, losses
 from bert_jax.tasks.class_weights import class_weights
+from bert_jax.tasks.temperature import Temperature
 from bert_jax.training.task import Task
 
 outline = classify.outline
@@ -22,23 +24,30 @@ outline = classify.outline
 def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
     labels = finetuning.labels_in_use(config, source, list(CLASSES))
     outputs = [list(map(label_key, labels)).index(name) for name in CLASSES]
+    temperature = Temperature(config)
 
     def make_split(name: str, rows: list[Row]) -> finetuning.Split:
         examples, truncated = finetuning.tokenize_rows(config, source, rows, texts=2)
         gold = class_ids(rows, CLASSES)
+        targets, is_test = np.array(outputs, np.int32)[gold], name.startswith("test")
 
         def score(output: np.ndarray) -> dict[str, float]:
-            return {"accuracy": 100 * float(np.mean(output[:, outputs].argmax(1) == gold))}
+            accuracy = 100 * float(np.mean(output[:, outputs].argmax(1) == gold))
+            return {"accuracy": accuracy} | temperature.applied(name, output, targets)[1]
 
-        targets, is_test = np.array(outputs, np.int32)[gold], name.startswith("test")
         return finetuning.Split(examples, targets, score, int(truncated.sum()), is_test)
 
     found = languages.by_split(
         config, read_nli, r"(^|\.)dev\b.*\.(tsv|jsonl|csv)", "xnli.dev.tsv or dev-de.tsv"
     )
-    splits = {name: make_split(name, rows) for name, rows in found.items()}
+    english_first = sorted(found, key=lambda name: name != "dev")  # It fits the temperature.
+    splits = {name: make_split(name, found[name]) for name in english_first}
     model = model_of(source.config, head := Head("classifier", labels))
     train = splits["train"].labels if "train" in splits else None
     weights = class_weights(config.train.class_weights, labels, train)
     loss = functools.partial(losses.classes, weights=weights)
-    return finetuning.make_task(config, model, loss, splits, "accuracy", head=head)
+    task = finetuning.make_task(config, model, loss, splits, "accuracy", head=head)
+    identities = {
+        name: [splitting.of_texts(row.fields[:2]) for row in rows] for name, rows in found.items()
+    }
+    return held_out.with_overlap(task, source, identities)

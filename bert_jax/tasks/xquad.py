@@ -8,7 +8,7 @@ from ml_collections import ConfigDict
 from bert_jax.readers.nli import language_of
 from bert_jax.readers.squad import read_questions
 from bert_jax.storage.source import Source
-from bert_jax.tasks import languages, squad
+from bert_jax.tasks import held_out, languages, squad
 from bert_jax.training.task import Task
 
 outline = squad.outline
@@ -28,4 +28,5 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
         own = folder / "predictions" / name
         split = squad.make_split(config, source, own, name, questions, tuned)
         splits[name] = dataclasses.replace(split, is_scored_test=name.startswith("test"))
-    return squad.make_task(config, source, splits)
+    identities = {name: squad.identities_of(questions) for name, questions in found.items()}
+    return held_out.with_overlap(squad.make_task(config, source, splits), source, identities)

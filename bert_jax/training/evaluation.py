@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from bert_jax.errors import Diverged
 from bert_jax.model.encoder import Batch, Params
 from bert_jax.runtime import compiler, devices, hosts
+from bert_jax.training import chunks
 from bert_jax.training.gradients import gather_rows
 from bert_jax.training.prefetch import on_devices
 from bert_jax.training.task import Evaluation, Results, Task
@@ -20,9 +21,16 @@ from bert_jax.training.task import Evaluation, Results, Task
 EvalStep = Callable[[Params, Batch], Any]
 
 
-def make_eval_step(task: Task, mesh: Mesh) -> EvalStep:
+def make_eval_step(task: Task, mesh: Mesh, accumulation: int = 1) -> EvalStep:
     """It gives a batch's metrics, and each slot's outputs, example id and whether it is filled."""
     options = compiler.options(task.encoder.platform)
+
+    def in_chunks(params: Params, batch: Batch) -> Any:
+        if (count := chunks.count(len(batch["token_ids"]), accumulation)) == 1:
+            return task.apply(params, batch, None)
+        parts = chunks.split(batch, count)
+        metrics, outputs = jax.lax.map(lambda part: task.apply(params, part, None), parts)
+        return jax.tree.map(lambda each: each.sum(0), metrics), chunks.joined(outputs)
 
     # Every host gets all the outputs, since one of them scores.
     @functools.partial(jax.jit, out_shardings=devices.replicated(mesh), compiler_options=options)
@@ -33,7 +41,7 @@ def make_eval_step(task: Task, mesh: Mesh) -> EvalStep:
         check_vma=False,
     )
     def step(params: Params, batch: Batch) -> Any:
-        metrics, outputs = task.apply(params, batch, None)
+        metrics, outputs = in_chunks(params, batch)
         metrics, (outputs, batch) = (
             jax.lax.psum(metrics, devices.AXES),
             gather_rows((outputs, batch)),
@@ -46,8 +54,10 @@ def make_eval_step(task: Task, mesh: Mesh) -> EvalStep:
     return step
 
 
-def make_evaluator(task: Task, mesh: Mesh, step: EvalStep) -> Callable[..., Results]:
-    """A function that runs the task's evaluations."""
+def make_evaluator(
+    task: Task, mesh: Mesh, step: EvalStep, accumulation: int = 1
+) -> Callable[..., Results]:
+    """A function that runs the task's evaluations. `accumulation` is that of the step."""
 
     def evaluate(params: Params, split: str, evaluation: Evaluation) -> dict[str, float]:
         sums: dict[str, Any] = collections.defaultdict(lambda: np.zeros(2, np.float64))
@@ -62,7 +72,7 @@ def make_evaluator(task: Task, mesh: Mesh, step: EvalStep) -> Callable[..., Resu
             if outputs:
                 ids.append(example_ids[filled])
 
-        with on_devices(evaluation.batches(), mesh) as batches:
+        with on_devices(evaluation.batches(), mesh, accumulation) as batches:
             late = None  # Fetched a batch late, so that the device does not wait for the host.
             for batch in tqdm.tqdm(batches, split, leave=False, unit=" batches", disable=None):
                 previous, late = late, step(params, batch)

@@ -12,6 +12,7 @@ import optax
 from bert_jax.model.encoder import Batch, Params
 from bert_jax.model.roles import trainable
 from bert_jax.runtime.devices import AXES
+from bert_jax.training.chunks import joined, split
 from bert_jax.training.task import Metrics, Task
 
 Values = dict[str, jax.Array]
@@ -55,16 +56,13 @@ def local_gradients(
         total += sum(jnp.vdot(slopes[k], features[k]) for k in slopes)
         return total, (means, counts, whole)
 
-    def split(tree: Any) -> Any:
-        return jax.tree.map(lambda x: x.reshape(chunks, len(x) // chunks, *x.shape[1:]), tree)
-
     def cached() -> tuple[Params, Values, Any]:
         """Gradient caching (Gao et al. 2021): a first pass gives the loss's slope at each feature.
 
         The second pass, with the same dropout, takes those slopes to the weights.
         """
-        features = jax.lax.map(lambda each: task.apply(params, *each)[1], split((batch, seeds)))
-        features = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), features)
+        parts = split((batch, seeds), chunks)
+        features = joined(jax.lax.map(lambda each: task.apply(params, *each)[1], parts))
         features, whole_batch = gather_rows((features, dict(batch)))
         smooth = {k: x for k, x in features.items() if jnp.issubdtype(x.dtype, jnp.floating)}
         (direct, slopes), whole = jax.grad(
@@ -86,7 +84,8 @@ def local_gradients(
             cached() if task.batch_loss else (optax.tree.zeros_like(own), {}, ({}, {}))
         )
         first = optax.tree.cast(grads, jnp.float32), dict.fromkeys(known, jnp.zeros(()))
-        (grads, means), counts = jax.lax.scan(add, first, split((batch, seeds, slopes)))[0], known
+        (grads, means), _ = jax.lax.scan(add, first, split((batch, seeds, slopes), chunks))
+        counts = known
 
     means, counts = jax.lax.psum(means, AXES) | whole_means, counts | whole_counts
     total = sum(weight * means[name] for name, weight in task.losses.items())

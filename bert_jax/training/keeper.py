@@ -14,7 +14,7 @@ from bert_jax.storage.workdir import CHECKPOINTS
 from bert_jax.training.guard import Guard, default_patience
 from bert_jax.training.optimizer import flat_state
 from bert_jax.training.step import State
-from bert_jax.training.task import Results, Task
+from bert_jax.training.task import Results, Task, merit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +78,10 @@ class Keeper:
         """A tie goes to the later step, which has trained for longer."""
         if not (self.best_by and results):
             return False
-        return not self._best or results["dev"][self.best_by] >= self._best["score"]
+        name = self.best_by
+        return not self._best or merit(name, results["dev"][name]) >= merit(
+            name, self._best["score"]
+        )
 
     def save(self, step: int, state: State, results: Results) -> None:
         if self.is_best(results):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -13,8 +13,8 @@ from bert_jax.errors import UserError
 
 # These follow BERT's code, and differ from optax's of the same names.
 OURS = ("adamw", "lamb")
-# Those that an optimizer may or may not have.
-_OWN_KEYS = ("name", "bias_correction", "beta1", "beta2", "epsilon", "momentum")
+# The settings that an optimizer may or may not have.
+ARGUMENTS = ("beta1", "beta2", "epsilon", "momentum")
 
 _UNSUITABLE = {
     "rprop": "it follows no schedule",
@@ -25,17 +25,18 @@ _UNSUITABLE = {
 
 @dataclasses.dataclass(frozen=True)
 class OptimizerSettings:
-    """The keys under `optimizer` that are not the schedule's."""
+    """The keys under `optimizer` that are not the schedule's. None: the optimizer's own."""
 
-    name: str = "adamw"
-    bias_correction: bool = True
-    beta1: float = 0.9
-    beta2: float = 0.999
-    epsilon: float = 1e-6
-    weight_decay: float = 0.01
-    clip_norm: float = 1.0
-    layer_decay: float = 1.0
-    momentum: float | None = None
+    name: str
+    bias_correction: bool
+    beta1: float | None
+    beta2: float | None
+    epsilon: float | None
+    momentum: float | None
+    weight_decay: float | None
+    clip_norm: float
+    layer_decay: float
+    head_factor: float = 1.0
 
 
 def make(
@@ -56,29 +57,38 @@ def make(
         return constructor(rate, consistent_rms=0.2, **arguments), False
     # Some, such as LARS, need the decay inside. Without a mask, they would decay biases too.
     mask = next((name for name in ("mask", "weight_decay_mask") if name in accepted), None)
-    if "weight_decay" in accepted:
-        arguments |= {"weight_decay": settings.weight_decay, mask: matrices} if mask else {}
-        arguments.setdefault("weight_decay", 0.0)
-    return constructor(learning_rate=rate, **arguments), bool(mask and "weight_decay" in accepted)
+    decays_itself = mask is not None and "weight_decay" in accepted
+    if decays_itself:
+        arguments[mask] = matrices
+    if settings.weight_decay is not None and "weight_decay" in accepted:
+        arguments["weight_decay"] = settings.weight_decay if decays_itself else 0.0
+    return constructor(learning_rate=rate, **arguments), decays_itself
 
 
-def check(settings: OptimizerSettings, custom: bool) -> None:
-    """Refuses a name that is no optimizer, and a setting that the optimizer would not follow."""
+def check(settings: OptimizerSettings, given: Collection[str], custom: bool) -> None:
+    """Refuses a name that is no optimizer, and a setting that the optimizer would not follow.
+
+    `given` has the names of the settings that the user set.
+    """
     if custom:
         followed, name = set[str](), "an optimizer that is given to bert_jax.run"
     elif settings.name in OURS:
-        followed, name = set(_OWN_KEYS) - {"momentum"}, f"optimizer.name={settings.name}"
+        followed, name = {"beta1", "beta2", "epsilon"}, f"optimizer.name={settings.name}"
     else:
         followed, name = set(_translation(settings.name)), f"optimizer.name={settings.name}"
-        # Without Adam's denominator there is no correction of it to leave out.
-        followed |= {"name"} if "epsilon" in followed else {"name", "bias_correction"}
-    for key in _OWN_KEYS:
-        value, default = getattr(settings, key), getattr(OptimizerSettings, key)
-        if value != default and key not in followed:
-            raise UserError(
-                f"optimizer.{key} is {value}, and {name} has no such setting. Leave that key at "
-                f"its default, {default}."
-            )
+    idle = [key for key in ARGUMENTS if key in given and key not in followed]
+    if custom and "name" in given and settings.name != "adamw":
+        idle.append("name")
+    # Only ours can leave the correction out. One without Adam's denominator has none anyway.
+    has_correction = custom or (settings.name not in OURS and "epsilon" in followed)
+    if has_correction and not settings.bias_correction:
+        idle.append("bias_correction")
+    if idle:
+        remedy = "Set it to true" if idle[0] == "bias_correction" else "Leave it unset"
+        raise UserError(
+            f"optimizer.{idle[0]} is {getattr(settings, idle[0])}, and {name} has no such setting. "
+            f"{remedy}."
+        )
 
 
 def _constructor(name: str) -> Callable[..., Any]:
@@ -114,16 +124,20 @@ def _translation(name: str) -> dict[str, str]:
 def _arguments(settings: OptimizerSettings) -> dict[Any, Any]:
     arguments = {own: getattr(settings, key) for key, own in _translation(settings.name).items()}
     arguments = {name: value for name, value in arguments.items() if value is not None}
-    return arguments | ({"betas": (settings.beta1, settings.beta2)} if "betas" in arguments else {})
+    if betas := inspect.signature(_constructor(settings.name)).parameters.get("betas"):
+        pairs = zip((settings.beta1, settings.beta2), betas.default, strict=True)
+        arguments["betas"] = tuple(default if beta is None else beta for beta, default in pairs)
+    return arguments
 
 
 def _as_in_bert(
     settings: OptimizerSettings, rate: jax.Array | float, matrices: Any
 ) -> optax.GradientTransformation:
     """Its state is Adam's alone. Biases and LayerNorm get neither decay nor LAMB's scaling."""
+    assert settings.beta1 is not None and settings.beta2 is not None and settings.epsilon
     adam = optax.scale_by_adam(settings.beta1, settings.beta2, settings.epsilon)
     stateless = optax.chain(
-        optax.add_decayed_weights(settings.weight_decay, matrices),
+        optax.add_decayed_weights(settings.weight_decay or 0.0, matrices),
         optax.masked(optax.scale_by_trust_ratio(), matrices)
         if settings.name == "lamb"
         else optax.identity(),

@@ -49,9 +49,10 @@ class Optimizer:
         )
 
         def applied(param: jax.Array, update: jax.Array, role: Any) -> jax.Array:
-            if role.is_matrix and not decays_itself:
+            if settings.weight_decay and role.is_matrix and not decays_itself:
                 update -= rate * settings.weight_decay * param
-            return (param + settings.layer_decay**role.depth * update).astype(param.dtype)
+            factor = settings.head_factor if role.in_head else settings.layer_decay**role.depth
+            return (param + factor * update).astype(param.dtype)
 
         return jax.tree.map(applied, params, updates, roles(params, self.encoder)), state
 

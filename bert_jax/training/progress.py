@@ -19,6 +19,7 @@ from bert_jax.training.task import Results, Task
 FORMAT_VERSION = 1
 
 _PROFILED_STEPS = 5
+_FRACTIONS = ("loss", "calibration_error")
 
 _log = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ def overall(scores: dict[str, float]) -> dict[str, float]:
 
 def format_scores(scores: dict[str, float]) -> str:
     return "  ".join(
-        f"{name} {value:.{0 if isinstance(value, int) else 3 if 'loss' in name else 2}f}"
+        f"{name} {value:.{0 if isinstance(value, int) else 3 if name.endswith(_FRACTIONS) else 2}f}"
         for name, value in overall(scores).items()
     )
 

@@ -28,9 +28,8 @@ class Schedule:
     @classmethod
     def of(cls, keys: Any, steps: int, phase_ends: Sequence[int] = ()) -> "Schedule":
         """From the section `optimizer` of a config."""
-        own = {
-            field.name: keys[field.name] for field in dataclasses.fields(cls) if field.name in keys
-        }
+        names = [field.name for field in dataclasses.fields(cls)]
+        own = {name: keys[name] for name in names if keys.get(name) is not None}
         return cls(steps, phase_ends=phase_ends, **own)
 
     def __call__(self, step: jax.Array | int) -> jax.Array:

@@ -14,6 +14,7 @@ from bert_jax.model.dropout import row_seeds
 from bert_jax.model.encoder import Batch, Params
 from bert_jax.model.roles import roles, trainable
 from bert_jax.runtime import compiler, devices
+from bert_jax.training import chunks
 from bert_jax.training.gradients import local_gradients
 from bert_jax.training.optimizer import Optimizer
 from bert_jax.training.task import Task
@@ -64,7 +65,7 @@ def make_gradients(
 ) -> Callable[[State, Batch], tuple[Params, dict[str, jax.Array]]]:
     """A function from the state and a batch to the gradient and the losses.
 
-    `params` gives shapes only. A batch's rows must divide by the devices times `accumulation`.
+    `params` gives shapes only. A batch must have `chunks.padded_rows`.
     """
     specs = jax.tree.map(lambda sharding: sharding.spec, devices.state_shardings(mesh, params))
     rows, encoder = devices.by_rows(mesh), task.encoder
@@ -79,7 +80,8 @@ def make_gradients(
     )
     def gradients(params: Params, batch: Batch, seeds: jax.Array) -> Any:
         params = jax.tree.map(_gathered, _in_compute_dtype(params, encoder), specs)
-        grads, values = local_gradients(task, params, batch, seeds, accumulation)
+        count = chunks.count(len(seeds), accumulation)
+        grads, values = local_gradients(task, params, batch, seeds, count)
         return jax.tree.map(_reduced, grads, trainable(specs, encoder)), values
 
     def at_step(state: State, batch: Batch) -> Any:

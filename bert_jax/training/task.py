@@ -59,9 +59,9 @@ class Task:
     labels: tuple[str, ...] = ()
     # JSON values of your own, which a later run finds as `Source.notes`.
     notes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    # The steps of an epoch, after which to evaluate unless `eval.every` is set.
+    # The steps of an epoch. Without phases, a run evaluates after each unless `eval.every` is set.
     epoch_steps: int = 0
-    # The dev score whose highest value marks the best checkpoint.
+    # The dev score that marks the best checkpoint: its highest, or the lowest of a `*loss`.
     best_by: str = ""
     # The cost of the steps up to one, in any unit, to estimate the time left by.
     work: Callable[[int], float] = float
@@ -85,6 +85,8 @@ class Task:
     trivial_loss: float = 0.0
     # A digest of each training text, so that a later evaluation can leave those out.
     trained_texts: np.ndarray | None = None
+    # An empty batch of each phase's shape. Without it, a run reads some batches to learn that.
+    blank_batches: Callable[[], list[Arrays]] | None = None
 
     # By this, a copy from `dataclasses.replace` knows which form of the head was changed.
     _head_before: Head | None = dataclasses.field(default=None, repr=False, compare=False)
@@ -109,6 +111,11 @@ class Task:
 
 # A task without its data, and an empty batch of each shape that it trains on, to compile with.
 Outline = tuple[Task, list[Arrays]]
+
+
+def merit(name: str, score: float) -> float:
+    """The higher, the better."""
+    return -score if name.endswith("loss") else score
 
 
 def weighted(values: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:

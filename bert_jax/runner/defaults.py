@@ -1,0 +1,114 @@
+"""Applies `config.rules` to the keys that are still unset."""
+
+import contextlib
+import math
+
+from bert_jax import tasks
+from bert_jax.config import Draft, rules
+from bert_jax.config.tasks import TASKS
+from bert_jax.errors import UserError
+from bert_jax.model.config import EncoderConfig
+from bert_jax.runner import inherit
+from bert_jax.runner.lengthen import can_take_window
+from bert_jax.runtime import process
+from bert_jax.storage.lookup import open_source
+from bert_jax.storage.source import Source
+from bert_jax.training.task import Task
+
+
+def budget_of(draft: Draft) -> rules.Budget | None:
+    """None for a benchmark, and for pre-training on records."""
+    return rules.FURTHER_PRETRAINING if draft["data.raw_text"] else TASKS[draft.task].budget
+
+
+def choose_window(draft: Draft) -> None:
+    """It comes before the model is made longer."""
+    if not (draft["model.lengthen"] and draft["init"] and draft.is_unset("model.window")):
+        return
+    with process.quiet_logger("bert_jax"):
+        source = open_source(draft["init"], draft["lowercase"])
+    if can_take_window(source):
+        window = min(rules.WINDOW, source.config.max_positions // 2)
+        draft.choose("model.window", window, "a token sees no repeated position")
+
+
+def follow_model(draft: Draft, source: Source) -> None:
+    encoder = source.config
+    if draft["mode"] == "train":
+        if rate := chosen_rate(draft, encoder):
+            size = f"{encoder.layers} layers of width {encoder.width}"
+            reason = "for a head alone" if draft["train.freeze_encoder"] else f"for {size}"
+            if draft.is_unset("optimizer.learning_rate") and (factor := head_factor(draft)) != 1:
+                draft.choose("optimizer.head_factor", factor, "a new head has far to go")
+            draft.choose("optimizer.learning_rate", rate, reason)
+        if draft["init"] and draft.is_unset("model.dropout"):
+            draft.choose("model.dropout", encoder.dropout, "that of init")
+            if encoder.attention_dropout != encoder.dropout:
+                draft.choose("model.attention_dropout", encoder.attention_dropout, "that of init")
+    elif draft.task == "pretrain":
+        if draft["model.lengthen"]:
+            draft.choose("data.max_length", encoder.max_positions)
+    else:
+        inherit.from_source(draft, source)
+    _check_lengths(draft, source)
+
+
+def _check_lengths(draft: Draft, source: Source) -> None:
+    length, positions = draft.given.get("data.max_length", 0), source.config.max_positions
+    if draft.task != "pretrain" and length > positions:
+        raise UserError(
+            f"data.max_length is {length}, and {source.name} has only {positions} positions. "
+            "Lower it, or see docs/how-to/long-documents.md."
+        )
+    if "data.max_windows" in draft.given and draft["data.long_texts"] != "windows":
+        raise UserError("data.max_windows goes with data.long_texts=windows. Set that too.")
+
+
+def chosen_rate(draft: Draft, encoder: EncoderConfig) -> float | None:
+    """None where the key's default stands: for records, and for the paper's models."""
+    if draft["train.freeze_encoder"]:
+        return rules.FROZEN_RATE
+    if budget := budget_of(draft):
+        return rules.learning_rate(encoder, budget.rate_factor)
+    if draft.task == "pretrain" or rules.has_papers_size(encoder):
+        return None
+    return rules.learning_rate(encoder)
+
+
+def head_factor(draft: Draft) -> float:
+    """What goes with `chosen_rate`. A rate that the user gives is that of the whole model."""
+    budget = budget_of(draft)
+    return budget.head_factor if budget and not draft["train.freeze_encoder"] else 1
+
+
+def follow_texts(draft: Draft, source: Source) -> None:
+    """A task may look at its data for this. If that cannot be read, building the task says so."""
+    if choose := getattr(tasks.module_of(draft.task), "choose", None):
+        with process.quiet_logger("bert_jax"), contextlib.suppress(UserError):
+            choose(draft, source)
+    if draft.task != "pretrain" and draft["data.max_length"]:
+        # A question alone may be longer than the rows of a short pre-training.
+        limit = source.config.max_positions if "data.stride" in draft.keys else source.limit
+        if draft["data.max_length"] > limit:
+            draft.choose("data.max_length", limit, "the model's limit")
+    if "data.context" in draft.keys:
+        draft.choose("data.context", min(draft["data.context"], draft["data.max_length"] // 4))
+
+
+def follow_size_of_data(draft: Draft, task: Task) -> bool:
+    """Whether that changes the steps of the task."""
+    budget = budget_of(draft)
+    is_open = draft.is_unset("train.epochs") and draft.is_unset("train.steps")
+    if not (budget and is_open and task.epoch_steps) or draft["train.tokens"]:
+        return False
+    epochs = budget.epochs_for(task.epoch_steps, len(task.labels))
+    reason = f"for {task.epoch_steps:,} steps in an epoch"
+    if not draft["train.steps"]:
+        is_other = epochs != draft["train.epochs"]
+        draft.choose("train.epochs", epochs, reason)
+        return is_other
+    # `longer` has as many steps as any text needs, which would read a small one too often.
+    if draft["model.lengthen"] and (steps := math.ceil(epochs * task.epoch_steps)) < task.steps:
+        draft.choose("train.steps", steps, reason)
+        return True
+    return False

@@ -1,0 +1,69 @@
+"""The learning rates of a sweep that names none."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from etils import epath
+
+from bert_jax import paths
+from bert_jax.config import Draft
+from bert_jax.model.config import EncoderConfig
+from bert_jax.planning.outline import stand_in_tokenizer
+from bert_jax.runner import defaults
+from bert_jax.runner.start import initial_source
+from bert_jax.runtime import process
+from bert_jax.storage import workdir
+from bert_jax.sweeps import grid
+
+PAPER = (5e-5, 4e-5, 3e-5, 2e-5)
+
+_FACTORS = (1, 0.5, 2)
+_FILE = "rates.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class Rates:
+    # Those of --rates, if any.
+    given: Sequence[float] | None
+    init: str
+    # The arguments of the pre-training that makes `init`, which a dry run has not done.
+    pretraining: Sequence[str]
+    output: epath.Path
+    may_write: bool
+
+    def of(self, task: Draft) -> tuple[Sequence[float], list[str]]:
+        """The rates, and the flags that go with them.
+
+        They are stored, so that a sweep goes on with them whatever the rules say by then.
+        """
+        if self.given:
+            return self.given, []
+        folder = self.output / grid.folder_of(task)
+        if (file := folder / _FILE).exists():
+            stored = paths.read_json(file)
+        else:
+            stored = {"rates": PAPER, "head_factor": 1}
+            is_new = not self._began_with_papers(folder)
+            if is_new and (rate := defaults.chosen_rate(task, self._encoder(task))):
+                rates = [float(f"{rate * factor:.2g}") for factor in _FACTORS]
+                stored = {"rates": rates, "head_factor": defaults.head_factor(task)}
+            if self.may_write:
+                folder.mkdir(parents=True, exist_ok=True)
+                paths.write_json(file, stored)
+        if stored["head_factor"] == 1 or not task.is_unset("optimizer.head_factor"):
+            return stored["rates"], []
+        return stored["rates"], [f"--config.optimizer.head_factor={stored['head_factor']:g}"]
+
+    def _began_with_papers(self, folder: epath.Path) -> bool:
+        """As every sweep did before workdirs recorded which keys were given."""
+        trials = (x for rate in PAPER for x in paths.matching(folder, f"lr{rate:g}_*"))
+        return any(run and not run.given for run in map(workdir.read_description, trials))
+
+    def _encoder(self, task: Draft) -> EncoderConfig:
+        if self.pretraining:
+            start = Draft(grid.config_of(self.pretraining))
+        else:
+            start = Draft(task.locked())
+            start.change("init", self.init)
+        with process.quiet_logger("bert_jax"):
+            return initial_source(start, stand_in_tokenizer(start.locked())).config
