@@ -25,12 +25,12 @@ with tempfile.TemporaryDirectory() as scratch:
     with open(sys.argv[1], "rb") as given, file.open("wb") as out:
         out.write(next(given))
         out.writelines(itertools.islice(itertools.cycle(given), PAIRS))
-    config = checked(bert_jax.get_config("glue:mnli"))
-    config.data.train = str(file)
+    config = bert_jax.get_config("glue:mnli")
+    config.data.train, config.data.dev_share = str(file), 0
     source = open_source("google-bert/bert-base-uncased")
 
     began = time.perf_counter()
-    next(glue.build(config, source, paths.absolute(scratch)).batches(0))
+    next(glue.build(checked(config), source, paths.absolute(scratch)).batches(0))
     seconds = time.perf_counter() - began
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6  # Linux counts in kB.
     print(f"{PAIRS:,} pairs, {file.stat().st_size / 1e6:.0f} MB: {seconds:.0f} s, {peak:.2f} GB")

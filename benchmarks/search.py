@@ -38,6 +38,7 @@ def trained(name, init, train, test, size, rate):
     for seed in args.seeds:
         keys = {"data__dir" if test.is_dir() else "data__test": test, "data__train": train}
         keys |= {"train__batch_size": size, "optimizer__learning_rate": rate}
+        keys |= {"train__epochs": 1, "data__dev_share": 0}
         if "ours" in args.sides:
             ours(f"{name}-{seed}", init=init, seed=seed, data__max_length=256, **keys)
         if "peer" in args.sides:
@@ -80,13 +81,15 @@ def squad():
 
 
 def rerank():
-    """The released MiniLM's best ten, by the released reranker and after an epoch of training."""
+    """The released MiniLM's best ten, by the released reranker and after training by default."""
     ours("scifact-before", init=MINILM, mode="eval", data__dir=args.scifact)
     first = args.output / "scifact-before/test_run.trec"
     keys = {"data__dir": args.scifact, "data__first_stage": first, "data__candidates": 10}
     ours("scifact-reranked", "reranker", init=RERANKER, mode="eval", **keys)
-    keys |= {"data__train": mined(args.scifact, 1), "data__max_length": 256}
-    ours("scifact-reranker", "reranker", init=RERANKER, **keys)
+    ours(
+        "scifact-reranked-256", "reranker", init=RERANKER, mode="eval", data__max_length=256, **keys
+    )
+    ours("scifact-reranker", "reranker", init=RERANKER, data__train=mined(args.scifact, 1), **keys)
 
 
 WORKS = {work.__name__: work for work in (scifact, squad, rerank)}

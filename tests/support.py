@@ -9,13 +9,16 @@ import jax
 import numpy as np
 import openpyxl
 import pyarrow.parquet
+import pytest
 
 import bert_jax
 from bert_jax import paths, tasks
 from bert_jax.config import Draft, override
 from bert_jax.data import tfrecords
 from bert_jax.data.packing import Example, lay_out
+from bert_jax.planning.outline import stand_in_tokenizer
 from bert_jax.runner import defaults
+from bert_jax.runner.start import initial_source, with_run_settings
 from bert_jax.storage import checkpoints
 from bert_jax.storage.lookup import open_source
 from bert_jax.storage.source import expected_params
@@ -34,6 +37,15 @@ def configure(spec, settings):
 def flags(spec, settings, workdir):
     keys = [f"--config.{key}={value}" for key, value in settings.items()]
     return [f"--config={spec}", f"--workdir={workdir}", *keys]
+
+
+def source_on_tpu(config):
+    return with_run_settings(initial_source(config, stand_in_tokenizer(config)), config, "tpu")
+
+
+def as_evaluated(scores):
+    """Those that `mode=eval` gives for a split of training. The temperature is in the weights."""
+    return pytest.approx({k: v for k, v in scores.items() if k != "temperature"}, abs=1e-5)
 
 
 def saved(workdir):
@@ -137,6 +149,8 @@ def json_lines(file):
 def build_task(spec, settings, folder, source=REFERENCE / "pretraining"):
     """Reads the data as a run does, and trains nothing."""
     draft = Draft(configure(spec, {"data.max_length": 32} | settings))
+    if locate := getattr(tasks.module_of(draft.task), "locate", None):
+        locate(draft)
     defaults.follow_model(draft, opened := open_source(source))
     defaults.follow_texts(draft, opened)
     return tasks.module_of(draft.task).build(draft.locked(), opened, paths.absolute(folder))

@@ -182,7 +182,7 @@ def test_a_damaged_shard_is_named(check, pretraining, records, tmp_path):
 
 
 def test_a_phase_that_does_not_fit_is_named(check, two_phases, monkeypatch):
-    sizes = iter([1, 3])
+    sizes, two_phases = iter([1, 3]), two_phases | {"train.accumulation": 1, "train.remat": False}
     monkeypatch.setattr(compilation, "memory_bytes", lambda _: next(sizes) * 2**30)
     monkeypatch.setattr(hardware, "memory_capacity", lambda: 2 * 2**30)
     cause = failures(check("tiny_cpu", two_phases))["compilation"]

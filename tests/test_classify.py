@@ -15,8 +15,8 @@ from support import DISTINCT, REFERENCE, SMALL, build_task, configure, json_line
 import bert_jax
 from bert_jax import UserError
 from bert_jax.cli import main
-from bert_jax.config import checked
-from bert_jax.runner.inherit import settle_data
+from bert_jax.config import Draft, checked
+from bert_jax.runner import defaults
 from bert_jax.storage.lookup import open_source
 from bert_jax.tasks import losses
 from bert_jax.tasks.class_weights import class_weights
@@ -62,7 +62,9 @@ def test_tuned_thresholds_travel_to_eval_and_to_an_export(multi_label, tmp_path)
     assert open_source(tmp_path / "export").thresholds.by_label == tuned
     keys = {"mode": "eval", "init": tmp_path / "export", "data.test": run.parent / "test.csv"}
     again = bert_jax.run(configure("classify", keys), tmp_path / "eval")
-    assert again == {"test": pytest.approx(results["test"], abs=1e-5)}
+    # An export does not know its training texts.
+    known = {name: score for name, score in results["test"].items() if name != "overlap"}
+    assert again == {"test": pytest.approx(known, abs=1e-5)}
 
 
 def test_transformers_gives_the_exports_probabilities(multi_label, tmp_path):
@@ -175,7 +177,7 @@ def held_out(tmp_path_factory):
 def test_evaluation_scores_the_rows_that_were_held_out(held_out, tmp_path, messages):
     run, rows, keys = held_out
     trained = bert_jax.run(configure("classify", SMALL | keys), run)
-    assert "has underfit" in messages.text and "learning_rate=0.001" in messages.text
+    assert "has underfit" in messages.text and "learning_rate unset" in messages.text
     assert "test" not in trained and "The test split is not scored" in messages.text
 
     def scored(**more):
@@ -218,9 +220,9 @@ def test_squads_settings_travel_unless_the_user_gives_others(tmp_path):
     bert_jax.export(tmp_path / "run", tmp_path / "export")
     for name in "run", "export":
         for given, length in ({}, 60), ({"data.max_answer_length": 30}, 30):
-            config = checked(configure("squad", {"mode": "eval"} | given))
-            settle_data(config, source := open_source(tmp_path / name))
-            assert (config.data.max_answer_length, config.data.name) == (length, "v2.0")
+            draft = Draft(configure("squad", {"mode": "eval"} | given))
+            defaults.follow_model(draft, source := open_source(tmp_path / name))
+            assert (draft["data.max_answer_length"], draft["data.name"]) == (length, "v2.0")
         assert source.head.max_answer_length == 60
     assert bert_jax.run(configure("squad", {"mode": "eval"}), tmp_path / "run") == results
 

@@ -20,8 +20,10 @@ from bert_jax.inference.batches import Shapes
 from bert_jax.inference.bert import Bert
 from bert_jax.model.heads import MaskedLM
 from bert_jax.runner.lengthen import lengthened
+from bert_jax.runtime import devices
 from bert_jax.storage.export import export
 from bert_jax.storage.source import Source
+from bert_jax.training.evaluation import make_eval_step, make_evaluator
 
 
 @given(st.integers(1, 200), st.integers(0, 200), st.integers(8, 40))
@@ -161,16 +163,16 @@ def test_longer_says_when_the_new_positions_would_not_learn(
             bert_jax.run(configure("longer", more), tmp_path / cause)
 
 
-def test_accumulation_shrinks_the_evaluation_of_windows_and_max_windows_needs_them(tmp_path):
+def test_windows_are_evaluated_in_chunks_and_max_windows_needs_them(tmp_path):
     file = write_table(tmp_path / "t.csv", [["text", "label"], *texts_and_labels()])
     keys = {"data.train": file, "data.dev": file, "data.max_length": 16, "data.max_windows": 8}
+    task = build_task("classify", keys | {"data.long_texts": "windows"}, tmp_path)
+    mesh, params = devices.make_mesh(), random_params(task.model)
 
-    def rows(parts):
-        more = {"data.long_texts": "windows", "train.accumulation": parts}
-        task = build_task("classify", keys | more, tmp_path)
-        return len(next(iter(task.evaluations["dev"].batches()))["token_ids"])
+    def scores(parts):
+        return make_evaluator(task, mesh, make_eval_step(task, mesh, parts), parts)(params)["dev"]
 
-    assert rows(8) < rows(1) / 3
+    assert scores(8) == pytest.approx(scores(1), abs=1e-3)
     with pytest.raises(UserError, match="data.max_windows goes with"):
         build_task("classify", keys, tmp_path)
 

@@ -9,6 +9,7 @@ from flax import traverse_util
 from support import REFERENCE, assert_trees_close, configure, expected, reference_batch
 
 from bert_jax import paths
+from bert_jax.config import checked
 from bert_jax.families import FAMILIES, preset
 from bert_jax.model import attention
 from bert_jax.model.config import SIZES
@@ -87,7 +88,7 @@ def test_chosen_layers_match_transformers():
 def test_loss_and_gradients_match_transformers(rows, records, tmp_path):
     source, batch, known = open_source(REFERENCE / "pretraining"), reference_batch(rows), expected()
     task = pretrain.build(
-        configure("tiny_cpu", {"data.dir": records}), source, paths.absolute(tmp_path)
+        checked(configure("tiny_cpu", {"data.dir": records})), source, paths.absolute(tmp_path)
     )
 
     def loss(params):

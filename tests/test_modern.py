@@ -20,6 +20,7 @@ from support import (
     assert_trees_close,
     configure,
     random_params,
+    source_on_tpu,
     write_table,
 )
 
@@ -35,7 +36,7 @@ from bert_jax.model.encoder import Encoder
 from bert_jax.model.heads import Classifier, MaskedLM, PretrainingModel, TokenClassifier
 from bert_jax.model.patterns import with_global_tokens
 from bert_jax.model.roles import trainable
-from bert_jax.planning.outline import outline, source_on_tpu
+from bert_jax.planning.outline import outline
 from bert_jax.runner import settings
 from bert_jax.runner.start import given_params
 from bert_jax.runtime import devices

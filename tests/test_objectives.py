@@ -179,7 +179,7 @@ def drawn(shapes):
 
 TEACHER = {"objective.teacher": REFERENCE / "pretraining", "model.layers": 1}
 PUBLISHED_WEIGHT = {
-    "objective.detection_weight": configure("electra", {}).objective.detection_weight
+    "objective.detection_weight": checked(configure("electra", {})).objective.detection_weight
 }
 CASES = {
     "albert": ({"model.gelu": "erf", "model.embedding_width": 8}, by_hand_albert, [1, 1]),

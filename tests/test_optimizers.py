@@ -11,6 +11,7 @@ from support import assert_trees_close, configure, logged, losses
 
 import bert_jax
 from bert_jax import UserError
+from bert_jax.config import checked
 from bert_jax.data.manifest import Records
 from bert_jax.data.tfrecords import Shape, Shard, Split
 from bert_jax.families import preset
@@ -40,8 +41,18 @@ MATRICES = jax.tree.map(lambda leaf: leaf.ndim == 2, small_tree(0))
 GRADS = [small_tree(seed) for seed in (1, 2, 3)]
 
 
+def optimizer_settings(**changes):
+    """As a run resolves them."""
+    config = bert_jax.default_config("classify")
+    config.optimizer.update(changes)
+    section = checked(config).optimizer
+    return OptimizerSettings(
+        **{f.name: section[f.name] for f in dataclasses.fields(OptimizerSettings)}
+    )
+
+
 def ours(grads=GRADS, custom=None, **changes):
-    optimizer = Optimizer(OptimizerSettings(**changes), CONSTANT, ENCODER, custom)
+    optimizer = Optimizer(optimizer_settings(**changes), CONSTANT, ENCODER, custom)
     params, state, update = small_tree(0), optimizer.init(small_tree(0)), jax.jit(optimizer.update)
     for step, each in enumerate(grads):
         params, state = update(step, params, state, each, 1.0)
@@ -67,15 +78,24 @@ def on_matrices(transformation):
     [
         ({"name": "adamw"}, on_matrices(optax.adamw(0.1, eps=1e-6, weight_decay=0.01))),
         ({"name": "lamb"}, on_matrices(optax.lamb(0.1, eps=1e-6, weight_decay=0.01))),
-        ({"name": "adam"}, optax.adamw(0.1, eps=1e-6, weight_decay=0.01, mask=MATRICES)),
-        ({"name": "lion", "beta2": 0.5}, optax.lion(0.1, b2=0.5, weight_decay=0.01, mask=MATRICES)),
-        ({"name": "sgd"}, optax.chain(optax.add_decayed_weights(0.01, MATRICES), optax.sgd(0.1))),
+        # What is unset is optax's own.
+        ({"name": "adam"}, optax.adam(0.1)),
+        ({"name": "lion"}, optax.lion(0.1, mask=MATRICES)),
+        ({"name": "sgd"}, optax.sgd(0.1)),
         (
-            {"name": "adafactor"},
+            {"name": "adam", "epsilon": 1e-2, "weight_decay": 0.01},
+            optax.adamw(0.1, eps=1e-2, weight_decay=0.01, mask=MATRICES),
+        ),
+        (
+            {"name": "lion", "beta2": 0.5, "weight_decay": 0.01},
+            optax.lion(0.1, b2=0.5, weight_decay=0.01, mask=MATRICES),
+        ),
+        (
+            {"name": "adafactor", "weight_decay": 0.01},
             optax.adafactor(0.1, weight_decay_rate=1e-3, weight_decay_mask=MATRICES),
         ),
         (
-            {"custom": lambda schedule: optax.lion(schedule, weight_decay=0)},
+            {"custom": lambda schedule: optax.lion(schedule, weight_decay=0), "weight_decay": 0.01},
             optax.lion(0.1, weight_decay=0.01, mask=MATRICES),
         ),
     ],
@@ -86,10 +106,10 @@ def test_updates_match_optax_with_clipping_and_masked_decay(changes, reference):
 
 def test_every_optimizer_of_optax_runs_and_is_stored_or_is_refused_by_name():
     with pytest.raises(UserError, match="must be one of") as refusal:
-        named_optimizers.check(OptimizerSettings("adamn"), custom=False)
+        named_optimizers.check(optimizer_settings(name="adamn"), (), custom=False)
     names, refused = str(refusal.value).split("one of: ")[1].rstrip(".").split(", "), []
     for name in names:
-        optimizer = Optimizer(OptimizerSettings(name), CONSTANT, ENCODER)
+        optimizer = Optimizer(optimizer_settings(name=name), CONSTANT, ENCODER)
         try:
             optimizer.check(small_tree(0))
         except UserError as error:
@@ -129,7 +149,7 @@ def test_the_originals_adam_has_no_bias_correction():
 @pytest.mark.parametrize("name", ["adamw", "novograd", "adabelief"])
 def test_a_zero_gradient_shrinks_only_matrices(name):
     desired = jax.tree.map(lambda w: w * (0.999 if w.ndim == 2 else 1), small_tree(0))
-    actual = ours([jax.tree.map(np.zeros_like, small_tree(0))], name=name)
+    actual = ours([jax.tree.map(np.zeros_like, small_tree(0))], name=name, weight_decay=0.01)
     assert_trees_close(actual, desired, atol=1e-6)
 
 
@@ -239,7 +259,7 @@ def test_lion_from_python_resumes_exactly_and_no_other_takes_its_place(
 def test_a_fresh_optimizer_follows_the_schedule_from_the_step_where_it_starts():
     schedule = Schedule(10, 1.0, warmup=0)
     optimizer = Optimizer(
-        OptimizerSettings(weight_decay=0, clip_norm=0), schedule, ENCODER, optax.sgd, 6
+        optimizer_settings(weight_decay=0, clip_norm=0), schedule, ENCODER, optax.sgd, 6
     )
     params, _ = optimizer.update(6, small_tree(0), optimizer.init(small_tree(0)), GRADS[0], 1.0)
     assert_trees_close(

@@ -106,7 +106,15 @@ def test_the_papers_run_adds_up(plan, capsys):
         ("v5e-256", [], "only 128 tokens in a step"),
         ("v5e-16", ["--config.train.batch_size=200"], "multiple of 16"),
         ("v5e-16", ["--config.mesh.fsdp=3"], "mesh.fsdp is 3"),
-        ("v5e-4", ["--config.train.batch_size=8192"], "fit in memory. Try: --config.train.remat"),
+        (
+            "v5e-4",
+            [
+                "--config.train.batch_size=8192",
+                "--config.train.accumulation=1",
+                "--config.train.remat=false",
+            ],
+            "fit in memory. Try: --config.train.remat",
+        ),
     ],
 )
 def test_what_does_not_suit_the_slice_gets_a_warning(plan, slice_name, flags, warning):
@@ -171,9 +179,10 @@ def test_the_remedy_for_a_batch_that_does_not_divide_mends_it(batch, factors, co
 
     assume(all((batch * x).is_integer() for x in map(float, factors)))
     message = misfit(batch, parts)
-    assert bool(message) == any(batch * x % (count * parts) for x in factors)
-    if fewer := re.search(r"Set train.accumulation=(\d+)", message):
-        assert not misfit(batch, int(fewer[1]))
+    assert bool(misfit(batch, 1)) == any(batch * x % count for x in factors)
+    assert not message or any(batch * x % (count * parts) for x in factors)
+    if "Leave train.accumulation unset" in message:
+        assert not misfit(batch, 1)
     elif message:
         multiple = int(re.search(r"train.batch_size a multiple of (\d+)", message)[1])
         assert not misfit(multiple, parts) and not misfit(3 * multiple, parts)
@@ -192,7 +201,7 @@ def test_it_counts_the_records_and_the_examples_that_are_there(
     assert main(["plan", "--config=classify", "--topology=v5e-4", *keys]) == 1
     keys += [f"--config.data.{split}={tmp_path / 't.csv'}" for split in ("train", "dev")]
     found = plan("classify", "v5e-4", *keys)
-    assert (found["steps"], found["tokens"]) == (8, 8 * 32 * 5)  # Three epochs of 80, by 32.
+    assert (found["steps"], found["tokens"]) == (50, 50 * 32 * 5)  # Twenty epochs of 80, by 32.
 
 
 def test_a_budget_in_tokens_sets_the_steps_of_every_phase(plan, pretraining, tmp_path):

@@ -5,7 +5,17 @@ import pathlib
 import shutil
 
 import pytest
-from support import REFERENCE, WORDS, assert_trees_close, configure, flags, logged, losses, saved
+from support import (
+    REFERENCE,
+    WORDS,
+    as_evaluated,
+    assert_trees_close,
+    configure,
+    flags,
+    logged,
+    losses,
+    saved,
+)
 
 import bert_jax
 from bert_jax import UserError, cli, paths
@@ -196,8 +206,12 @@ def test_eval_keeps_a_trained_workdirs_scores_those_of_its_own_data(fine_tuned, 
     finally:
         write_table(home / "dev.csv")
     assert files_of(run) == before
-    assert bert_jax.run(config, run) == json.loads(before[run / "results.json"])
-    assert files_of(run) == before
+    trained = json.loads(before[run / "results.json"])
+    assert bert_jax.run(config, run)["dev"] == as_evaluated(trained["dev"])
+    evaluated = files_of(run)
+    assert set(before.values()) <= set(evaluated.values())
+    bert_jax.run(config, run)
+    assert files_of(run) == evaluated
 
 
 def test_a_second_predict_keeps_the_firsts_predictions(fine_tuned, tmp_path, monkeypatch):

@@ -179,7 +179,7 @@ def test_exports_give_our_vectors_and_scores_in_sentence_transformers(embedder, 
 
 
 def first_loss(keys, folder):
-    task = build_task("embedding", keys, folder)
+    task = build_task("embedding", keys | {"data.dev_share": 0}, folder)
     params = {"encoder": open_source(MODEL).read_params()["encoder"]}
 
     def loss(batch):

@@ -16,6 +16,7 @@ from support import (
 )
 
 from bert_jax import paths
+from bert_jax.config import checked
 from bert_jax.families import preset
 from bert_jax.model.config import LayerKind
 from bert_jax.model.dropout import row_seeds
@@ -41,9 +42,8 @@ def build(records):
     def build(settings):
         # With a large epsilon the update is proportional to the gradient, and so shows its scale.
         shared = {"optimizer.epsilon": 1, "optimizer.learning_rate": 1, "optimizer.warmup": 0}
-        config = configure(
-            "tiny_cpu", {"data.dir": records, "optimizer.clip_norm": 0} | shared | settings
-        )
+        keys = {"data.dir": records, "optimizer.clip_norm": 0} | shared | settings
+        config = checked(configure("tiny_cpu", keys))
         source = with_run_settings(open_source(REFERENCE / "pretraining"), config)
         return config, source, pretrain.build(config, source, paths.absolute(records))
 

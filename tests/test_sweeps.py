@@ -143,8 +143,10 @@ def test_every_trial_starts_from_an_intermediate_task(tmp_path, capsys, monkeypa
 
 
 def test_shards_share_out_the_papers_grid(capsys):
+    random_base = f"--config.vocab={REFERENCE / 'pretraining'}"
+
     def trials(*flags):
-        assert main(["sweep", "--init=a/b", "--dry-run", *flags]) == 0
+        assert main(["sweep", "--init=", random_base, "--dry-run", *flags]) == 0
         return capsys.readouterr().out.splitlines()
 
     assert len(set(whole := trials())) == 8 * 4

@@ -13,12 +13,13 @@ from support import DISTINCT, SMALL, build_task, configure, losses, write_table
 
 import bert_jax
 from bert_jax import UserError, paths
+from bert_jax.config import Draft
 from bert_jax.readers import label_sets, numbers
 from bert_jax.readers.columns import Wanted, read_labelled_table
 from bert_jax.readers.rows import Row
 from bert_jax.readers.squad import read_questions
 from bert_jax.readers.tables import File
-from bert_jax.runner.inherit import inherit_data
+from bert_jax.runner import inherit
 from bert_jax.storage.source import TrainingData
 from bert_jax.tasks import finetuning
 
@@ -229,8 +230,9 @@ def test_a_workbooks_numbers_have_no_decimal_comma_and_an_empty_formula_is_named
 
 
 def test_the_encoding_of_training_is_for_the_files_that_are_not_unicode(tmp_path):
-    config = configure("classify", {"mode": "eval"})
-    inherit_data(config, TrainingData("classify", {"encoding": "cp1251"}))
+    draft = Draft(configure("classify", {"mode": "eval"}))
+    inherit.data_settings(draft, TrainingData("classify", {"encoding": "cp1251"}))
+    config = draft.locked()
     for encoding in "cp1251", "utf-8":
         file = saved(tmp_path, "text,label\nмир,x".encode(encoding))
         assert read(*finetuning.opened(config, [file.path])) == [["мир", "x"]]

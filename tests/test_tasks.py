@@ -6,7 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
-from support import DISTINCT, REFERENCE, SMALL, assert_trees_close, configure, logged
+from support import DISTINCT, REFERENCE, SMALL, as_evaluated, assert_trees_close, configure, logged
 
 import bert_jax
 from bert_jax import UserError, paths
@@ -89,7 +89,7 @@ def test_classify_with_named_classes(tmp_path):
         11,
         1,
     )
-    assert reuse("classify", tmp_path, "eval", {"data.dev": file})["dev"] == pytest.approx(dev)
+    assert reuse("classify", tmp_path, "eval", {"data.dev": file})["dev"] == as_evaluated(dev)
     new = table(tmp_path / "new.tsv", "text review", [("z", row[0]) for row in rows[:3]])
     reuse("classify", tmp_path, "predict", {"data.test": new})
     predicted = [json.loads(line) for line in lines(tmp_path / "predict/test_predictions.jsonl")]
@@ -252,7 +252,7 @@ def test_a_frozen_encoder_stays_as_it_was(sst2, trained, tmp_path):
     assert_trees_close(params["encoder"], open_source(trained).read_params()["encoder"], atol=0)
     assert params["pooler"]["kernel"].shape == (32, 16)
     assert np.abs(params["classifier"]["bias"]).min() > 0
-    assert reuse("glue:sst2", tmp_path, "eval", {"data.dir": tmp_path})["dev"] == dev
+    assert reuse("glue:sst2", tmp_path, "eval", {"data.dir": tmp_path})["dev"] == as_evaluated(dev)
 
 
 def test_a_head_keeps_its_own_label_order(sst2, tmp_path):
@@ -306,7 +306,9 @@ def test_a_bad_row_is_named_by_file_and_line(sst2, tmp_path, row, message):
 def test_a_workdir_evaluates_on_its_own_data_and_no_other(sst2, tmp_path):
     trained = bert_jax.run(configure("glue:sst2", SMALL | sst2), tmp_path / "run")
     again = {"mode": "eval", "train.batch_size": 16}
-    assert bert_jax.run(configure("glue:sst2", again), tmp_path / "run") == trained
+    assert bert_jax.run(configure("glue:sst2", again), tmp_path / "run") == {
+        "dev": as_evaluated(trained["dev"])
+    }
     with pytest.raises(UserError, match="data.dev was"):
         bert_jax.run(
             configure("glue:sst2", again | {"data.dev": tmp_path / "SST-2/train.tsv"}),

@@ -10,6 +10,7 @@ from support import REFERENCE, configure
 
 import bert_jax
 from bert_jax import UserError, paths
+from bert_jax.config import checked
 from bert_jax.readers.conll import read_tfds_conll
 from bert_jax.readers.squad import read_questions, read_tfds_questions
 from bert_jax.readers.tables import File
@@ -148,4 +149,4 @@ def test_tfds_asks_no_server_and_leaves_a_vm_its_credentials(build):
 
 def test_offline_nothing_is_downloaded_and_the_error_says_what_to_set():
     with pytest.raises(UserError, match="(?s)BERT_JAX_OFFLINE.*data.dir"):
-        glue.read_splits(configure("glue:rte", {}))
+        glue.read_splits(checked(configure("glue:rte", {})))

@@ -9,12 +9,12 @@ import jax
 import numpy as np
 import pytest
 from jax.sharding import AbstractMesh, AxisType
-from support import abstract, configure
+from support import abstract, configure, source_on_tpu
 
 from bert_jax import UserError
 from bert_jax.config import checked
 from bert_jax.planning import topology
-from bert_jax.planning.outline import outline, source_on_tpu
+from bert_jax.planning.outline import outline
 from bert_jax.runner import settings
 from bert_jax.runtime import devices
 from bert_jax.runtime.hardware import TPUS

@@ -56,7 +56,8 @@ def train(spec, *flags):
     mesh, source = devices.make_mesh(), with_run_settings(initial_source(config), config)
     task = tasks.module_of(config.task).build(config, source, paths.absolute(tempfile.gettempdir()))
     optimizer, chunks = settings.optimizer(config, task), config.train.accumulation
-    state = step.initial_state(starting_params(config, source, task, mesh), optimizer, mesh)
+    params, _ = starting_params(config, source, task, mesh)
+    state = step.initial_state(params, optimizer, mesh)
     train_step = step.make_train_step(task, optimizer, mesh, state, config.seed, chunks)
 
     def read():

@@ -17,6 +17,7 @@ from tensorflow_datasets.proto import tf_example_pb2
 
 import bert_jax
 from bert_jax import paths
+from bert_jax.config import checked
 from bert_jax.corpus.prepare import prepare
 from bert_jax.corpus.recipe import Recipe
 from bert_jax.data import manifest, tfrecords
@@ -134,7 +135,7 @@ def glue_splits(args, task):
 
     config, file = bert_jax.get_config(f"glue:{task}"), args.scratch / f"{task}.json"
     config.data.dir = args.glue
-    found = glue.read_splits(config)
+    found = glue.read_splits(checked(config))
     file.write_text(json.dumps({name: [row.fields for row in found[name]] for name in found}))
     return file
 
@@ -230,7 +231,12 @@ def encode_long(length, args):
 def embedding(model, size, args):
     """In-batch negatives. Past a batch of 64, both sides cache gradients."""
     keys = {"train__batch_size": size, "train__accumulation": size // 16 if size > 64 else 1}
-    keys |= {"init": model, "data__train": args.pairs, "data__max_length": 256}
+    keys |= {
+        "init": model,
+        "data__train": args.pairs,
+        "data__max_length": 256,
+        "data__dev_share": 0,
+    }
     sides = our_training(args, "embedding", **keys)
     kinds = [""] * (size == 64) + ["+cached16", "+cached32"] * (size > 64)
     settings = [how + kind for how in CPU_SETTINGS[1:3] for kind in kinds]

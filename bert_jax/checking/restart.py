@@ -12,12 +12,13 @@ import numpy as np
 
 from bert_jax.checking.machines import room_warning
 from bert_jax.checking.report import Report, Status, duration
+from bert_jax.config import Draft
 from bert_jax.data.packing import Arrays
 from bert_jax.errors import Stopped
-from bert_jax.planning.memory import tree_bytes
 from bert_jax.planning.plan import kept_checkpoints
 from bert_jax.runner import resume, settings
 from bert_jax.runner.job import Job
+from bert_jax.runner.memory import tree_bytes
 from bert_jax.runner.train import find_past, starting_state
 from bert_jax.runtime import devices, hosts, process, signals
 from bert_jax.storage import checkpoints, workdir
@@ -111,8 +112,8 @@ def _train_until_stopped(
 
 def _resumed(job: Job) -> State:
     with process.quiet_logger("bert_jax"):
-        earlier = resume.earlier_run(job.folder, job.config)
-        past = find_past(job.folder, job.config, earlier)
+        earlier = resume.earlier_run(job.folder, draft := Draft(job.config))
+        past = find_past(job.folder, draft, earlier)
         return starting_state(dataclasses.replace(job, earlier=earlier), past, None).state
 
 

@@ -134,7 +134,9 @@ def _on_made_up_rows(config: ConfigDict, source: Source) -> Task:
             yield from itertools.repeat(batch, steps.stop - max(start, steps.start))
 
     task = dataclasses.replace(task, evaluations={}, epoch_steps=0, best_by="")
-    return dataclasses.replace(task, batches=batches, host_batches=None)
+    return dataclasses.replace(
+        task, batches=batches, host_batches=None, largest_batches=lambda: made_up
+    )
 
 
 def _filled(blank: Arrays, tokenizer: Tokenizer) -> Arrays:

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -62,6 +63,10 @@ class Batcher:
 
     def sample(self) -> dict[str, np.ndarray]:
         return self._batch([[0]], 1)
+
+    def largest(self) -> dict[str, np.ndarray]:
+        """A batch with as many rows as nearly any of training needs."""
+        return pad_rows(self.sample(), self._row_counts(math.inf)[-1])
 
     def training(self, start: int, worth: float = 0) -> Iterator[dict[str, np.ndarray]]:
         """Endless batches from a step on. Epochs run into each other, so every batch is full.

@@ -27,7 +27,7 @@ def on_tpu(draft: Draft, devices: fitting.Devices) -> tuple[Source, Task, list[A
         raise UserError(f"mode is {draft['mode']}, and only training is estimated. Remove it.")
     settings.check(draft, custom_optimizer=False)
     defaults.choose_window(draft)
-    found = initial_source(draft, stand_in_tokenizer(draft.locked()))
+    found = initial_source(draft.locked(), stand_in_tokenizer(draft.locked()))
     defaults.follow_model(draft, found)
     defaults.follow_texts(draft, found)
     while True:

@@ -13,7 +13,7 @@ from bert_jax.errors import UserError
 from bert_jax.model.layers import on_cpu
 from bert_jax.model.roles import trainable
 from bert_jax.runner import memory, settings
-from bert_jax.runner.compilation import DoesNotFit, largest_batch
+from bert_jax.runner.compilation import DoesNotFit
 from bert_jax.runner.job import Job
 from bert_jax.runtime import hardware, hosts
 from bert_jax.tasks.pretrain_records import batch_misfit
@@ -46,10 +46,10 @@ def fit_to_devices(draft: Draft, job: Job) -> bool:
     if job.config.mode != "train":
         with hosts.together():
             batches = [next(each.batches()) for each in task.evaluations.values()]
-    elif task.blank_batches:
-        batches = task.blank_batches()
+    elif task.largest_batches:
+        batches = task.largest_batches()
     else:
-        batches = [largest_batch(job, steps)[0] for steps in task.phases()]
+        return False
     capacities = hosts.from_all(hardware.memory_capacity())
     capacity = None if None in capacities else min(capacities)
     is_stale = fit(draft, task, batches, Devices(job.mesh.size, job.mesh.shape["fsdp"], capacity))

@@ -19,7 +19,7 @@ from bert_jax.errors import UserError
 from bert_jax.readers.memory import write_examples
 from bert_jax.runner import defaults, fitting, inherit, resume
 from bert_jax.runner.job import Job
-from bert_jax.runner.start import initial_source, with_run_settings
+from bert_jax.runner.start import initial_source, warn_of_unused, with_run_settings
 from bert_jax.runner.train import Past, find_past
 from bert_jax.runtime import process
 from bert_jax.storage import workdir
@@ -77,7 +77,9 @@ def open_job(
         found = open_source(f"{past.folder}@{past.checkpoint.step}" if past else folder)
     else:
         defaults.choose_window(draft)
-        found = initial_source(draft, vocabulary(draft.locked(), folder))
+        learnt = vocabulary(draft.locked(), folder)
+        found = initial_source(draft.locked(), learnt)
+        warn_of_unused(draft, found, learnt is not None)
     defaults.follow_model(draft, found)
     defaults.follow_texts(draft, found)
     if draft["checkpoint.export"] and draft["mode"] == "train":

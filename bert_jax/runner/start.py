@@ -35,43 +35,41 @@ _SHAPE_KEYS = (
 _log = logging.getLogger(__name__)
 
 
-def initial_source(draft: Draft, fallback: Tokenizer | None = None) -> Source:
+def initial_source(config: ConfigDict, fallback: Tokenizer | None = None) -> Source:
     """Random weights get the `fallback` tokenizer where the config leads to none."""
-    config = draft.locked()
-    if draft.given.get("data.vocab_size") and config.mode == "train" and not fallback:
-        _log.warning("data.vocab_size is not used: init, vocab or the records bring their own.")
     for key in "rope_theta", "window":
         if config.model.get(key) and not config.model.lengthen:
             raise UserError(f"model.{key} goes with model.lengthen. Use the longer config.")
     if config.model.get("replace_vocab") and not (config.init and config.vocab):
         raise UserError("model.replace_vocab gives init the tokenizer of vocab. Set both.")
     if not (name := config.get("objective", {}).get("teacher")):
-        return _named_or_random(draft, fallback)
+        return _named_or_random(config, fallback)
     teacher = open_source(name, config.lowercase)
     if config.init:
-        return with_teacher(_named_or_random(draft, fallback), teacher)
+        return with_teacher(_named_or_random(config, fallback), teacher)
     if config.model.lengthen:
         raise UserError("A student has its teacher's positions. Remove model.lengthen.")
     if config.model.add_tokens:
         raise UserError("A student has its teacher's vocabulary. Remove model.add_tokens.")
-    student = student_of(teacher, config.model.layers)
-    _warn_of_unused(draft, student, "the teacher")
-    return with_teacher(student, teacher)
+    return with_teacher(student_of(teacher, config.model.layers), teacher)
 
 
 def _shape(config: ConfigDict) -> dict[str, Any]:
     return {key: config.model[key] for key in _SHAPE_KEYS if config.model[key] is not None}
 
 
-def _warn_of_unused(draft: Draft, source: Source, giver: str) -> None:
-    for key in _SHAPE_KEYS:
+def warn_of_unused(draft: Draft, source: Source, has_learnt_vocabulary: bool) -> None:
+    giver = "init" if draft["init"] else "the teacher" if draft["objective.teacher"] else ""
+    for key in _SHAPE_KEYS if giver else ():
         value = draft.given.get(f"model.{key}")
         if value not in (None, getattr(source.config, key)):
             _log.warning("model.%s=%s is not used: %s brings the model's shape.", key, value, giver)
+    is_asked = draft.given.get("data.vocab_size") and draft["mode"] == "train"
+    if is_asked and not has_learnt_vocabulary:
+        _log.warning("data.vocab_size is not used: init, vocab or the records bring their own.")
 
 
-def _named_or_random(draft: Draft, fallback: Tokenizer | None) -> Source:
-    config = draft.locked()
+def _named_or_random(config: ConfigDict, fallback: Tokenizer | None) -> Source:
     model = config.model
     if config.init:
         source = open_source(config.init, config.lowercase)
@@ -82,7 +80,6 @@ def _named_or_random(draft: Draft, fallback: Tokenizer | None) -> Source:
                 f"vocab differs from the vocabulary of {config.init}. Remove vocab, or to go on "
                 "pre-training with it, set model.replace_vocab=true."
             )
-        _warn_of_unused(draft, source, "init")
         is_done = config.mode != "train" and source.objective.earlier_limit
         if model.get("lengthen") and not is_done:
             source = lengthened(source, config.data.max_length, model.rope_theta, model.window)

@@ -215,7 +215,7 @@ def train(job: Job, start: Start) -> Results:
         job.mesh,
         folder,
         evaluate,
-        save_first=is_branch or start.competes,
+        is_branch or start.competes,
     )
     hosts.wait("the last checkpoint is whole")
 

@@ -4,9 +4,10 @@ import dataclasses
 from collections.abc import Sequence
 
 from etils import epath
+from ml_collections import ConfigDict
 
 from bert_jax import paths
-from bert_jax.config import Draft
+from bert_jax.config import Draft, checked
 from bert_jax.model.config import EncoderConfig
 from bert_jax.planning.outline import stand_in_tokenizer
 from bert_jax.runner import defaults
@@ -61,9 +62,8 @@ class Rates:
 
     def _encoder(self, task: Draft) -> EncoderConfig:
         if self.pretraining:
-            start = Draft(grid.config_of(self.pretraining))
+            start = checked(grid.config_of(self.pretraining))
         else:
-            start = Draft(task.locked())
-            start.change("init", self.init)
+            start = ConfigDict(task.locked().to_dict() | {"init": self.init})
         with process.quiet_logger("bert_jax"):
-            return initial_source(start, stand_in_tokenizer(start.locked())).config
+            return initial_source(start, stand_in_tokenizer(start)).config

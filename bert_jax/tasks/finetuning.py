@@ -274,6 +274,7 @@ def make_task(
         head=with_lengths(config, head or Head()),
         batch_loss=scored if whole_batch else None,
         flops=flops,
+        largest_batches=lambda: [first.largest()],
         trivial_loss=trivial_loss,
         epoch_steps=math.ceil(epoch),
         best_by=best_by if "dev" in splits else "",

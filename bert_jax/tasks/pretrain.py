@@ -108,8 +108,8 @@ def outline(config: ConfigDict, source: Source, device_count: int) -> Outline:
         config, pretrain_records.checked(config, source, found), device_count
     )
     task = _task(config, source, found, phases, lambda: False)
-    assert task.blank_batches
-    return task if folder else dataclasses.replace(task, epoch_steps=0), task.blank_batches()
+    assert task.largest_batches
+    return task if folder else dataclasses.replace(task, epoch_steps=0), task.largest_batches()
 
 
 def _check_objective(config: ConfigDict, source: Source) -> None:
@@ -198,7 +198,7 @@ def _task(
         flops=objective.flops,
         epoch_steps=math.ceil(active[0].split.rows / active[0].batch_size) if active else 0,
         best_by="mlm_loss" if is_adapting and "dev" in evaluations else "",
-        blank_batches=lambda: [blank_batch(reader.shape(p), p.batch_size) for p in active],
+        largest_batches=lambda: [blank_batch(reader.shape(p), p.batch_size) for p in active],
     )
 
 

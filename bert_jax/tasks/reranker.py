@@ -34,7 +34,7 @@ _log = logging.getLogger(__name__)
 def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
     head, data = _head(config, source), search_data.read(config, source)
     splits = {
-        name: _reranked(config, source, own, name, folder)
+        name: _reranked(config, source, own, name, folder, data.is_held_out and name == "dev")
         if isinstance(own, Judged)
         else _compared(config, source, own, name, folder)
         for name, own in data.splits.items()
@@ -155,13 +155,19 @@ def _tokenized(
 
 
 def _reranked(
-    config: ConfigDict, source: Source, judged: Judged, split: str, folder: epath.Path
+    config: ConfigDict,
+    source: Source,
+    judged: Judged,
+    split: str,
+    folder: epath.Path,
+    is_held_out: bool,
 ) -> search.Scored:
     count = config.data.candidates
     bm25 = search.bm25_run(config, judged, max(count, DEPTH))
     others = retrieval_scores(bm25, judged.judgements, "bm25_")
-    first = _first_stage(config, judged, split) if config.data.first_stage else bm25
-    if config.data.first_stage:
+    first = bm25
+    if config.data.first_stage and (given := _first_stage(config, judged, split, is_held_out)):
+        first = given
         others |= retrieval_scores(first, judged.judgements, "first_stage_")
     ranked = {query: ranking(own) for query, own in first.items()}
     ids = [(query, name) for query, names in ranked.items() for name in names[:count]]
@@ -180,7 +186,8 @@ def _reranked(
     return search.Scored(texts, np.zeros(len(ids), np.int32), score, "ndcg_at_10")
 
 
-def _first_stage(config: ConfigDict, judged: Judged, split: str) -> Run:
+def _first_stage(config: ConfigDict, judged: Judged, split: str, is_held_out: bool) -> Run | None:
+    """None if it lacks queries that were held out of training, which nobody knew to search for."""
     queries, documents = ({run_id(x): x for x in ids} for ids in (judged.queries, judged.documents))
     run: Run = {query: {} for query in judged.queries}
     files = finetuning.opened(config, paths.find_files(config.data.first_stage))
@@ -194,6 +201,8 @@ def _first_stage(config: ConfigDict, judged: Judged, split: str) -> Run:
             raise row.error(f"the ids {query!r} and {name!r} are repeated. Keep one of the lines.")
         run[queries[query]][documents[name]] = float(score.replace(",", "."))
     if lacking := [query for query, own in run.items() if not own]:
+        if is_held_out:
+            return None
         raise UserError(
             f"data.first_stage has no documents for the query {lacking[0]!r} of the {split} split. "
             "Name a run file for each split, with commas between them."

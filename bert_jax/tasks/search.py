@@ -156,6 +156,7 @@ def make_task(
         fingerprint=" ".join([batcher.fingerprint(), *prints]),
         head=head,
         batch_loss=batch_loss,
+        largest_batches=lambda: [batcher.largest()],
         epoch_steps=math.ceil(epoch),
         best_by=splits["dev"].main_score if "dev" in splits else "",
     )

@@ -13,6 +13,7 @@ from bert_jax.data import splitting
 from bert_jax.errors import UserError
 from bert_jax.readers.beir import Folder, Judged
 from bert_jax.readers.pairs import Pairs, pairs_of, read_pairs
+from bert_jax.runtime import process
 from bert_jax.scoring.bm25 import BM25, stemmer_of
 from bert_jax.storage.source import Source
 from bert_jax.tasks import finetuning, held_out
@@ -29,6 +30,8 @@ class Data:
     positives: dict[str, set[str]]
     # Of the queries or the scored pairs of each split, and of training.
     identities: dict[str, list[splitting.Identity]]
+    # Whether the dev split was drawn from the training data.
+    is_held_out: bool
 
 
 def locate(draft: Draft) -> None:
@@ -43,7 +46,26 @@ def locate(draft: Draft) -> None:
         raise UserError(
             "There is no data. Name a table with data.train, or a BEIR folder with data.dir."
         )
+    if config.mode == "train" and draft.given.get("data.dev_share"):
+        _check_can_hold_out(config)
     stemmer_of(config.data.language)
+
+
+def _check_can_hold_out(config: ConfigDict) -> None:
+    if config.data.dev:
+        raise UserError("There is a dev split, so none is held out. Remove data.dev_share.")
+    if config.data.train:
+        with process.quiet_logger("bert_jax"):
+            table = read_pairs(finetuning.split_files(config, "train"))
+        _refuse_single(table)
+
+
+def _refuse_single(table: Pairs) -> None:
+    if table.kind == "single":
+        raise UserError(
+            f"{table.rows[0].origin} has single texts, which cannot be scored. For a dev or test "
+            "split, give queries with their positives, or scored pairs."
+        )
 
 
 def read(config: ConfigDict, source: Source) -> Data:
@@ -62,7 +84,7 @@ def read(config: ConfigDict, source: Source) -> Data:
     # A mined table is trained on in place of qrels/train.tsv.
     test = given("test")
     dev = given("dev") if is_training or data.dev or not test else None
-    holds_out = not dev and data.dev_share and (is_training or not test)
+    holds_out = not dev and data.dev_share > 0 and (is_training or not test)
     whole = given("train") if is_training or holds_out else None
     if is_training and not whole:
         raise UserError("There is nothing to train on. Set data.train, or add qrels/train.tsv.")
@@ -81,10 +103,10 @@ def read(config: ConfigDict, source: Source) -> Data:
     if is_training and not dev:
         _log.warning(finetuning.NO_DEV)
     if not (is_training and isinstance(train, Pairs)):
-        return Data(None, splits, {}, identities)
+        return Data(None, splits, {}, identities, holds_out)
     known = train.positives().items()
     positives = {query: {text for text, gain in own.items() if gain > 0} for query, own in known}
-    return Data(train, splits, positives, identities)
+    return Data(train, splits, positives, identities, holds_out)
 
 
 def _queries(split: Pairs | Judged) -> list[tuple[str, list[str]]]:
@@ -133,11 +155,7 @@ def _held_out(
 def _to_score(split: Pairs | Judged) -> Pairs | Judged:
     if isinstance(split, Judged) or split.kind == "scored":
         return split
-    if split.kind == "single":
-        raise UserError(
-            f"{split.rows[0].origin} has single texts, which cannot be scored. For a dev or test "
-            "split, give queries with their positives, or scored pairs."
-        )
+    _refuse_single(split)
     return split.judged()
 
 

@@ -85,8 +85,8 @@ class Task:
     trivial_loss: float = 0.0
     # A digest of each training text, so that a later evaluation can leave those out.
     trained_texts: np.ndarray | None = None
-    # An empty batch of each phase's shape. Without it, a run reads some batches to learn that.
-    blank_batches: Callable[[], list[Arrays]] | None = None
+    # A batch of each phase's largest shape, by which a run estimates the memory before it compiles.
+    largest_batches: Callable[[], list[Arrays]] | None = None
 
     # By this, a copy from `dataclasses.replace` knows which form of the head was changed.
     _head_before: Head | None = dataclasses.field(default=None, repr=False, compare=False)
