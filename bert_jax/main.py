@@ -29,7 +29,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 def _shown(draft: Draft, workdir: epath.Path) -> list[str]:
     has_data = draft.task == "pretrain" and (draft["data.dir"] or draft["data.train"])
-    if draft["init"] or draft["vocab"] or has_data or workdir.exists():
+    if draft["init"] or draft["vocab"] or draft["resume_from"] or has_data or workdir.exists():
         from bert_jax.checking.preview import preview
 
         return preview(draft, workdir)

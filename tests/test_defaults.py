@@ -153,11 +153,13 @@ def test_the_rate_follows_the_model_and_is_the_papers_for_its_own(spec, size, ra
     assert draft["optimizer.learning_rate"] == rate
 
 
-def test_a_given_rate_is_that_of_the_whole_model(table, tmp_path):
+def test_only_a_new_head_at_the_runs_own_rate_goes_faster(by_default, table, tmp_path):
     keys = {"init": MODEL, "data.train": table}
     given = resolved("classify", keys | {"optimizer.learning_rate": 3e-5}, tmp_path).config
     assert (given.optimizer.learning_rate, given.optimizer.head_factor) == (3e-5, 1)
     assert resolved("classify", keys, tmp_path).config.optimizer.head_factor > 1
+    again = resolved("classify", keys | {"init": by_default[1]}, tmp_path)
+    assert again.config.optimizer.head_factor == 1
 
 
 def test_dropout_is_the_sources_and_an_export_keeps_it(table, tmp_path):
@@ -257,6 +259,8 @@ def test_an_optimizer_from_python_is_not_decayed_a_second_time(table, tmp_path):
     keys = {"init": MODEL, "data.train": table, "train.steps": 2, "optimizer.learning_rate": 0.5}
     bert_jax.run(configure("classify", keys), tmp_path, optimizer=lambda _: optax.set_to_zero())
     assert_trees_close(*(bert_jax.load(x).params["encoder"] for x in (tmp_path, MODEL)), atol=0)
+    branch = resolved("classify", keys | {"resume_from": tmp_path}, tmp_path / "with_adamw")
+    assert branch.config.optimizer.weight_decay == 0.01
 
 
 def test_a_sweeps_rates_lie_around_the_runs_own(table, tmp_path, capsys):

@@ -103,6 +103,29 @@ def test_a_claim_that_is_asked_of_every_document_ties_none_of_them():
     assert len(dev) == 3 and not train & dev
 
 
+def test_the_shorter_of_two_long_texts_ties_its_rows_too():
+    pairs = [(long_text(n // 4), long_text(-n - 1) * 2) for n in range(200)]
+    held = splitting.Pool(list(map(splitting.of_texts, pairs)), [""] * 200).drawn(0.1)
+    train, dev = sides([review for review, _ in pairs], held)
+    assert len(dev) == 5 and not train & dev
+
+
+def test_a_resume_of_pairs_that_are_all_interlinked_draws_the_same_rows():
+    rng = random.Random(0)
+    pairs = [[long_text(rng.randrange(100)) for _ in "ab"] for _ in range(400)]
+    examples = [splitting.of_query(query, [document]) for query, document in pairs]
+    held = (pool := splitting.Pool(examples, [""] * 400)).drawn(0.1)
+    trained = splitting.digests([x for x, flag in zip(examples, held, strict=True) if not flag])
+    assert held.sum() > 20 and np.array_equal(pool.drawn(0.1, trained), held)
+    assert np.array_equal(pool.unseen(0.1, trained), held)
+
+
+def test_rows_that_were_added_since_a_model_was_trained_give_only_their_share():
+    examples = [splitting.of_texts([x]) for x in phrases(1200)]
+    held = splitting.Pool(examples, [""] * 1200).drawn(0.1, splitting.digests(examples[:1000]))
+    assert not held[:1000].any() and 10 < held.sum() < 35
+
+
 def test_one_document_for_all_rows_still_gives_a_split():
     examples = [splitting.of_texts([long_text(0), x]) for x in phrases(50)]
     assert splitting.Pool(examples, [""] * 50).drawn(0.1).sum() == 5

@@ -12,7 +12,7 @@ import numpy as np
 
 from bert_jax.checking.machines import room_warning
 from bert_jax.checking.report import Report, Status, duration
-from bert_jax.config import Draft
+from bert_jax.config import Draft, default_config, flatten
 from bert_jax.data.packing import Arrays
 from bert_jax.errors import Stopped
 from bert_jax.planning.plan import kept_checkpoints
@@ -112,7 +112,9 @@ def _train_until_stopped(
 
 def _resumed(job: Job) -> State:
     with process.quiet_logger("bert_jax"):
-        earlier = resume.earlier_run(job.folder, draft := Draft(job.config))
+        config, values = default_config(job.config.task), flatten(job.config)
+        config.update_from_flattened_dict({key: values[key] for key in job.given})
+        earlier = resume.earlier_run(job.folder, draft := Draft(config))
         past = find_past(job.folder, draft, earlier)
         return starting_state(dataclasses.replace(job, earlier=earlier), past, None).state
 

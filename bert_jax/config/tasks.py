@@ -109,7 +109,8 @@ FINE_TUNING = (
         "embeddings, and -1 the last layer."),
     Key("train.freeze_encoder", False, "Trains the head alone."),
     Key("optimizer.head_factor", 1.0, "The head's learning rate, as a multiple of the encoder's. "
-        "If it and the rate are unset, 50 in `classify` and `ner`.", BRANCH, range=(0, 10**4)),
+        "If it and the rate are unset, 50 for a new head in `classify` and `ner`.", BRANCH,
+        range=(0, 10**4)),
 )
 _CLASS_WEIGHTS = Key(
     "train.class_weights", "", "Weights in the loss, for skewed labels: `balanced`, one for each "

@@ -10,14 +10,12 @@ import json
 import re
 import unicodedata
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-# In characters, without spaces. The longest text of a pair counts as long sooner than the other,
-# which may be a question or a claim that is asked of every document.
-_LONG, _LONG_OTHER = 80, 400
+_LONG = 80  # Characters, without spaces.
 _SPACING = re.compile("[\\s\u00ad\u200b-\u200f\u2060\ufeff]+")
 
 
@@ -32,6 +30,9 @@ class Identity(NamedTuple):
     twin: int
     # Of each text that ties it to the other examples which have that text.
     shared: tuple[int, ...] = ()
+    # Of the shorter text of a pair, if that is long too. It may be a claim that is checked against
+    # every document, so it is the first tie to be given up, and makes no overlap.
+    weakly_shared: tuple[int, ...] = ()
 
 
 def plain_form(text: str) -> str:
@@ -44,10 +45,9 @@ def plain_form(text: str) -> str:
 def of_texts(texts: Sequence[str]) -> Identity:
     """Of one text, or of a pair in either order."""
     written, forms = json.dumps(texts).encode(), sorted(map(plain_form, texts))
-    longest = max(map(len, forms))
-    long = [x for x in forms if len(x) >= (_LONG if len(x) == longest else _LONG_OTHER)]
-    shared = tuple(_of_forms([form]) for form in long) if len(texts) > 1 else ()
-    return Identity(zlib.crc32(written), _digest(written), _of_forms(forms), shared)
+    longest_first = sorted(forms, key=len, reverse=True) if len(texts) > 1 else []
+    long = _of_long(longest_first)
+    return Identity(zlib.crc32(written), _digest(written), _of_forms(forms), long[:1], long[1:])
 
 
 def of_words(words: Sequence[str]) -> Identity:
@@ -57,7 +57,7 @@ def of_words(words: Sequence[str]) -> Identity:
 
 def of_query(query: str, documents: Iterable[str] = ()) -> Identity:
     """All examples of a query are one, and it shares the long ones among its documents."""
-    shared = tuple(_of_forms([x]) for x in map(plain_form, documents) if len(x) >= _LONG)
+    shared = _of_long(map(plain_form, documents))
     order = zlib.crc32(query.encode(errors="replace"))
     return of_texts([query])._replace(order=order, shared=shared)
 
@@ -65,7 +65,12 @@ def of_query(query: str, documents: Iterable[str] = ()) -> Identity:
 def of_scored_pair(first: str, second: str) -> Identity:
     """The first text may be a query, so it ties its pairs however short it is."""
     query, pair = of_query(first), of_texts([first, second])
-    return query._replace(shared=(pair.twin, *pair.shared))
+    return query._replace(shared=(pair.twin, *pair.shared), weakly_shared=pair.weakly_shared)
+
+
+def _of_long(forms: Iterable[str]) -> tuple[int, ...]:
+    """They differ from the digests of twins, so that each kind of tie can be looked for alone."""
+    return tuple(_digest(json.dumps(form).encode()) for form in forms if len(form) >= _LONG)
 
 
 def _of_forms(forms: Sequence[str]) -> int:
@@ -99,37 +104,44 @@ class Pool:
     together: str = "similar"
 
     def drawn(self, share: float, trained: np.ndarray | None = None) -> np.ndarray:
-        """It takes no example that is tied to one of the `trained` digests."""
+        """It leaves out what is tied to the `trained` digests, and takes no others instead."""
         if self.together == "identical" and not self.names:
             return self._drawn_by_exact_text(share)
-        return self._with_most_ties(share, trained, lambda *both: self._draw(share, *both))
+        held, examples = self._with_most_ties(share)
+        return held if trained is None else held & self._is_unseen(examples, trained)
 
     def unseen(self, share: float, trained: np.ndarray) -> np.ndarray:
         """All that are not tied to one of the `trained` digests."""
-        return self._with_most_ties(share, trained, lambda _, is_free: is_free)
+        return self._is_unseen(self._with_most_ties(share)[1], trained)
 
-    def _with_most_ties(
-        self,
-        share: float,
-        trained: np.ndarray | None,
-        pick: Callable[[np.ndarray, np.ndarray], np.ndarray],
-    ) -> np.ndarray:
-        """Where shared texts tie nearly all examples into one group, only twins stay together."""
+    def _is_unseen(self, examples: Sequence[Identity], trained: np.ndarray) -> np.ndarray:
+        groups = _groups(examples, self.names)
+        return ~np.isin(groups, groups[are_among(examples, trained)])
 
-        def picked(examples: Sequence[Identity]) -> np.ndarray:
-            groups = _groups(examples, self.names)
-            seen = [] if trained is None else groups[are_among(examples, trained)]
-            return pick(groups, ~np.isin(groups, seen))
+    def _with_most_ties(self, share: float) -> tuple[np.ndarray, Sequence[Identity]]:
+        """The draw, and the examples with the ties that it kept.
 
+        A kind of tie is given up if it joins nearly all examples into one group.
+        """
+        draws = []
+        for examples in self._with_fewer_ties():
+            draws.append((held := self._draw(share, _groups(examples, self.names)), examples))
+            if held.sum() >= share * len(examples) / 4:
+                return draws[-1]
+        return next((draw for draw in draws if draw[0].any()), draws[-1])
+
+    def _with_fewer_ties(self) -> Iterator[Sequence[Identity]]:
+        examples = self.examples
         if self.together == "identical":
-            return picked([e._replace(twin=e.exact, shared=()) for e in self.examples])
-        held, enough = picked(self.examples), share * len(self.examples) / 4
-        if held.sum() >= enough or not any(e.shared for e in self.examples):
-            return held
-        by_twins = picked([e._replace(shared=()) for e in self.examples])
-        return by_twins if by_twins.sum() >= enough or not held.any() else held
+            yield [Identity(e.order, e.exact, e.exact) for e in examples]
+            return
+        yield examples
+        if any(e.weakly_shared for e in examples):
+            yield [e._replace(weakly_shared=()) for e in examples]
+        if any(e.shared for e in examples):
+            yield [Identity(e.order, e.exact, e.twin) for e in examples]
 
-    def _draw(self, share: float, groups: np.ndarray, is_free: np.ndarray) -> np.ndarray:
+    def _draw(self, share: float, groups: np.ndarray) -> np.ndarray:
         """Takes each group in turn, if that brings the strata nearer to their shares."""
         members = collections.defaultdict(set)
         for group, example, stratum in zip(
@@ -138,7 +150,7 @@ class Pool:
             members[group].add((example.order, example.exact, stratum))
         left = collections.Counter(member[-1] for own in members.values() for member in own)
         total, wanted = left.total(), {name: _quota(share, count) for name, count in left.items()}
-        free = sorted(set(groups[is_free].tolist()), key=lambda group: min(members[group]))
+        in_turn = sorted(members, key=lambda group: min(members[group]))
 
         def counts_of(group: int) -> collections.Counter[str]:
             return collections.Counter(member[-1] for member in members[group])
@@ -147,7 +159,7 @@ class Pool:
             return all(count < left[name] for name, count in counts.items())
 
         taken = []
-        for group in free:
+        for group in in_turn:
             counts = counts_of(group)
             gain = sum(abs(wanted[name]) - abs(wanted[name] - n) for name, n in counts.items())
             if gain > 0 and can_spare(counts):
@@ -155,8 +167,8 @@ class Pool:
                 left.subtract(counts)
                 wanted.update({name: wanted[name] - n for name, n in counts.items()})
         if total - left.total() < share * total / 2:  # The other groups are all too large.
-            rest = set(free) - set(taken)
-            spare = [g for g in free if g in rest and can_spare(counts_of(g))]
+            rest = members.keys() - taken
+            spare = [group for group in in_turn if group in rest and can_spare(counts_of(group))]
             smallest = sorted(spare, key=lambda group: len(members[group]))[:1]
             taken += [group for group in smallest if len(members[group]) <= total / 2]
         return np.isin(groups, taken)
@@ -183,7 +195,12 @@ def _groups(examples: Sequence[Identity], names: Sequence[str] | None) -> np.nda
     edges = [
         (number, nodes.setdefault(tie, len(examples) + len(nodes)))
         for number, example in enumerate(examples)
-        for tie in (example.twin, *example.shared, names[number] if names else "")
+        for tie in (
+            example.twin,
+            *example.shared,
+            *example.weakly_shared,
+            names[number] if names else "",
+        )
         if tie != ""
     ]
     size = len(examples) + len(nodes)

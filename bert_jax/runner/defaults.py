@@ -38,8 +38,6 @@ def follow_model(draft: Draft, source: Source) -> None:
         if rate := chosen_rate(draft, encoder):
             size = f"{encoder.layers} layers of width {encoder.width}"
             reason = "for a head alone" if draft["train.freeze_encoder"] else f"for {size}"
-            if draft.is_unset("optimizer.learning_rate") and (factor := head_factor(draft)) != 1:
-                draft.choose("optimizer.head_factor", factor, "a new head has far to go")
             draft.choose("optimizer.learning_rate", rate, reason)
         if draft["init"] and draft.is_unset("model.dropout"):
             draft.choose("model.dropout", encoder.dropout, "that of init")
@@ -93,6 +91,13 @@ def follow_texts(draft: Draft, source: Source) -> None:
             draft.choose("data.max_length", limit, "the model's limit")
     if "data.context" in draft.keys:
         draft.choose("data.context", min(draft["data.context"], draft["data.max_length"] // 4))
+
+
+def follow_head(draft: Draft, source: Source, task: Task) -> None:
+    has_own_rate = draft["mode"] == "train" and "optimizer.learning_rate" not in draft.given
+    is_new = source.labels != task.labels or not task.labels
+    if has_own_rate and is_new and (factor := head_factor(draft)) != 1:
+        draft.choose("optimizer.head_factor", factor, "a new head has far to go")
 
 
 def follow_size_of_data(draft: Draft, task: Task) -> bool:

@@ -15,7 +15,10 @@ _WITH_FILES = (*_FILES, "data.sheet", "data.languages", "data.first_stage")
 # The head has the columns that were found, and another file may name them otherwise.
 _NOT_FOR_EVALUATION = ("data.text", "data.pair", "data.label", "data.pack")
 # Each start says these for itself.
-_NOT_FOR_TRAINING = (*_FILES, "mode", "name", "init", "vocab", "objective.teacher", "resume_from")
+_NOT_FOR_TRAINING = (
+    *(*_FILES, "init", "vocab", "objective.teacher", "resume_from"),
+    *("mode", "name", "mesh.fsdp"),
+)
 
 
 def choices(draft: Draft, earlier: Description) -> None:

@@ -92,6 +92,7 @@ def open_job(
         return Job(config, folder, mesh, source, task, earlier)
 
     job = built()
+    defaults.follow_head(draft, found, job.task)
     with process.quiet_logger("bert_jax"):  # The data has been described.
         if defaults.follow_size_of_data(draft, job.task):
             job = built()

@@ -34,8 +34,8 @@ def run(
     """See `bert_jax.run`. `arguments` are those of `main`, for a message that repeats them."""
     draft = Draft(get_config(config) if isinstance(config, str) else config)
     folder = checked_workdir(draft, workdir_path, custom_optimizer=optimizer is not None)
-    if optimizer:  # It may decay the weights itself.
-        draft.set_default("optimizer.weight_decay", 0.0)
+    if optimizer:
+        _leave_decay_to_optimizer(draft, folder)
     process.tune(join_hosts=hosts.start)
     mesh = devices.make_mesh(draft["mesh.fsdp"])
     with hosts.first_then_others():
@@ -61,6 +61,14 @@ def checked_workdir(
     settings.check(draft, custom_optimizer)
     resume.check_new_workdir(folder, draft.locked())
     return folder
+
+
+def _leave_decay_to_optimizer(draft: Draft, folder: epath.Path) -> None:
+    """Unless the user asks for ours too, or the run that is resumed has had it from its start."""
+    key, earlier = "optimizer.weight_decay", workdir.read_description(folder)
+    draft.set_default(key, 0.0)
+    if not earlier or key in earlier.given:
+        draft.given.setdefault(key, 0.0)  # So a branch neither takes it nor hands it on.
 
 
 def _in_workdir(

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 
 # On a CPU, the seconds after which its speed is measured again.
 _STALE_SECONDS = 10
-_CONTAINER_LIMIT = pathlib.Path("/sys/fs/cgroup/memory.max")
+# In the two versions of control groups.
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,8 +50,9 @@ def memory_capacity() -> int | None:
     if device.platform != "cpu":
         return (device.memory_stats() or {}).get("bytes_limit")
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()).isdecimal():
-        limits.append(int(limit))
+    for file in map(pathlib.Path, _CONTAINER_LIMITS):
+        if file.exists() and (limit := file.read_text().strip()).isdecimal():
+            limits.append(int(limit))
     return min(limits) // jax.local_device_count()  # Simulated devices share it.
 
 

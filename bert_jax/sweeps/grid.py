@@ -21,7 +21,7 @@ from bert_jax.tasks import finetuning, glue
 
 FORMAT_VERSION = 1
 
-SETTINGS_FILE = "sweep.json"
+_SETTINGS_FILE = "sweep.json"
 _SWEPT = ("optimizer.learning_rate", "train.batch_size", "seed")
 
 _log = logging.getLogger(__name__)
@@ -147,7 +147,7 @@ def _finish(
 
 def _note_settings(folder: epath.Path, arguments: Sequence[str], keep: str) -> None:
     """A finished trial of another sweep must not pass for one of this."""
-    draft, file = Draft(config_of(arguments)), folder / SETTINGS_FILE
+    draft, file = Draft(config_of(arguments)), folder / _SETTINGS_FILE
     if not (file.exists() and (folder / workdir.RESULTS_FILE).exists()):
         folder.mkdir(parents=True, exist_ok=True)
         config = flatten(draft.locked())
@@ -157,7 +157,9 @@ def _note_settings(folder: epath.Path, arguments: Sequence[str], keep: str) -> N
     paths.check_format(file, stored.get("format_version"), FORMAT_VERSION)
     earlier, config = workdir.read_description(folder), flatten(draft.locked())
     # What neither sweep set may have another default by now.
-    compared = {*draft.given, *(earlier.given if earlier else ())} - incidental_keys(draft.task)
+    named = {key for key, value in flatten(config_of(arguments)).items() if value is not None}
+    compared = named.intersection(draft.given).union(earlier.given if earlier else ())
+    compared -= incidental_keys(draft.task)
     for key, before in as_it_ran(draft.task, stored["config"]).items():
         if key in compared and config[key] != before:
             raise UserError(
@@ -170,11 +172,11 @@ def _note_settings(folder: epath.Path, arguments: Sequence[str], keep: str) -> N
 
 def _tidy(folder: epath.Path) -> None:
     """Drops only what a finished trial of the same sweep has beaten, as each was told to keep."""
-    own = paths.read_json(folder / SETTINGS_FILE)
+    own = paths.read_json(folder / _SETTINGS_FILE)
     if own["keep"] != "all":
         checkpoints.keep_only_weights(folder / workdir.CHECKPOINTS)
     rivals = []
-    for file in paths.matching(folder.parent, f"*/{SETTINGS_FILE}"):
+    for file in paths.matching(folder.parent, f"*/{_SETTINGS_FILE}"):
         theirs, trial = paths.read_json(file), read_trial(file.parent)
         same = all(
             theirs["config"].get(k) == v for k, v in own["config"].items() if k not in _SWEPT

@@ -40,11 +40,12 @@ class Rates:
         if self.given:
             return self.given, []
         folder = self.output / grid.folder_of(task)
-        if (file := folder / _FILE).exists():
+        has_begun = paths.matching(folder, f"*/{workdir.CONFIG_FILE}")
+        if (file := folder / _FILE).exists() and has_begun:
             stored = paths.read_json(file)
         else:
             stored = {"rates": PAPER, "head_factor": 1}
-            is_new = not self._began_with_papers(folder)
+            is_new = not self._began_with_papers()
             if is_new and (rate := defaults.chosen_rate(task, self._encoder(task))):
                 rates = [float(f"{rate * factor:.2g}") for factor in _FACTORS]
                 stored = {"rates": rates, "head_factor": defaults.head_factor(task)}
@@ -55,9 +56,9 @@ class Rates:
             return stored["rates"], []
         return stored["rates"], [f"--config.optimizer.head_factor={stored['head_factor']:g}"]
 
-    def _began_with_papers(self, folder: epath.Path) -> bool:
+    def _began_with_papers(self) -> bool:
         """As every sweep did before workdirs recorded which keys were given."""
-        trials = (x for rate in PAPER for x in paths.matching(folder, f"lr{rate:g}_*"))
+        trials = (x for rate in PAPER for x in paths.matching(self.output, f"*/lr{rate:g}_*"))
         return any(run and not run.given for run in map(workdir.read_description, trials))
 
     def _encoder(self, task: Draft) -> EncoderConfig:

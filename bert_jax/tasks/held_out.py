@@ -83,9 +83,12 @@ def held_out(
     if config.mode == "train":
         held = pool.drawn(data.dev_share, trained)
         if not held.any() and pool.drawn(data.dev_share).any():
-            _log.warning(f"{source.name} was trained on all of {origin}, so none is held out.")
+            _log.warning(f"{source.name} was trained on the rows that {origin} would hold out.")
         elif strata and not held.any():
             raise _too_few(origin, groups)
+        had_no_split = source.data.task == config.task and not source.data.settings.get("dev_share")
+        if trained is None and had_no_split and held.any():
+            _log.warning(f"If {source.name} was trained on {origin}, it knows the held-out rows.")
     elif (unseen := _unseen(config, source, origin, pool, trained)) is not None:
         _log.info(f"Scoring the {unseen.sum():,} examples of {origin} that were not trained on.")
         return unseen

@@ -202,6 +202,7 @@ def _first_stage(config: ConfigDict, judged: Judged, split: str, is_held_out: bo
         run[queries[query]][documents[name]] = float(score.replace(",", "."))
     if lacking := [query for query, own in run.items() if not own]:
         if is_held_out:
+            _log.warning("data.first_stage lacks the held-out queries, so dev reranks BM25's best.")
             return None
         raise UserError(
             f"data.first_stage has no documents for the query {lacking[0]!r} of the {split} split. "
