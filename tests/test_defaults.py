@@ -124,9 +124,7 @@ def test_a_resume_keeps_what_was_chosen_and_notices_a_flag_that_is_left_out(
 ):
     keys, folder, _ = by_default
     monkeypatch.setattr(rules, "_RATES", ((np.inf, 0.5),))
-    monkeypatch.setitem(
-        TASKS, "classify", dataclasses.replace(TASKS["classify"], budget=rules.SEARCH)
-    )
+    monkeypatch.setattr(rules, "CLASSES", rules.Budget(1, (1, 1), rate_factor=0.5))
     assert flatten(resolved("classify", keys, folder).config) == stored_config(folder)
     assert resolved("classify", keys, tmp_path).config.optimizer.learning_rate == 0.25
     with pytest.raises(UserError, match="model.layers was 1, is now unset"):

@@ -95,6 +95,11 @@ def test_clean_data_has_the_split_of_the_released_rule():
     assert sides(texts, found)[1] == expected
 
 
+def test_a_class_with_one_row_is_trained_on():
+    examples, labels = [splitting.of_texts([x]) for x in phrases(22)], "a" * 19 + "bbc"
+    assert sides(labels, splitting.Pool(examples, labels).drawn(0.1)) == (set("abc"), set("ab"))
+
+
 def test_a_claim_that_is_asked_of_every_document_ties_none_of_them():
     claims = [long_text(-n)[:120] for n in range(1, 6)]
     pairs = [(long_text(n) * 3, claim) for n in range(30) for claim in claims]
@@ -162,6 +167,15 @@ def test_data_group_names_a_column_of_any_table(tmp_path, name):
         build_task("classify", keys | {"data.group": "client"}, tmp_path)
     with pytest.raises(UserError, match="there is a dev split already"):
         build_task("classify", keys | {"data.dev": file}, tmp_path)
+
+
+def test_rows_without_a_group_stand_alone(tmp_path):
+    lines = [
+        {"text": x, "label": i % 2} | ({"who": "a"} if i < 4 else {})
+        for i, x in enumerate(phrases(60))
+    ]
+    (file := tmp_path / "a.jsonl").write_text("".join(json.dumps(x) + "\n" for x in lines))
+    assert build_task("classify", {"data.train": file, "data.group": "who"}, tmp_path).evaluations
 
 
 def test_a_search_model_is_never_scored_on_its_trained_queries_as_held_out(tmp_path, messages):

@@ -57,7 +57,10 @@ class Budget:
 CLASSES = Budget(70, (3, 20), label_power=0.65, head_factor=HEAD_FACTOR)
 # Most words are outside any entity, so even one type takes long to learn.
 TAGS = Budget(700, (3, 20), head_factor=HEAD_FACTOR)
-SEARCH = Budget(100, (1, 3), rate_factor=0.5)
+SEARCH = Budget(150, (1, 20))
+# A model that searches already has more to lose than a small table can teach it.
+TRAINED_EMBEDDER = Budget(40, (1, 20), rate_factor=0.4)
+TRAINED_RERANKER = Budget(25, (1, 20), rate_factor=0.125)
 FURTHER_PRETRAINING = Budget(300, (3, 10))
 
 

@@ -19,8 +19,6 @@ class TaskSpec:
     keys: tuple[Key, ...]
     # Its own defaults, for keys that it shares with other tasks.
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    # For the user's own data. A benchmark has none, and its defaults are the paper's.
-    budget: rules.Budget | None = None
     # Whether it has a dev split for each language, which `report` averages.
     multilingual: bool = False
 
@@ -216,13 +214,10 @@ _RERANKER = (
 
 
 def _fine_tuning(
-    keys: tuple[Key, ...],
-    defaults: Mapping[str, Any],
-    budget: rules.Budget | None = None,
-    multilingual: bool = False,
+    keys: tuple[Key, ...], defaults: Mapping[str, Any], multilingual: bool = False
 ) -> TaskSpec:
     shared = {"optimizer.learning_rate": 3e-5, "log.every": 50, "checkpoint.keep": 1}
-    return TaskSpec(keys, {**shared, **defaults}, budget, multilingual)
+    return TaskSpec(keys, {**shared, **defaults}, multilingual)
 
 
 _OWN_DATA = (*_HOLD_OUT, _GROUP)
@@ -234,11 +229,9 @@ TASKS = {
     "glue": _fine_tuning((*FINE_TUNING, *_HOLD_OUT, *_GLUE), {}),
     "squad": _fine_tuning((*FINE_TUNING, *_HOLD_OUT, *_SQUAD), _SQUAD_DEFAULTS),
     "swag": _fine_tuning((*FINE_TUNING, *_HOLD_OUT), {"optimizer.learning_rate": 2e-5}),
-    "ner": _fine_tuning((*FINE_TUNING, *_OWN_DATA, *_NER), {"data.max_length": 256}, rules.TAGS),
+    "ner": _fine_tuning((*FINE_TUNING, *_OWN_DATA, *_NER), {"data.max_length": 256}),
     "classify": _fine_tuning(
-        (*FINE_TUNING, *_OWN_DATA, *_CLASSIFY),
-        {"data.max_length": rules.USUAL_LENGTH},
-        rules.CLASSES,
+        (*FINE_TUNING, *_OWN_DATA, *_CLASSIFY), {"data.max_length": rules.USUAL_LENGTH}
     ),
     "xnli": _fine_tuning(
         (*FINE_TUNING, *_LANGUAGES, _CLASS_WEIGHTS, _CALIBRATE),
@@ -247,12 +240,10 @@ TASKS = {
     ),
     "xquad": _fine_tuning((*FINE_TUNING, *_SQUAD, *_LANGUAGES), _SQUAD_DEFAULTS, multilingual=True),
     "embedding": _fine_tuning(
-        (*_OWN_DATA, *_SEARCH, *_EMBEDDING),
-        _SEARCH_DEFAULTS | {"train.batch_size": 64},
-        rules.SEARCH,
+        (*_OWN_DATA, *_SEARCH, *_EMBEDDING), _SEARCH_DEFAULTS | {"train.batch_size": 64}
     ),
     "reranker": _fine_tuning(
-        (*_OWN_DATA, *_SEARCH, *_RERANKER), _SEARCH_DEFAULTS | {"data.negatives": 4}, rules.SEARCH
+        (*_OWN_DATA, *_SEARCH, *_RERANKER), _SEARCH_DEFAULTS | {"data.negatives": 4}
     ),
     "blimp": TaskSpec(_BLIMP, {"mode": "eval", "train.batch_size": 256}),
 }

@@ -145,7 +145,7 @@ def _work(
     if not task.phase_ends and finetuning.names_files(config):  # Its examples give both.
         with tempfile.TemporaryDirectory() as scratch:
             real = build(config, source, paths.absolute(scratch))
-            if defaults.follow_size_of_data(draft, real):
+            if defaults.follow_size_of_data(draft, source, real):
                 with process.quiet_logger("bert_jax"):
                     real = build(draft.locked(), source, paths.absolute(scratch))
         some = list(itertools.islice(real.batches(0), _SAMPLED_BATCHES))
@@ -157,7 +157,7 @@ def _work(
             "The run's length is in train.epochs, and there is no data to count. Name the data "
             "with data.dir or data.train, or set train.steps."
         )
-    if task.phase_ends and defaults.follow_size_of_data(draft, task):
+    if task.phase_ends and defaults.follow_size_of_data(draft, source, task):
         task, _ = outline(draft.locked(), source, 1)
     return [
         (len(steps), batch["token_ids"].size, full_row_flops(task, batch))

@@ -5,9 +5,7 @@ import math
 
 from bert_jax import tasks
 from bert_jax.config import Draft, rules
-from bert_jax.config.tasks import TASKS
 from bert_jax.errors import UserError
-from bert_jax.model.config import EncoderConfig
 from bert_jax.runner import inherit
 from bert_jax.runner.lengthen import can_take_window
 from bert_jax.runtime import process
@@ -16,9 +14,10 @@ from bert_jax.storage.source import Source
 from bert_jax.training.task import Task
 
 
-def budget_of(draft: Draft) -> rules.Budget | None:
+def budget_of(draft: Draft, source: Source) -> rules.Budget | None:
     """None for a benchmark, and for pre-training on records."""
-    return rules.FURTHER_PRETRAINING if draft["data.raw_text"] else TASKS[draft.task].budget
+    budget = getattr(tasks.module_of(draft.task), "budget", None)
+    return budget(draft, source) if budget else None
 
 
 def choose_window(draft: Draft) -> None:
@@ -35,7 +34,7 @@ def choose_window(draft: Draft) -> None:
 def follow_model(draft: Draft, source: Source) -> None:
     encoder = source.config
     if draft["mode"] == "train":
-        if rate := chosen_rate(draft, encoder):
+        if rate := chosen_rate(draft, source):
             size = f"{encoder.layers} layers of width {encoder.width}"
             reason = "for a head alone" if draft["train.freeze_encoder"] else f"for {size}"
             draft.choose("optimizer.learning_rate", rate, reason)
@@ -48,6 +47,8 @@ def follow_model(draft: Draft, source: Source) -> None:
             draft.choose("data.max_length", encoder.max_positions)
     else:
         inherit.from_source(draft, source)
+        if not budget_of(draft, source):  # Any model may have been trained on a benchmark's rows.
+            draft.choose("data.dev_share", 0)
     _check_lengths(draft, source)
 
 
@@ -62,20 +63,20 @@ def _check_lengths(draft: Draft, source: Source) -> None:
         raise UserError("data.max_windows goes with data.long_texts=windows. Set that too.")
 
 
-def chosen_rate(draft: Draft, encoder: EncoderConfig) -> float | None:
+def chosen_rate(draft: Draft, source: Source) -> float | None:
     """None where the key's default stands: for records, and for the paper's models."""
     if draft["train.freeze_encoder"]:
         return rules.FROZEN_RATE
-    if budget := budget_of(draft):
-        return rules.learning_rate(encoder, budget.rate_factor)
-    if draft.task == "pretrain" or rules.has_papers_size(encoder):
+    if budget := budget_of(draft, source):
+        return rules.learning_rate(source.config, budget.rate_factor)
+    if draft.task == "pretrain" or rules.has_papers_size(source.config):
         return None
-    return rules.learning_rate(encoder)
+    return rules.learning_rate(source.config)
 
 
-def head_factor(draft: Draft) -> float:
+def head_factor(draft: Draft, source: Source) -> float:
     """What goes with `chosen_rate`. A rate that the user gives is that of the whole model."""
-    budget = budget_of(draft)
+    budget = budget_of(draft, source)
     return budget.head_factor if budget and not draft["train.freeze_encoder"] else 1
 
 
@@ -96,13 +97,13 @@ def follow_texts(draft: Draft, source: Source) -> None:
 def follow_head(draft: Draft, source: Source, task: Task) -> None:
     has_own_rate = draft["mode"] == "train" and "optimizer.learning_rate" not in draft.given
     is_new = source.labels != task.labels or not task.labels
-    if has_own_rate and is_new and (factor := head_factor(draft)) != 1:
+    if has_own_rate and is_new and (factor := head_factor(draft, source)) != 1:
         draft.choose("optimizer.head_factor", factor, "a new head has far to go")
 
 
-def follow_size_of_data(draft: Draft, task: Task) -> bool:
+def follow_size_of_data(draft: Draft, source: Source, task: Task) -> bool:
     """Whether that changes the steps of the task."""
-    budget = budget_of(draft)
+    budget = budget_of(draft, source)
     is_open = draft.is_unset("train.epochs") and draft.is_unset("train.steps")
     if not (budget and is_open and task.epoch_steps) or draft["train.tokens"]:
         return False

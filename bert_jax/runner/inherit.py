@@ -2,7 +2,7 @@
 
 from bert_jax.config import Draft, flatten
 from bert_jax.config.key import Resume
-from bert_jax.config.tasks import TASKS, as_it_ran
+from bert_jax.config.tasks import as_it_ran
 from bert_jax.heads.head import ANSWER_LENGTHS
 from bert_jax.runner.fitting import FOR_DEVICES
 from bert_jax.storage.source import Source, TrainingData
@@ -66,5 +66,3 @@ def from_source(draft: Draft, source: Source) -> None:
     for name in "max_length", "context", *ANSWER_LENGTHS:
         if (value := getattr(source.head, name)) is not None:
             draft.choose(f"data.{name}", value)
-    if not TASKS[draft.task].budget:  # Any model may have been trained on a benchmark's rows.
-        draft.choose("data.dev_share", 0)

@@ -94,7 +94,7 @@ def open_job(
     job = built()
     defaults.follow_head(draft, found, job.task)
     with process.quiet_logger("bert_jax"):  # The data has been described.
-        if defaults.follow_size_of_data(draft, job.task):
+        if defaults.follow_size_of_data(draft, found, job.task):
             job = built()
         if fitting.fit_to_devices(draft, job):
             job = built()

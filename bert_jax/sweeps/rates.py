@@ -8,12 +8,12 @@ from ml_collections import ConfigDict
 
 from bert_jax import paths
 from bert_jax.config import Draft, checked
-from bert_jax.model.config import EncoderConfig
 from bert_jax.planning.outline import stand_in_tokenizer
 from bert_jax.runner import defaults
 from bert_jax.runner.start import initial_source
 from bert_jax.runtime import process
 from bert_jax.storage import workdir
+from bert_jax.storage.source import Source
 from bert_jax.sweeps import grid
 
 PAPER = (5e-5, 4e-5, 3e-5, 2e-5)
@@ -45,10 +45,10 @@ class Rates:
             stored = paths.read_json(file)
         else:
             stored = {"rates": PAPER, "head_factor": 1}
-            is_new = not self._began_with_papers()
-            if is_new and (rate := defaults.chosen_rate(task, self._encoder(task))):
+            source = None if self._began_with_papers() else self._source(task)
+            if source and (rate := defaults.chosen_rate(task, source)):
                 rates = [float(f"{rate * factor:.2g}") for factor in _FACTORS]
-                stored = {"rates": rates, "head_factor": defaults.head_factor(task)}
+                stored = {"rates": rates, "head_factor": defaults.head_factor(task, source)}
             if self.may_write:
                 folder.mkdir(parents=True, exist_ok=True)
                 paths.write_json(file, stored)
@@ -61,10 +61,10 @@ class Rates:
         trials = (x for rate in PAPER for x in paths.matching(self.output, f"*/lr{rate:g}_*"))
         return any(run and not run.given for run in map(workdir.read_description, trials))
 
-    def _encoder(self, task: Draft) -> EncoderConfig:
+    def _source(self, task: Draft) -> Source:
         if self.pretraining:
             start = checked(grid.config_of(self.pretraining))
         else:
             start = ConfigDict(task.locked().to_dict() | {"init": self.init})
         with process.quiet_logger("bert_jax"):
-            return initial_source(start, stand_in_tokenizer(start)).config
+            return initial_source(start, stand_in_tokenizer(start))

@@ -2,8 +2,11 @@
 
 A task's file has `build(config, source, workdir)`, which gives a `training.task.Task`, and
 `outline(config, source, device_count)`, which gives the same without data, for `plan` and
-`compile`. It may have `locate(draft)`, which fills in default data before a model is fetched, and
-`choose(draft, source)`, for the unset keys that follow its data.
+`compile`. It may also have these, for the keys that are unset:
+
+- `locate(draft)` fills in default data, before a model is fetched.
+- `choose(draft, source)` sets those that follow its texts.
+- `budget(draft, source)` gives the `config.rules.Budget` of a task for the user's own data.
 """
 
 import importlib

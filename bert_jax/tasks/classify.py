@@ -110,6 +110,10 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
     return held_out.with_overlap(task, source, identities)
 
 
+def budget(draft: Draft, source: Source) -> rules.Budget:
+    return rules.CLASSES
+
+
 def choose(draft: Draft, source: Source) -> None:
     """A model for long texts reads as much as these need."""
     config, usual = draft.locked(), rules.USUAL_LENGTH

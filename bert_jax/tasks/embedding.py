@@ -9,7 +9,7 @@ import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
-from bert_jax.config import Draft
+from bert_jax.config import Draft, rules
 from bert_jax.data.lists import Lists
 from bert_jax.data.packing import Example, truncated
 from bert_jax.errors import UserError
@@ -65,6 +65,10 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
     return held_out.with_overlap(task, source, data.identities)
 
 
+def budget(draft: Draft, source: Source) -> rules.Budget:
+    return rules.TRAINED_EMBEDDER if _is_embedder(source) else rules.SEARCH
+
+
 def choose(draft: Draft, source: Source) -> None:
     search.choose_length(draft, source)
     lacks_dropout = not draft["model.dropout"] and "model.dropout" not in draft.given
@@ -81,6 +85,10 @@ def outline(config: ConfigDict, source: Source, device_count: int) -> Outline:
     return search.outline(config, device_count, search.max_length(config, source), width, make)
 
 
+def _is_embedder(source: Source) -> bool:
+    return bool(source.given.files) or source.head.kind == embedding.KIND
+
+
 def _model(config: ConfigDict, source: Source) -> tuple[Embedder, Head]:
     keys, pooling = config.model, source.pooling
     if pooling.refusal and not keys.pooling:
@@ -88,7 +96,7 @@ def _model(config: ConfigDict, source: Source) -> tuple[Embedder, Head]:
     if set(keys.pooling.split("+")) - {"", *embedding.POOLINGS}:
         names = ", ".join(embedding.POOLINGS)
         raise UserError(f"model.pooling is {keys.pooling!r}. It must be one of: {names}.")
-    is_new = pooling.refusal or not (source.given.files or source.head.kind == embedding.KIND)
+    is_new = pooling.refusal or not _is_embedder(source)
     if is_new and (pooling.refusal or pooling == Pooling()):
         pooling = Pooling(normalize=True)
     given = {name: text for name in _PROMPTS if (text := keys[f"{name}_prompt"]) is not None}

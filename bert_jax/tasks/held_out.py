@@ -15,7 +15,7 @@ from bert_jax.data import splitting
 from bert_jax.data.splitting import Identity
 from bert_jax.errors import UserError
 from bert_jax.readers.labels import label_key
-from bert_jax.readers.rows import Row
+from bert_jax.readers.rows import Row, as_text
 from bert_jax.readers.tables import File, open_table
 from bert_jax.storage.source import Source
 from bert_jax.tasks import finetuning
@@ -140,7 +140,7 @@ def _unseen(
 
 
 def groups_of(config: ConfigDict, files: Sequence[File], rows: Sequence[Row]) -> list[str] | None:
-    """Each row's value in the column `data.group` of these files, if that is set."""
+    """Each row's value in the column `data.group` of these files, if that key is set."""
     if not (column := config.data.group):
         return None
     by_line = collections.defaultdict(list)
@@ -148,8 +148,8 @@ def groups_of(config: ConfigDict, files: Sequence[File], rows: Sequence[Row]) ->
         table = open_table(file, lambda table: not column.isdecimal() and table.has(column))
         if not table.has(column):
             raise UserError(str(table.lacks(f"the column {column!r}", "Check data.group.")))
-        for row in table.read([column], loose=[column]):
-            by_line[row.origin, row.line].append(label_key(row.fields[0]))
+        for row, (cell,) in table.cells([column]):
+            by_line[row.origin, row.line].append(label_key(as_text(cell)))
     # A JSON array may have all of its objects on one line.
     counts, groups = collections.Counter((row.origin, row.line) for row in rows), []
     taken = collections.Counter[tuple[str, int]]()

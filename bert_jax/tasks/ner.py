@@ -12,6 +12,7 @@ import optax
 from etils import epath
 from ml_collections import ConfigDict
 
+from bert_jax.config import Draft, rules
 from bert_jax.data import splitting
 from bert_jax.data.packing import row_length
 from bert_jax.errors import UserError
@@ -73,6 +74,10 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
     }
     task = _task(config, source, head, finetuning.with_test(config, splits, make_test))
     return held_out.with_overlap(task, source, identities)
+
+
+def budget(draft: Draft, source: Source) -> rules.Budget:
+    return rules.TAGS
 
 
 def outline(config: ConfigDict, source: Source, device_count: int) -> Outline:

@@ -13,7 +13,7 @@ import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
-from bert_jax.config import Draft
+from bert_jax.config import Draft, rules
 from bert_jax.corpus import embedded
 from bert_jax.corpus.recipe import Recipe
 from bert_jax.corpus.shards import row_shape
@@ -52,6 +52,10 @@ def locate(draft: Draft) -> None:
             draft.change("data.dir", str(pretrain_records.default_folder()))
     if not data.raw_text:
         pretrain_records.require(draft.locked())
+
+
+def budget(draft: Draft, source: Source) -> rules.Budget | None:
+    return rules.FURTHER_PRETRAINING if draft["data.raw_text"] else None
 
 
 choose = adapt.choose_length

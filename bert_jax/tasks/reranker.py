@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 from scipy.special import expit, softmax
 
 from bert_jax import paths
-from bert_jax.config import Draft
+from bert_jax.config import Draft, rules
 from bert_jax.data.lists import Lists
 from bert_jax.data.packing import Example, truncated
 from bert_jax.errors import UserError
@@ -42,6 +42,10 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
     lists = _lists(config, source, data.train, data.positives) if data.train else None
     task = _task(config, source, head, splits, lists)
     return held_out.with_overlap(task, source, data.identities)
+
+
+def budget(draft: Draft, source: Source) -> rules.Budget:
+    return rules.TRAINED_RERANKER if len(source.labels) == 1 else rules.SEARCH
 
 
 def choose(draft: Draft, source: Source) -> None:
