@@ -3,9 +3,9 @@
     python benchmarks/defaults --data DIR --output DIR tiny/sst2:300 minilm/banking77-8 ...
 
 Each case is MODEL/DATA_SET[:ROWS[:TEST_ROWS]], where MODEL is a short name or any source. Finished
-runs are kept in the output, so an interrupted benchmark goes on. Every run keeps its best
-checkpoint by the held-out rows, and is scored on the test file. The best of the grid is picked by
-that test score, which favours the grid.
+runs are kept in the output, and count towards any later grid. Every run keeps its best
+checkpoint by the held-out rows, and is scored on the test file. The best run is picked by that
+test score, which favours the grid.
 """
 
 import argparse
@@ -33,7 +33,6 @@ GRIDS = {
     "full": [(rate, epochs) for epochs in (1 / 2, 1, 2) for rate in (1 / 2.5, 1, 2.5)],
     "cross": [(1 / 2.5, 1), (2.5, 1), (1, 1 / 2), (1, 2)],
     "short": [(1 / 2.5, 1), (2.5, 1 / 2), (1, 1 / 2)],
-    "half": [(1, 1 / 2)],
     "none": [],
 }
 
@@ -72,18 +71,19 @@ def compared(case: str, grid: str, data: pathlib.Path, output: pathlib.Path) -> 
         return [settings, f"{found['test'][data_set.score]:.1f}", f"{found['seconds']:.0f}"]
 
     default = run("default", {})
-    chosen, others = default["config"], []
+    chosen = default["config"]
     for rate_factor, epoch_factor in (pair for pair in GRIDS[grid] if pair != (1, 1)):
         rate = float(f"{chosen['optimizer.learning_rate'] * rate_factor:.2g}")
         epochs = max(1, round(chosen["train.epochs"] * epoch_factor))
         keys = {"optimizer.learning_rate": rate, "train.epochs": epochs}
         keys["optimizer.head_factor"] = chosen["optimizer.head_factor"]
-        others.append(run(f"lr{rate:g}_epochs{epochs}", keys))
+        run(f"lr{rate:g}_epochs{epochs}", keys)
+    others = [json.loads(file.read_text()) for file in sorted(folder.glob("lr*.json"))]
     best = max([default, *others], key=lambda found: found["test"][data_set.score])
     rows = len((files / "train.jsonl").read_text().split("\n")) - 1
     name = spec.partition(":")[0] + "*" * data_set.chose_rules
     about = [model, name, data_set.kind, f"{rows:,}", data_set.score]
-    return [*about, *cells(default), *(cells(best) if others else ["", "", ""])]
+    return [*about, *cells(default), str(len(others)), *(cells(best) if others else ["", "", ""])]
 
 
 def main() -> None:
@@ -95,7 +95,7 @@ def main() -> None:
     args = parser.parse_args()
     logging.disable(logging.INFO)
     header = ["Model", "Data", "Kind", "Rows", "Score", "Default", "Test", "Seconds"]
-    header += ["Best of the grid", "Test", "Seconds"]
+    header += ["Other runs", "Best of all", "Test", "Seconds"]
     print(f"| {' | '.join(header)} |\n{'|---' * len(header)}|", flush=True)
     for case in args.cases:
         print(f"| {' | '.join(compared(case, args.grid, args.data, args.output))} |", flush=True)

@@ -1,6 +1,6 @@
 """The rules by which a run chooses the settings that follow its model and its data.
 
-They were chosen on some of the data sets of `benchmarks/defaults`, which tests them on the others.
+`benchmarks/defaults` compares them with a grid.
 """
 
 import dataclasses
@@ -14,9 +14,8 @@ from bert_jax.model.config import EncoderConfig
 # By layers x width^2, which the weights of the layers go with: a rate for models up to that size.
 _RATES = (
     (1e5, 4e-4),  # Tiny
-    (5e5, 2.5e-4),  # Mini
-    (1.2e6, 1.5e-4),  # MiniLM-L6, Small
-    (4e6, 8e-5),  # MiniLM-L12, Medium, DistilBERT
+    (5e5, 2e-4),  # Mini
+    (4e6, 8e-5),  # MiniLM, Small, Medium, DistilBERT
     (1.6e7, 5e-5),  # Base, ModernBERT-base
     (5e7, 2e-5),  # Large
     (math.inf, 1e-5),
@@ -59,8 +58,8 @@ CLASSES = Budget(70, (3, 20), label_power=0.65, head_factor=HEAD_FACTOR)
 TAGS = Budget(700, (3, 20), head_factor=HEAD_FACTOR)
 SEARCH = Budget(150, (1, 20))
 # A model that searches already has more to lose than a small table can teach it.
-TRAINED_EMBEDDER = Budget(40, (1, 20), rate_factor=0.4)
-TRAINED_RERANKER = Budget(25, (1, 20), rate_factor=0.125)
+TRAINED_EMBEDDER = Budget(40, (1, 20), rate_factor=0.5)
+TRAINED_RERANKER = Budget(25, (1, 20), rate_factor=0.25)
 FURTHER_PRETRAINING = Budget(300, (3, 10))
 
 
