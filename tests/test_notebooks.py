@@ -49,7 +49,7 @@ def test_the_notebooks_run_in_one_kernel_and_an_interrupt_saves(corpus, tmp_path
     folders = {"BERT": "pretraining", "EMBEDDER": "pretraining", "MODEL": "pretraining"}
     folders |= {"SENTIMENT": "distilled_classifier", "READER": "distilled_span", "TAGGER": "tagger"}
     small = {name: str(REFERENCE / folder) for name, folder in folders.items()}
-    small |= {"EPOCHS": 2, "TEXT": str(corpus), "VOCABULARY": 45, "PASSES": 1, "STEPS": 2}
+    small |= {"TEXT": str(corpus), "VOCABULARY": 45, "PASSES": 1, "STEPS": 2}
     sources = []
     for name in "use_and_inspect", "fine_tune", "pretrain", "search":
         for cell in nbformat.read(TOP / "notebooks" / f"{name}.ipynb", 4).cells:
@@ -67,7 +67,7 @@ def test_the_notebooks_run_in_one_kernel_and_an_interrupt_saves(corpus, tmp_path
     assert sum("image/png" in output.get("data", ()) for output in outputs) == 3
     printed = "".join(output.get("text", "") for output in outputs)
     assert "error:" not in printed and "After training" in printed and "⟦[MASK]→" in printed
-    assert re.search(r"Saved step \d and stopped", printed) and "Resuming at step" in printed
+    assert re.search(r"Saved step \d+ and stopped", printed) and "Resuming at step" in printed
     assert (tmp_path / "my_model" / "model.safetensors").exists()
 
 

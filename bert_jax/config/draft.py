@@ -76,10 +76,10 @@ class Draft:
         """By default `runs/NAME`. Evaluating some other model gets a folder of its own."""
         if named:
             return paths.absolute(named)
-        is_apart = self["mode"] != "train" and self["init"]
-        return (
-            paths.root() / "runs" / (f"{self['name']}_{self['mode']}" if is_apart else self["name"])
-        )
+        name = self["name"]
+        if self["mode"] != "train" and self["init"]:
+            name += f"_{self['mode']}"
+        return paths.root() / "runs" / name
 
     def locked(self) -> ConfigDict:
         """A copy with every key, which cannot be changed."""

@@ -1,7 +1,6 @@
 """Applies `config.rules` to the keys that are still unset."""
 
 import contextlib
-import math
 
 from bert_jax import tasks
 from bert_jax.config import Draft, rules
@@ -114,7 +113,7 @@ def follow_size_of_data(draft: Draft, source: Source, task: Task) -> bool:
         draft.choose("train.epochs", epochs, reason)
         return is_other
     # `longer` has as many steps as any text needs, which would read a small one too often.
-    if draft["model.lengthen"] and (steps := math.ceil(epochs * task.epoch_steps)) < task.steps:
+    if draft["model.lengthen"] and (steps := epochs * task.epoch_steps) < task.steps:
         draft.choose("train.steps", steps, reason)
         return True
     return False

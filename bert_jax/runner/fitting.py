@@ -26,7 +26,7 @@ Outcome = TypeVar("Outcome")
 FOR_DEVICES = "for the devices' memory"
 _DID_NOT_FIT = "a step did not fit without it"
 _USABLE_SHARE = 0.9
-# Of activations. Larger chunks are no faster on a CPU, whose memory other programs need too.
+# Of activations. That is enough to keep a CPU's cores busy, and other programs need memory too.
 _MOST_BYTES_ON_CPU = 2**29
 
 _log = logging.getLogger(__name__)
@@ -67,11 +67,9 @@ def fit(draft: Draft, task: Task, batches: Sequence[Arrays], devices: Devices) -
     `batches` has the largest of each phase, or for an evaluation that of each split.
     """
     is_training, accumulation = draft["mode"] == "train", draft["train.accumulation"]
-    sizes = [len(batch["token_ids"]) for batch in batches]
-
     if "train.accumulation" in draft.given:
         return False
-    needed = accumulation
+    sizes, needed = [len(batch["token_ids"]) for batch in batches], accumulation
     for size, most in zip(sizes, _rows_that_fit(task, batches, devices, is_training), strict=True):
         if not most and is_training and draft.is_unset("train.remat"):
             draft.choose("train.remat", True, FOR_DEVICES)
