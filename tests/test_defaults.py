@@ -198,6 +198,14 @@ def test_longer_takes_a_window_and_does_not_read_a_small_text_thousands_of_times
     assert (plain.task.encoder.layer_kinds[0].window, plain.task.steps) == (0, 50)
 
 
+@pytest.mark.parametrize(("third", "loss"), [("negative", "listwise"), ("score", "pointwise")])
+def test_a_rerankers_loss_follows_its_table(tmp_path, third, loss):
+    rows = [[x, f"a {x}", i % 2] for i, x in enumerate(phrases(9))]
+    file = write_table(tmp_path / "a.csv", [["query", "passage", third], *rows])
+    job = resolved("reranker", {"init": MODEL, "data.train": file}, tmp_path / "run")
+    assert job.config.objective.loss == loss
+
+
 def test_training_never_gives_back_a_worse_model_than_it_was_given(by_default, table, tmp_path):
     _, folder, before = by_default
     keys = {"init": folder, "data.train": table, "train.steps": 3, "optimizer.learning_rate": 1}

@@ -205,7 +205,8 @@ _EMBEDDING = (
 )
 _RERANKER = (
     Key("objective.loss", "pointwise", "`pointwise` is binary cross-entropy on each pair. "
-        "`listwise` is cross-entropy over a query's documents.", choices=("pointwise", "listwise")),
+        "`listwise` is cross-entropy over a query's documents. If unset, the latter, except for "
+        "pairs with a score.", choices=("pointwise", "listwise")),
     Key("data.first_stage", "", "TREC run files, whose best documents are reranked in evaluation. "
         "If empty, BM25's are.", MOVABLE),
     Key("data.candidates", 100, "The documents to rerank for each query.", range=(1, 1000)),

@@ -18,7 +18,7 @@ from bert_jax.heads import classifier
 from bert_jax.heads.head import Head
 from bert_jax.heads.kinds import model_of
 from bert_jax.readers.beir import Judged, read_run
-from bert_jax.readers.pairs import MOST_NEGATIVES, Pairs
+from bert_jax.readers.pairs import MOST_NEGATIVES, Pairs, read_pairs
 from bert_jax.scoring.retrieval import DEPTH, Run, ranking, retrieval_scores, run_id
 from bert_jax.storage.source import Source
 from bert_jax.tasks import finetuning, held_out, search, search_data, search_losses
@@ -50,6 +50,13 @@ def budget(draft: Draft, source: Source) -> rules.Budget:
 
 def choose(draft: Draft, source: Source) -> None:
     search.choose_length(draft, source)
+    if not (draft["mode"] == "train" and draft.is_unset("objective.loss")):
+        return
+    files = finetuning.split_files(draft.locked(), "train") if draft["data.train"] else []
+    # Only the order of a query's documents counts. A loss on each pair would also force a trained
+    # model's logits to either side of 0.
+    if not files or read_pairs(files).kind != "scored":
+        draft.choose("objective.loss", "listwise", "each query has a list of documents")
 
 
 def _lists(
