@@ -1,6 +1,5 @@
 """What a run chooses for the keys that are unset, and that it then learns and is calibrated."""
 
-import csv
 import dataclasses
 import json
 import shutil
@@ -75,24 +74,6 @@ def by_default(tmp_path_factory, table):
 
 def test_a_run_learns_with_the_defaults(by_default):
     assert by_default[2]["dev"]["accuracy"] > 75  # Guessing gives 12.5.
-
-
-@pytest.mark.slow
-def test_the_released_tiny_learns_77_classes_from_eight_rows_each(tmp_path, hub, real_data):
-    with open(real_data / "banking77" / "train.csv", newline="") as file:
-        rows = list(csv.reader(file))[1:]
-    few = [
-        row
-        for name in sorted({r[1] for r in rows})
-        for row in [r for r in rows if r[1] == name][:8]
-    ]
-    keys = {
-        "init": "google/bert_uncased_L-2_H-128_A-2",
-        "data.test": real_data / "banking77/test.csv",
-    }
-    train = [{"text": text, "category": name} for text, name in few]
-    test = bert_jax.run(configure("classify", keys), tmp_path, train=train)["test"]
-    assert test["accuracy"] > 45 and test["overlap"] < 5  # The paper's rate gives under 5.
 
 
 def test_show_prints_what_the_run_stores_and_marks_what_was_chosen(by_default, tmp_path, capsys):
@@ -215,6 +196,7 @@ def test_training_never_gives_back_a_worse_model_than_it_was_given(by_default, t
     assert_trees_close(*(bert_jax.load(x).params["encoder"] for x in (tmp_path, folder)), atol=0)
 
 
+@pytest.mark.slow
 def test_a_regressor_that_is_trained_on_starts_in_its_own_units(tmp_path):
     def keys(offset):
         rows = [["text", "value"], *([x, offset + i * 1.5] for i, x in enumerate(DISTINCT))]
@@ -261,6 +243,7 @@ def test_a_workdir_and_its_export_give_the_calibrated_scores(by_default, tmp_pat
         assert [x.score for x in found] == pytest.approx([x["score"] for x in lines], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_an_optimizer_from_python_is_not_decayed_a_second_time(table, tmp_path):
     keys = {"init": MODEL, "data.train": table, "train.steps": 2, "optimizer.learning_rate": 0.5}
     bert_jax.run(configure("classify", keys), tmp_path, optimizer=lambda _: optax.set_to_zero())

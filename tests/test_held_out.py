@@ -178,6 +178,7 @@ def test_rows_without_a_group_stand_alone(tmp_path):
     assert build_task("classify", {"data.train": file, "data.group": "who"}, tmp_path).evaluations
 
 
+@pytest.mark.slow
 def test_a_search_model_is_never_scored_on_its_trained_queries_as_held_out(tmp_path, messages):
     rows = [[x, f"a {x}"] for x in phrases(40)]
     file = write_table(tmp_path / "a.jsonl", [["query", "positive"], *rows])

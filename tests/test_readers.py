@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from support import configure
 
 from bert_jax import UserError, paths
+from bert_jax.config import checked
 from bert_jax.readers import labels, numbers
 from bert_jax.readers.choices import read_choices
 from bert_jax.readers.columns import Wanted, read_labelled_table
@@ -203,7 +204,7 @@ def test_the_other_real_files_have_their_row_counts(real_data):
         assert (len(documents), sum(map(len, documents))) == counts
     for task, name, count in ("mnli", "MNLI_train_48rows", 48), ("qqp", "QQP_train_32rows", 32):
         config = configure(f"glue:{task}", {"data.train": real_data / f"formats/glue/{name}.tsv"})
-        assert len(glue.read_splits(config)["train"]) == count
+        assert len(glue.read_splits(checked(config))["train"]) == count
 
 
 def test_four_way_choices_in_three_layouts(save):

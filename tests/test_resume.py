@@ -19,7 +19,7 @@ from support import (
 
 import bert_jax
 from bert_jax import UserError, cli, paths
-from bert_jax.config import checked, flatten
+from bert_jax.config import Draft, checked, flatten
 from bert_jax.config.tasks import TASKS, keys_of
 from bert_jax.main import main
 from bert_jax.runner import resume
@@ -57,7 +57,7 @@ def files_of(folder):
 def another(key, value):
     if key.choices:
         return next(choice for choice in key.choices if choice != value)
-    kind = key.default if isinstance(key.default, type) else type(key.default)
+    kind = key.kind
     others = {bool: lambda: not value, str: lambda: f"{value}x", tuple: lambda: (0.25, 0.75)}
     return others.get(kind, lambda: kind((value or 8) + 1))()
 
@@ -68,8 +68,10 @@ def test_each_key_in_turn_is_refused_by_name_or_is_listed_as_free(copy, task):
     config, stored = checked(configure_task(task)), json.loads((copy / "config.json").read_text())
     (copy / "config.json").write_text(json.dumps(stored | {"config": config.to_dict()}))
     for name, key in keys_of(task).items():
-        changed = checked(config)
-        changed.update_from_flattened_dict({name: another(key, flatten(config)[name])})
+        changed = Draft(configure_task(task))
+        changed.given[name] = another(key, flatten(config)[name])
+        if name == "task":  # Another task has other keys.
+            changed = Draft(configure_task("swag" if task == "ner" else "ner"))
         if name in FREE | BY_CONTENTS:
             assert resume.earlier_run(paths.absolute(copy), changed)
         else:
@@ -77,7 +79,7 @@ def test_each_key_in_turn_is_refused_by_name_or_is_listed_as_free(copy, task):
                 resume.earlier_run(paths.absolute(copy), changed)
 
         if name not in ("mode", "resume_from"):
-            changed.resume_from = f"{copy}@6"
+            changed.given["resume_from"] = f"{copy}@6"
             if name in FREE | BY_CONTENTS | {"seed"} or name.startswith("optimizer."):
                 assert resume.branch_point(changed)[1] == 6
             else:

@@ -141,6 +141,9 @@ def test_each_loss_and_its_gradient_are_those_of_sentence_transformers(
     for i, (job, case, loss) in enumerate(zip(jobs, cases, peer(jobs, tmp_path), strict=True)):
         keys = {"init": job["folder"], "data.train": table(tmp_path / f"{i}.jsonl", case[1])}
         task, run = "embedding" if case[-1] else "reranker", tmp_path / f"ours{i}"
+        keys |= {"data.dev_share": 0} | (
+            {"objective.loss": "pointwise"} if task == "reranker" else {}
+        )
         bert_jax.run(configure(task, DESCENT | keys | case[2]), run)
         assert logged(run)[0]["loss"] == pytest.approx(loss, rel=1e-4), job["loss"]
         ours, theirs = change(job["folder"], run), change(job["folder"], job["output"])

@@ -104,7 +104,7 @@ def follow_size_of_data(draft: Draft, source: Source, task: Task) -> bool:
     """Whether that changes the steps of the task."""
     budget = budget_of(draft, source)
     is_open = draft.is_unset("train.epochs") and draft.is_unset("train.steps")
-    if not (budget and is_open and task.epoch_steps) or draft["train.tokens"]:
+    if not (budget and is_open and task.epoch_steps and draft["mode"] == "train"):
         return False
     epochs = budget.epochs_for(task.epoch_steps, len(task.labels))
     reason = f"for {task.epoch_steps:,} steps in an epoch"

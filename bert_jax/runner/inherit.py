@@ -9,6 +9,8 @@ from bert_jax.storage.source import Source, TrainingData
 from bert_jax.storage.workdir import Description
 from bert_jax.training.named_optimizers import ARGUMENTS
 
+OPTIMIZER_DECAYS = "it is left to the given optimizer"
+
 _FILES = ("data.dir", "data.train", "data.dev", "data.test")
 # These say which rows of the run's own files are read.
 _WITH_FILES = (*_FILES, "data.sheet", "data.languages", "data.first_stage")
@@ -30,6 +32,8 @@ def choices(draft: Draft, earlier: Description) -> None:
     left_out = {*earlier.given, *_NOT_FOR_TRAINING}
     if stored["optimizer.name"] != draft.given.get("optimizer.name", stored["optimizer.name"]):
         left_out |= {f"optimizer.{name}" for name in (*ARGUMENTS, "weight_decay")}
+    if draft["resume_from"] and OPTIMIZER_DECAYS in earlier.reasons.values():
+        left_out.add("optimizer.weight_decay")  # The branch may have another optimizer.
     for key, value in stored.items():
         reason = earlier.reasons.get(key, "")
         if key not in left_out and reason != FOR_DEVICES:  # The devices may be others by now.

@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 from bert_jax import paths
 from bert_jax.config import Draft, get_config
 from bert_jax.errors import Diverged
-from bert_jax.runner import fitting, resolve, resume, settings
+from bert_jax.runner import fitting, inherit, resolve, resume, settings
 from bert_jax.runner.compilation import compile_evaluations, enough_memory
 from bert_jax.runner.job import Job
 from bert_jax.runner.resolve import Builder as Builder
@@ -65,10 +65,9 @@ def checked_workdir(
 
 def _leave_decay_to_optimizer(draft: Draft, folder: epath.Path) -> None:
     """Unless the user asks for ours too, or the run that is resumed has had it from its start."""
-    key, earlier = "optimizer.weight_decay", workdir.read_description(folder)
-    draft.set_default(key, 0.0)
-    if not earlier or key in earlier.given:
-        draft.given.setdefault(key, 0.0)  # So a branch neither takes it nor hands it on.
+    draft.set_default("optimizer.weight_decay", 0.0)
+    if not workdir.read_description(folder):
+        draft.choose("optimizer.weight_decay", 0.0, inherit.OPTIMIZER_DECAYS)
 
 
 def _in_workdir(
