@@ -100,6 +100,13 @@ def test_a_class_with_one_row_is_trained_on():
     assert sides(labels, splitting.Pool(examples, labels).drawn(0.1)) == (set("abc"), set("ab"))
 
 
+def test_an_entity_type_that_is_only_in_the_held_out_rows_is_no_error(tmp_path):
+    rows = [[x, [[0, len(x), f"TYPE{i}"]]] for i, x in enumerate(phrases(10))]
+    file = write_table(tmp_path / "a.jsonl", [["text", "spans"], *rows])
+    task = build_task("ner", {"data.train": file}, tmp_path)
+    assert "dev" in task.evaluations and len(task.labels) == 1 + 2 * 10
+
+
 def test_a_claim_that_is_asked_of_every_document_ties_none_of_them():
     claims = [long_text(-n)[:120] for n in range(1, 6)]
     pairs = [(long_text(n) * 3, claim) for n in range(30) for claim in claims]

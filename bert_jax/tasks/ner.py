@@ -43,7 +43,7 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
         raise UserError("data.max_length leaves no room beside the context. Lower data.context.")
     if config.mode != "train" and not source.labels:
         raise UserError(f"{source.name} has no tagger. Set init to a model fine-tuned for tagging.")
-    documents = _read_splits(config, source)
+    documents, is_held_out = _read_splits(config, source)
     sentences = [s for own in documents.values() for s in sentences_of(own)]
     known = (
         {tag for s in sentences for tag in s.written} if config.mode == "train" else source.labels
@@ -51,7 +51,9 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
     tagged_words.to_bio(sentences, known)
     head = dataclasses.replace(source.head, kind="tagger")
     if config.mode == "train":
-        tags = find_classes([word for s in sentences_of(documents["train"]) for word in s.words])
+        # A rare type may have all of its entities among the held-out documents.
+        own = sentences if is_held_out else sentences_of(documents["train"])
+        tags = find_classes([word for sentence in own for word in sentence.words])
         # Dev may have a long entity of a type that is always one word in train.
         if all(tag == "O" or tag[:2] in ("B-", "I-") for tag in tags):
             tags = ("O", *sorted({f"{p}-{tag[2:]}" for tag in tags if tag != "O" for p in "BI"}))
@@ -121,18 +123,24 @@ def _identities(documents: Sequence[Document]) -> list[splitting.Identity]:
     return list(map(splitting.of_words, words))
 
 
-def _read_splits(config: ConfigDict, source: Source) -> dict[str, list[Document]]:
+def _read_splits(config: ConfigDict, source: Source) -> tuple[dict[str, list[Document]], bool]:
+    """The splits, and whether dev was drawn from the training data."""
+    is_held_out = False
+
     def read(split: str, required: bool) -> list[Document]:
         return _read(config, source, split, required=required)
 
     def hold_out(documents: list[Document]) -> np.ndarray:
+        nonlocal is_held_out
+        is_held_out = True
         firsts = [document[0] for document in documents]
         rows = [first.annotated.row if first.annotated else first.words[0] for first in firsts]
         groups = held_out.groups_of(config, _files(config, "train"), rows)
         identities = _identities(documents)
         return held_out.held_out(config, source, rows[0].origin, identities, groups=groups)
 
-    return held_out.train_and_dev(config, read, hold_out)
+    splits = held_out.train_and_dev(config, read, hold_out)
+    return splits, is_held_out
 
 
 def _files(config: ConfigDict, split: str, required: bool = True) -> list[File]:
