@@ -13,6 +13,7 @@ from bert_jax.families import family_of
 from bert_jax.families.family import Exported
 from bert_jax.heads import classifier, embedding
 from bert_jax.heads.head import ANSWER_LENGTHS, LONG_TEXTS, Head, Pooling
+from bert_jax.model.roles import TEACHER
 from bert_jax.storage import huggingface, sentence_transformers
 from bert_jax.storage.huggingface_config import their_config
 from bert_jax.storage.locations import WEIGHTS_FILE
@@ -26,14 +27,7 @@ _KEPT_NOTES = ("max_length", "context", "text_columns")
 # Keys under `data` that belong to the files of one machine.
 _FILES = ("dir", "train", "dev", "test", "label_names", "first_stage", "group")
 # Parts that only help pre-training along.
-_FOR_PRETRAINING = {
-    "frozen_teacher",
-    "generator",
-    "generator_mlm",
-    "boundary",
-    "boundary_mlm",
-    "nsp",
-}
+_FOR_PRETRAINING = {TEACHER, "generator", "generator_mlm", "boundary", "boundary_mlm", "nsp"}
 
 _log = logging.getLogger(__name__)
 

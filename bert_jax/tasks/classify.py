@@ -52,7 +52,7 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
         blank = np.zeros((len(rows), len(head.labels)), bool)
         gold = tables.gold(rows, head) if labelled else blank
         if labelled:
-            identities[split] = _identities(rows)
+            identities[split] = identities_of(rows)
         length, remedy = config.data.max_length, _truncation_remedy(config, source)
         finetuning.report_truncation(split, int(truncated.sum()), len(rows), length, remedy)
 
@@ -144,7 +144,7 @@ def _texts(rows: Sequence[Row]) -> list[list[str]]:
     return [row.fields[:-1] for row in rows]
 
 
-def _identities(rows: Sequence[Row]) -> list[splitting.Identity]:
+def identities_of(rows: Sequence[Row]) -> list[splitting.Identity]:
     return [splitting.of_texts(texts) for texts in _texts(rows)]
 
 
@@ -165,7 +165,9 @@ def _read(config: ConfigDict, source: Source, tables: Tables) -> tuple[dict[str,
     def hold_out(rows: list[Row]) -> np.ndarray:
         strata = [label_key(row.fields[-1]) if head.target == "class" else "" for row in rows]
         groups = held_out.groups_of(config, finetuning.split_files(config, "train"), rows)
-        return held_out.held_out(config, source, rows[0].origin, _identities(rows), strata, groups)
+        return held_out.held_out(
+            config, source, rows[0].origin, identities_of(rows), strata, groups
+        )
 
     return held_out.train_and_dev(config, read, hold_out), head
 

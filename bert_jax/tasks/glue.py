@@ -9,7 +9,6 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from bert_jax import paths
-from bert_jax.data import splitting
 from bert_jax.errors import UserError
 from bert_jax.heads import classifier
 from bert_jax.heads.head import Head
@@ -101,7 +100,7 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
 
         targets = np.array(outputs, np.int32)[gold] if glue.classes else gold.astype(np.float32)
         if labelled:
-            identities[split] = _identities(rows)
+            identities[split] = classify.identities_of(rows)
 
         def score(output: np.ndarray) -> dict[str, float]:
             predicted = (
@@ -132,7 +131,9 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
     if "dev" in finetuning.wanted_splits(config) and "dev" not in found and config.data.dev_share:
         whole = found.get("train") or _read_split(config, "train", "train")
         strata = [label_key(row.fields[-1]) for row in whole] if glue.classes else None
-        held = held_out.held_out(config, source, whole[0].origin, _identities(whole), strata)
+        held = held_out.held_out(
+            config, source, whole[0].origin, classify.identities_of(whole), strata
+        )
         found |= held_out.sides(config, whole, held)
     has_labels = config.mode != "predict"
     splits = {split: make_split(split, rows, has_labels) for split, rows in found.items()}
@@ -150,10 +151,6 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
         trivial_loss=0 if train is None else losses.trivial(train, weights),
     )
     return held_out.with_overlap(task, source, identities)
-
-
-def _identities(rows: list[Row]) -> list[splitting.Identity]:
-    return [splitting.of_texts(row.fields[:-1]) for row in rows]
 
 
 def read_splits(config: ConfigDict) -> dict[str, list[Row]]:

@@ -46,10 +46,8 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
     def hold_out(questions: list[Question]) -> np.ndarray:
         return held_out.held_out(config, source, questions[0].origin, identities_of(questions))
 
-    found, tuned = (
-        held_out.train_and_dev(config, functools.partial(_read, config), hold_out),
-        Tuned(),
-    )
+    found = held_out.train_and_dev(config, functools.partial(_read, config), hold_out)
+    tuned = Tuned()
     splits = {name: make_split(config, source, folder, name, x, tuned) for name, x in found.items()}
 
     def make_test(labelled: bool) -> finetuning.Split:

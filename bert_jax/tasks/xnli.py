@@ -6,7 +6,6 @@ import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
-from bert_jax.data import splitting
 from bert_jax.heads.head import Head
 from bert_jax.heads.kinds import model_of
 from bert_jax.readers.labels import class_ids, label_key
@@ -47,7 +46,5 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
     weights = class_weights(config.train.class_weights, labels, train)
     loss = functools.partial(losses.classes, weights=weights)
     task = finetuning.make_task(config, model, loss, splits, "accuracy", head=head)
-    identities = {
-        name: [splitting.of_texts(row.fields[:2]) for row in rows] for name, rows in found.items()
-    }
+    identities = {name: classify.identities_of(rows) for name, rows in found.items()}
     return held_out.with_overlap(task, source, identities)

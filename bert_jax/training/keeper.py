@@ -78,10 +78,8 @@ class Keeper:
         """A tie goes to the later step, which has trained for longer."""
         if not (self.best_by and results):
             return False
-        name = self.best_by
-        return not self._best or merit(name, results["dev"][name]) >= merit(
-            name, self._best["score"]
-        )
+        name, best = self.best_by, self._best
+        return not best or merit(name, results["dev"][name]) >= merit(name, best["score"])
 
     def save(self, step: int, state: State, results: Results) -> None:
         if self.is_best(results):
