@@ -27,7 +27,7 @@ from support import (
 import bert_jax
 from bert_jax import UserError, cli, paths
 from bert_jax.config import Draft, checked, flatten, rules
-from bert_jax.config.tasks import TASKS
+from bert_jax.config.tasks import TASKS, as_it_ran
 from bert_jax.families import preset
 from bert_jax.main import main
 from bert_jax.runner import defaults, resolve
@@ -141,6 +141,17 @@ def test_only_a_new_head_at_the_runs_own_rate_goes_faster(by_default, table, tmp
     assert again.config.optimizer.head_factor == 1
 
 
+@pytest.mark.parametrize(("rows", "keeps_best"), [(199, False), (200, True)])
+def test_a_few_dev_rows_do_not_choose_the_checkpoint_of_a_new_head(
+    by_default, table, tmp_path, rows, keeps_best
+):
+    dev = write_table(tmp_path / "a.csv", [["text", "label"], *([x, "a"] for x in phrases(rows))])
+    keys = {"init": MODEL, "data.train": table, "data.dev": dev}
+    assert resolved("classify", keys, tmp_path / "run").config.checkpoint.keep_best == keeps_best
+    with_head = resolved("classify", keys | {"init": by_default[1]}, tmp_path / "run")
+    assert with_head.config.checkpoint.keep_best
+
+
 def test_dropout_is_the_sources_and_an_export_keeps_it(table, tmp_path):
     model = changed_model(tmp_path / "a", hidden_dropout_prob=0, attention_probs_dropout_prob=0.2)
     bert_jax.export(model, tmp_path / "b")
@@ -177,6 +188,12 @@ def test_longer_takes_a_window_and_does_not_read_a_small_text_thousands_of_times
     assert job.task.steps == job.config.train.steps == 10
     plain = resolved("longer", keys | {"model.window": 0, "train.steps": 50}, tmp_path / "a")
     assert (plain.task.encoder.layer_kinds[0].window, plain.task.steps) == (0, 50)
+
+
+def test_longer_refuses_a_table_of_positions_that_can_have_no_window(corpus, tmp_path):
+    keys = {"init": REFERENCE / "electra", "data.train": corpus, "data.max_length": 128}
+    with pytest.raises(UserError, match="cannot be given a window.*model.window=0"):
+        resolved("longer", keys, tmp_path)
 
 
 @pytest.mark.parametrize(("third", "loss"), [("negative", "listwise"), ("score", "pointwise")])
@@ -266,6 +283,22 @@ def test_a_sweeps_rates_lie_around_the_runs_own(table, tmp_path, capsys):
     rates = [float(line.partition("learning_rate=")[2].split()[0]) for line in printed]
     assert sorted(rates) == [own.optimizer.learning_rate * x for x in (0.5, 1, 2)]
     assert all(f"head_factor={own.optimizer.head_factor:g}" in line for line in printed)
+
+
+def test_the_new_trials_of_an_older_sweep_have_the_defaults_of_its_others(tmp_path, capsys):
+    stored = REFERENCE.parent / "stored" / "4cea522"
+    output = shutil.copytree(stored / "sweep", tmp_path / "sweep")
+    model = stored / "exports" / "base"
+    arguments = ["sweep", f"--init={model}", "--tasks=classify", f"--output={output}", "--dry-run"]
+    assert (
+        cli.main([*arguments, "--seeds=1", f"--config.data.train={stored}/data/classes.tsv"]) == 0
+    )
+    words = capsys.readouterr().out.splitlines()[0].split()
+    keys = dict(word[9:].split("=") for word in words if word.startswith("--config."))
+    new = flatten(resolved("classify", keys, tmp_path / "run").config)
+    old = as_it_ran("classify", stored_config(output / "classify" / "lr5e-05_batch32_seed0"))
+    differing = {key for key in new if new[key] != old[key] and None not in (new[key], old[key])}
+    assert differing == {"init", "seed", "data.train"}
 
 
 @hypothesis.given(st.integers(1, 3000), st.integers(1, 16), st.integers(1, 600))

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import unicodedata
 import zlib
 
@@ -206,6 +207,16 @@ def test_a_search_model_is_never_scored_on_its_trained_queries_as_held_out(tmp_p
     keys = {"data.train": file, "data.dev_share": 0.5}
     build_task("embedding", keys, tmp_path, tmp_path / "run")
     assert messages.text.count("4 of the 40 rows are held out") == 2
+
+
+def test_an_older_model_that_was_trained_on_a_whole_table_is_scored_on_none_of_it(tmp_path):
+    stored = REFERENCE.parent / "stored" / "4cea522"
+    model = shutil.copytree(stored / "workdirs" / "embedding", tmp_path / "model")
+    keys = {"data.train": stored / "data" / "pairs.tsv"}
+    assert "dev" in build_task("embedding", keys, tmp_path, model).evaluations
+    description = model / "config.json"
+    description.write_text(description.read_text().replace("/tmp/stored", str(stored)))
+    assert not build_task("embedding", keys, tmp_path, model).evaluations
 
 
 def test_a_fault_in_the_test_file_ends_the_run_before_it_trains(tmp_path):

@@ -3,9 +3,8 @@
     python benchmarks/defaults --data DIR --output DIR tiny/sst2:300 minilm/banking77-8 ...
 
 Each case is MODEL/DATA_SET[:ROWS[:TEST_ROWS]], where MODEL is a short name or any source. Finished
-runs are kept in the output, and count towards any later grid. Every run keeps its best
-checkpoint by the held-out rows, and is scored on the test file. The best run is picked by that
-test score, which favours the grid.
+runs are kept in the output, and count towards any later grid. Every run is scored on the test
+file. The best run is picked by that score, which favours the grid.
 """
 
 import argparse
@@ -40,16 +39,16 @@ GRIDS = {
 def trained(
     data_set: DataSet, files: pathlib.Path, init: str, folder: pathlib.Path, keys: dict[str, Any]
 ) -> dict[str, Any]:
-    """The run's settings, test scores and seconds. Its workdir is not kept."""
+    """The run's settings, test scores and CPU seconds. Its workdir is not kept."""
     if not (file := folder.parent / f"{folder.name}.json").exists():
         shutil.rmtree(folder, ignore_errors=True)
         config = bert_jax.get_config(data_set.config)
         config.init = init
         config.data.train, config.data.test = (str(files / f"{x}.jsonl") for x in ("train", "test"))
         config.update_from_flattened_dict(keys)
-        began = time.perf_counter()
+        began = time.process_time()
         scores = bert_jax.run(config, folder)["test"]
-        seconds = time.perf_counter() - began
+        seconds = time.process_time() - began
         used = flatten(json.loads((folder / "config.json").read_text())["config"])
         file.write_text(json.dumps({"config": used, "test": scores, "seconds": seconds}))
         shutil.rmtree(folder)

@@ -177,6 +177,10 @@ def _shuffled(rows: Rows) -> Rows:
     return random.Random(0).sample(rows, len(rows))
 
 
+def _labels(row: dict[str, Any]) -> set[str]:
+    return set(row.get("labels", ()))
+
+
 def write(spec: str, data: pathlib.Path, output: pathlib.Path) -> tuple[DataSet, pathlib.Path]:
     """`spec` is NAME, NAME:ROWS for a sample to train on, or NAME:ROWS:TEST_ROWS.
 
@@ -189,6 +193,8 @@ def write(spec: str, data: pathlib.Path, output: pathlib.Path) -> tuple[DataSet,
         splits = dict(zip(("train", "test"), data_set.read(data), strict=True))
         for split, count in zip(splits, counts, strict=False):
             splits[split] = _shuffled(splits[split])[: int(count)]
+        known = set().union(*map(_labels, splits["train"]))  # A sample may lack a rare label.
+        splits["test"] = [row for row in splits["test"] if _labels(row) <= known]
         for split, rows in splits.items():
             (folder / f"{split}.jsonl").write_text("".join(json.dumps(x) + "\n" for x in rows))
     return data_set, folder

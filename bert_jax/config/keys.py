@@ -118,8 +118,9 @@ COMMON = (
     Key("checkpoint.keep_every", 0, "Checkpoints at multiples of this step stay for good, even if "
         "a resumed run leaves this key out.", INCIDENTAL),
     Key("checkpoint.keep_best", True, "Fine-tuning and further pre-training on text keep the "
-        "checkpoint with the best dev score. A model that has the head already competes as step 0.",
-        FREE),
+        "checkpoint with the best dev score. A model that has the head already competes as step 0. "
+        "If unset, `classify` and `ner` keep the last of a new head when dev has under 200 "
+        "examples.", FREE),
     Key("checkpoint.export", False, "At the end, writes the model as a Hugging Face folder, "
         "`WORKDIR/exports/STEP`.", INCIDENTAL),
 )

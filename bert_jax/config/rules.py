@@ -25,6 +25,9 @@ _RATES = (
 HEAD_FACTOR = 50
 # A head that trains alone has nothing to forget.
 FROZEN_RATE = 1e-3
+# On fewer dev examples, the best checkpoint is mostly the luckiest. It is often an early one, which
+# is worse on new data than the last, and its dev score flatters it.
+FEWEST_TO_CHOOSE_BY = 200
 
 # BERT's own limit, which costs little. Rows are as long as their longest example, so past this a
 # few long texts would slow the steps of all the others.

@@ -6,7 +6,7 @@ from bert_jax import tasks
 from bert_jax.config import Draft, rules
 from bert_jax.errors import UserError
 from bert_jax.runner import inherit
-from bert_jax.runner.lengthen import can_take_window
+from bert_jax.runner.lengthen import can_take_window, needs_window
 from bert_jax.runtime import process
 from bert_jax.storage.lookup import open_source
 from bert_jax.storage.source import Source
@@ -28,6 +28,12 @@ def choose_window(draft: Draft) -> None:
     if can_take_window(source):
         window = min(rules.WINDOW, source.config.max_positions // 2)
         draft.choose("model.window", window, "a token sees no repeated position")
+    elif needs_window(source.config) and draft["mode"] == "train":
+        raise UserError(
+            f"{source.name} cannot be given a window, since its layers are not BERT's. Without "
+            "one, a longer table of positions undoes most of what it has learnt. Name another "
+            "init, or set model.window=0 and train for tens of thousands of steps."
+        )
 
 
 def follow_model(draft: Draft, source: Source) -> None:
@@ -94,10 +100,16 @@ def follow_texts(draft: Draft, source: Source) -> None:
 
 
 def follow_head(draft: Draft, source: Source, task: Task) -> None:
-    has_own_rate = draft["mode"] == "train" and "optimizer.learning_rate" not in draft.given
     is_new = source.labels != task.labels or not task.labels
-    if has_own_rate and is_new and (factor := head_factor(draft, source)) != 1:
+    if not (is_new and draft["mode"] == "train" and budget_of(draft, source)):
+        return
+    factor = head_factor(draft, source)
+    if factor != 1 and "optimizer.learning_rate" not in draft.given:
         draft.choose("optimizer.head_factor", factor, "a new head has far to go")
+    dev = task.evaluations.get("dev")
+    if dev and 0 < dev.size < rules.FEWEST_TO_CHOOSE_BY:
+        reason = f"{dev.size} dev examples cannot tell checkpoints apart, so the last is kept"
+        draft.choose("checkpoint.keep_best", False, reason)
 
 
 def follow_size_of_data(draft: Draft, source: Source, task: Task) -> bool:

@@ -46,11 +46,6 @@ def lengthened(source: Source, length: int, theta: float | None, window: int) ->
     new = dataclasses.replace(old, max_positions=length, layer_kinds=kinds)
     if window:
         new = _as_longformer(source, new, window)
-    elif old.position_table and not any(kind.window or kind.block for kind in kinds):
-        _log.warning(
-            "Without a window, a token cannot tell its neighbours from those "
-            f"{old.max_positions:,} positions on. The loss starts high, and comes down slowly."
-        )
     changes = [f"theta is {k.rope_theta:,.0f}" for k in new.layer_kinds if is_raised(k)][:1]
     changes += ["the position table is repeated"] * old.position_table
     _log.info(f"From {old.max_positions:,} to {length:,} positions: {', '.join(changes)}.")
@@ -76,6 +71,11 @@ def lengthened(source: Source, length: int, theta: float | None, window: int) ->
         head=dataclasses.replace(source.head, max_length=None),
         objective=dataclasses.replace(source.objective, earlier_limit=old.max_positions),
     )
+
+
+def needs_window(config: EncoderConfig) -> bool:
+    """With a repeated table and no window, a token cannot tell its neighbours from far tokens."""
+    return config.position_table and not any(k.window or k.block for k in config.layer_kinds)
 
 
 def can_take_window(source: Source) -> bool:

@@ -7,7 +7,8 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from bert_jax import paths
-from bert_jax.config import Draft, checked
+from bert_jax.config import Draft, checked, flatten
+from bert_jax.config.tasks import as_it_ran
 from bert_jax.planning.outline import stand_in_tokenizer
 from bert_jax.runner import defaults
 from bert_jax.runner.start import initial_source
@@ -20,6 +21,12 @@ PAPER = (5e-5, 4e-5, 3e-5, 2e-5)
 
 _FACTORS = (1, 0.5, 2)
 _FILE = "rates.json"
+# Their defaults were others in the workdirs that do not record which keys were given.
+_CHANGED_DEFAULTS = (
+    *("train.epochs", "train.calibrate", "model.dropout", "objective.loss"),
+    *("data.max_length", "data.context", "data.dev_share", "data.keep_together"),
+    "checkpoint.keep_best",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,12 +40,21 @@ class Rates:
     may_write: bool
 
     def of(self, task: Draft) -> tuple[Sequence[float], list[str]]:
-        """The rates, and the flags that go with them.
+        """The rates, and the flags that go with them."""
+        rates, flags = (self.given, []) if self.given else self._chosen(task)
+        return rates, [*flags, *self._as_older_trials(task)]
 
-        They are stored, so that a sweep goes on with them whatever the rules say by then.
-        """
-        if self.given:
-            return self.given, []
+    def _as_older_trials(self, task: Draft) -> list[str]:
+        """So that the trials which are still to begin can be ranked with those."""
+        for file in paths.matching(self.output / grid.folder_of(task), f"*/{workdir.CONFIG_FILE}"):
+            if (run := workdir.read_description(file.parent)) and not run.given:
+                stored = as_it_ran(task.task, flatten(run.config))
+                unset = filter(task.is_unset, _CHANGED_DEFAULTS)
+                return [f"--config.{k}={stored[k]}" for k in unset if stored[k] is not None]
+        return []
+
+    def _chosen(self, task: Draft) -> tuple[Sequence[float], list[str]]:
+        """They are stored, so that a sweep goes on with them whatever the rules say by then."""
         folder = self.output / grid.folder_of(task)
         has_begun = paths.matching(folder, f"*/{workdir.CONFIG_FILE}")
         if (file := folder / _FILE).exists() and has_begun:

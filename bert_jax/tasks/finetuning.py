@@ -266,6 +266,7 @@ def make_task(
                 functools.partial(score, name),
                 fingerprints[name],
                 splits[name].is_scored_test,
+                len(batcher),
             )
             for name, batcher in batchers.items()
             if name != "train"

@@ -82,13 +82,12 @@ def held_out(
     pool = splitting.Pool(examples, strata or [""] * len(examples), groups, data.keep_together)
     if config.mode == "train":
         held = pool.drawn(data.dev_share, trained)
+        if trained is None and _was_trained_on_all(config, source):
+            held[:] = False
         if not held.any() and pool.drawn(data.dev_share).any():
             _log.warning(f"{source.name} was trained on the rows that {origin} would hold out.")
         elif strata and not held.any():
             raise _too_few(origin, groups)
-        had_no_split = source.data.task == config.task and not source.data.settings.get("dev_share")
-        if trained is None and had_no_split and held.any():
-            _log.warning(f"If {source.name} was trained on {origin}, it knows the held-out rows.")
     elif (unseen := _unseen(config, source, origin, pool, trained)) is not None:
         _log.info(f"Scoring the {unseen.sum():,} examples of {origin} that were not trained on.")
         return unseen
@@ -99,6 +98,15 @@ def held_out(
             f"No dev file is named, so {held.sum():,} of the {len(held):,} rows are held out."
         )
     return held
+
+
+def _was_trained_on_all(config: ConfigDict, source: Source) -> bool:
+    """For a source that does not record its training texts, going by the names of its files."""
+    stored = source.data.settings
+    if source.data.task != config.task or (stored.get("dev_share") and not stored.get("dev")):
+        return False
+    files = (stored.get(key, "") for key in ("train", "dir"))
+    return tuple(files) == (config.data.train, config.data.dir)
 
 
 def _too_few(origin: str, groups: Sequence[str] | None) -> UserError:

@@ -36,6 +36,8 @@ class Evaluation:
     fingerprint: str = ""
     # Whether training leaves it until the checkpoint is chosen, as it does a test split.
     at_end: bool = False
+    # How many examples it has. 0: it is not known.
+    size: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
