@@ -31,7 +31,7 @@ setup(
     install_requires=[
         "backports.zstd>=1.0,<2; python_version < '3.14'",
         "bm25s>=0.3.17,<0.4",
-        "chardet>=7.8,<8",
+        "cloudpickle>=3.1,<4",
         "defusedxml>=0.7.1,<1",  # With it, openpyxl refuses XML entities.
         "etils[epath]>=1.15,<2",
         "filelock>=4.7,<5",
@@ -59,6 +59,7 @@ setup(
         "tensorflow-datasets>=4.9.10,<5",
         "tokenizers>=0.23,<1",  # 1.0 has no offsets.
         "tqdm>=4.70,<5",
+        "webencodings>=0.6,<1",
     ],
     extras_require={
         "tpu": [f"jax[tpu]{JAX_VERSIONS}"],

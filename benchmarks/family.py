@@ -18,11 +18,11 @@ import numpy as np
 
 import bert_jax
 from bert_jax import paths
-from bert_jax.config import checked, with_flags
+from bert_jax.config import Draft, checked, with_flags
 from bert_jax.objectives.objective import filled_in
-from bert_jax.runner.start import initial_source
 from bert_jax.storage.lookup import open_source
-from bert_jax.tasks import pretrain
+from bert_jax.tasks.pretraining import pretrain
+from bert_jax.tasks.registry import TASK_KINDS
 
 COMPARED = ["ablation:bert", "ablation:left_to_right", "electra"]
 # The others, and the records that each reads.
@@ -82,7 +82,9 @@ def prepare(kind):
 
 def step_flops(spec):
     config = configured(spec, keys("pairs"))
-    task = pretrain.build(config, initial_source(config), paths.absolute(out))
+    task = pretrain.build(
+        config, TASK_KINDS[config.task].open_model(Draft(config), None), paths.absolute(out)
+    )
     return float(task.count_flops(next(task.batches(0))))
 
 

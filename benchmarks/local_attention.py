@@ -11,8 +11,8 @@ import jax.numpy as jnp
 
 import bert_jax
 from bert_jax.families import preset
+from bert_jax.model.attention import Layout
 from bert_jax.model.encoder import Layer
-from bert_jax.model.patterns import Layout
 
 bert_jax.tune_process()
 config = preset("base", family="modernbert", mlp_width=1152)

@@ -11,8 +11,8 @@ import tempfile
 
 from speed import turns
 
-from bert_jax.readers.tables import Table
-from bert_jax.writers.tables import writer_for
+from bert_jax.io.table_writers import writer_for
+from bert_jax.io.tables import Table
 
 TEXT = "my card has not come yet how do I top up why was the payment declined fee"
 

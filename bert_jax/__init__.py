@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from bert_jax.config import default_config, get_config
+from bert_jax.config import Draft, default_config, get_config
+from bert_jax.config.loading import Code
 from bert_jax.errors import Diverged, Stopped, UserError
 
 if TYPE_CHECKING:
@@ -10,8 +11,9 @@ if TYPE_CHECKING:
 
     from bert_jax.inference.bert import Bert
     from bert_jax.paths import PathLike
-    from bert_jax.runner.run import Builder
+    from bert_jax.tasks.common.kind import Builder
     from bert_jax.training.optimizer import MakeOptimizer
+    from bert_jax.training.settings import OnLog
 
 __version__ = "0.1.0"
 __all__ = [
@@ -43,19 +45,25 @@ def run(
     test: Any = None,
     build: "Builder | None" = None,
     optimizer: "MakeOptimizer | None" = None,
+    on_log: "OnLog | None" = None,
 ) -> dict[str, dict[str, float]]:
     """Does what `python -m bert_jax.main` does, and gives the contents of `results.json`.
 
     `train`, `dev` and `test` are examples in memory, in place of files. `build` makes a task of
     your own, in place of the config's. `optimizer` is a function from the learning-rate schedule
-    to an optax transformation, in place of `optimizer.name`. It calls `tune_process`.
+    to an optax transformation, in place of `optimizer.name`. `on_log` is called on the first host
+    with the step and the values of each line of `metrics.jsonl`. Each of the three takes the place
+    of the config file's function of that name. It calls `tune_process`.
     """
     from bert_jax.console import show_messages
     from bert_jax.runner.run import run
 
     show_messages()
-    given = {"train": train, "dev": dev, "test": test}
-    return run(config, workdir, {k: v for k, v in given.items() if v is not None}, build, optimizer)
+    draft = Draft(get_config(config) if isinstance(config, str) else config)
+    code = draft.code
+    draft.code = Code(build or code.build, optimizer or code.optimizer, on_log or code.on_log)
+    examples = {"train": train, "dev": dev, "test": test}
+    return run(draft, workdir, {split: x for split, x in examples.items() if x is not None})
 
 
 def tune_process() -> None:

@@ -28,7 +28,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def _shown(draft: Draft, workdir: epath.Path) -> list[str]:
-    has_data = draft.task == "pretrain" and (draft["data.dir"] or draft["data.train"])
+    has_data = "data.raw_text" in draft.keys and (draft["data.dir"] or draft["data.train"])
     if draft["init"] or draft["vocab"] or draft["resume_from"] or has_data or workdir.exists():
         from bert_jax.checking.preview import preview
 
@@ -40,17 +40,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     args, flags = make_parser().parse_known_args(argv)
 
     def command() -> None:
-        config = with_flags(bert_jax.get_config(args.config), flags)
-        draft = Draft(config)
+        # A draft knows which keys the user set. The run chooses the others.
+        draft = Draft(with_flags(bert_jax.get_config(args.config), flags))
         if args.show:
             print("\n".join(_shown(draft, draft.workdir(args.workdir))))
             return
-        from bert_jax.cli import summary
+        from bert_jax.cli.common import summary
         from bert_jax.runner.run import run
         from bert_jax.runtime import hosts
 
         with hosts.leaving_on_failure():
-            results = run(config, args.workdir, arguments=sys.argv[1:] if argv is None else argv)
+            results = run(draft, args.workdir, arguments=sys.argv[1:] if argv is None else argv)
         if hosts.is_first():
             summary.show(draft.locked(), draft.workdir(args.workdir), results)
 

@@ -109,11 +109,24 @@ def writing(path: PathLike) -> Iterator[None]:
         ) from None
 
 
-def write_bytes(path: epath.Path, content: bytes) -> None:
-    """Replaces a file in one move, so that a kill leaves the old contents or the new."""
-    partial = path.parent / f".{path.name}.partial"
-    partial.write_bytes(content)
+@contextlib.contextmanager
+def replacing(path: epath.Path, partial_name: str = "") -> Iterator[epath.Path]:
+    """Gives a file to write, which then replaces `path` in one move.
+
+    A kill therefore leaves the old contents or the new. By default that file is hidden.
+    """
+    partial = path.parent / (partial_name or f".{path.name}.partial")
+    try:
+        yield partial
+    except (UserError, OSError):
+        partial.unlink(missing_ok=True)
+        raise
     partial.replace(path)
+
+
+def write_bytes(path: epath.Path, content: bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(content)
 
 
 def write_text(path: epath.Path, text: str) -> None:

@@ -1,12 +1,12 @@
-"""Reads text files as people save them: compressed, with a BOM or CRLF, in any encoding."""
+"""Reads text files as people save them: compressed, with a BOM or CRLF, in a named encoding."""
 
 import bz2
 import codecs
 import contextlib
+import functools
 import gzip
 import io
 import itertools
-import logging
 import lzma
 import re
 import sys
@@ -14,7 +14,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import chardet
+import webencodings
 from etils import epath
 
 from bert_jax.errors import UserError
@@ -28,18 +28,13 @@ MAX_LINE_CHARACTERS = 2**26
 # What a failed read raises, with or without compression.
 READ_ERRORS = (OSError, EOFError, UnicodeError, lzma.LZMAError, zlib.error, zstd.ZstdError)
 
-_log = logging.getLogger(__name__)
-_PIECE_CHARACTERS, _BLOCK_BYTES, _SAMPLE_BYTES = 2**18, 2**16, 256
+_PIECE_CHARACTERS = 2**18
 _COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
     rb"BZh\d(1AY|\x17rE)": bz2.open,
     b"\xfd7zXZ": lzma.open,
     b"\\(\xb5/\xfd": zstd.open,
 }
-# A few bytes do not tell one code page from another, so only the commonest is taken unasked.
-_UNASKED = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-_NOT_ASCII = re.compile(rb"[^\x01-\x7f]")
-_OPTION = "name its encoding with data.encoding or --encoding, as in cp1251 or shift_jis"
 
 
 class Peeked(io.RawIOBase):
@@ -94,35 +89,10 @@ def check_encoding(encoding: str) -> None:
         ) from None
 
 
-def encoding_of(path: epath.Path, usual: str = "") -> str:
-    """For a file that is read more than once, so that any warning is given once.
-
-    `usual` is taken, without a warning, unless the file shows that it is Unicode.
-    """
+def head(path: epath.Path) -> bytes:
+    """The first bytes of a file, or of what it unpacks to."""
     with reading(path), path.open("rb") as file:
-        found = (_detected(path, block, usual) for block in _blocks(decompressed(file)))
-        return next(filter(None, found), usual or "utf-8")
-
-
-def _blocks(stream: Peeked) -> Iterator[bytes]:
-    buffered = io.BufferedReader(stream)
-    while block := buffered.read(_BLOCK_BYTES):
-        yield block if block.isascii() else block + buffered.read(_SAMPLE_BYTES)
-
-
-def _detected(name: object, block: bytes, usual: str = "") -> str:
-    """From the first bytes that are not ASCII. Empty if the block has none."""
-    if not (found := _NOT_ASCII.search(block)):
-        return ""
-    sample = block[found.start() // 4 * 4 : found.start() + _SAMPLE_BYTES]
-    encoding = chardet.detect(sample, include_encodings=_UNASKED)["encoding"] or "utf-8"
-    if not encoding.lower().startswith("utf"):
-        if usual:
-            return usual
-        _log.warning(
-            "%s is not Unicode, and is read as %s. If that is wrong, %s.", name, encoding, _OPTION
-        )
-    return encoding.lower()
+        return decompressed(file).head
 
 
 def read_lines(
@@ -133,46 +103,46 @@ def read_lines(
     With `keep_cr`, a line that ends in CRLF keeps its CR.
     """
     with reading(path), path.open("rb") as stream:
-        pieces = read_pieces(path, decompressed(stream), encoding, keep_cr)
+        pieces = read_pieces(path, decompressed(stream), encoding, keep_cr, longest + 1)
         yield from whole_lines(path, pieces, longest)
 
 
 def read_pieces(
-    name: object, stream: Peeked, encoding: str = "", keep_cr: bool = False
+    name: object,
+    stream: Peeked,
+    encoding: str = "",
+    keep_cr: bool = False,
+    longest: int = _PIECE_CHARACTERS,
 ) -> Iterator[str]:
-    """Streams the lines with a newline at their ends, a long one in several pieces."""
+    """Streams the lines with a newline at their ends, a long one in several pieces.
+
+    The text is in `encoding`, or else UTF-8, unless a byte order mark says otherwise.
+    """
     check_encoding(encoding)
-    newlines = io.IncrementalNewlineDecoder(None, translate=not keep_cr)
-    decoder, rest, number = None, "", 1
+    named = webencodings.Encoding(encoding, codecs.lookup(encoding or "utf-8"))
+    codec = webencodings.decode(stream.head, named, "ignore")[1].codec_info.name
+    text = io.TextIOWrapper(io.BufferedReader(stream), codec, newline="" if keep_cr else None)
+    number = 1
     try:
-        for block in itertools.chain(_blocks(stream), [b""]):
-            if not decoder and (encoding := encoding or _detected(name, block)):
-                decoder = codecs.getincrementaldecoder(encoding)()
-            text = decoder.decode(block, not block) if decoder else block.decode()
-            text = text.removeprefix("\ufeff") if number == 1 and not rest else text
-            text = rest + re.sub("\r(?!\n)", "\n", newlines.decode(text, not block))
-            *lines, rest = text.split("\n")
-            if "\0" in text:
-                raise _binary(name, number + text.partition("\0")[0].count("\n"))
-            yield from (f"{line}\n" for line in lines)
-            number += len(lines)
-            if len(rest) > _PIECE_CHARACTERS or (rest and not block):
-                yield rest
-                rest = ""
+        pieces = iter(functools.partial(text.readline, longest), "")
+        for piece in itertools.chain([next(pieces, "").removeprefix("\ufeff")], pieces):
+            if "\0" in piece:
+                raise UserError(f"{name}, line {number}: has a NUL byte, so it {_remedy(codec)}")
+            if piece:
+                yield piece[:-1] + "\n" if piece[-1] == "\r" else piece
+                number += piece[-1] in "\r\n"
     except UnicodeDecodeError as error:
         number += error.object[: error.start].count(b"\n")
-        if encoding == "utf-8" and b"\0" in error.object:
-            raise _binary(name, number) from None
-        raise UserError(
-            f"{name}, line {number}: cannot be read as {encoding} ({error.reason}). Correct the "
-            f"line, or {_OPTION}."
-        ) from None
+        raise UserError(f"{name}, line {number}: {_remedy(codec)}") from None
     except READ_ERRORS as error:
         raise _unreadable(name, error, f", near line {number}") from None
 
 
-def _binary(name: object, number: int) -> UserError:
-    return UserError(f"{name}, line {number}: has a NUL byte, so it is binary. Give plain text.")
+def _remedy(codec: str) -> str:
+    return (
+        f"cannot be read as {codec}. If it is text, name its encoding with data.encoding or "
+        "--encoding, as in cp1252, cp1251 or shift_jis."
+    )
 
 
 def whole_lines(

@@ -19,7 +19,7 @@ _SHAPES = ((3, 768, 12), (6, 768, 3), (6, 768, 12), (12, 768, 12), (12, 1024, 16
 ABLATIONS: dict[str, dict[str, Any]] = {
     "bert": {},
     # Table 5.
-    "no_nsp": {"data.nsp": False},
+    "no_nsp": {"data.pairs": "none"},
     "left_to_right": {"objective.name": "lm", "model.direction": "left_to_right"},
     "two_way": {"objective.name": "lm", "model.direction": "two_way"},
     **{
@@ -44,7 +44,7 @@ def get_config(argument: str = "") -> ConfigDict:
     config = paper_recipe()
     config.name = name
     at_size(config, size or "published").update_from_flattened_dict(ABLATIONS[name])
-    if config.objective.name == "mlm" and config.data.nsp is None:
+    if config.objective.name == "mlm" and config.data.pairs is None:
         config.data.pairs = "nsp"  # On other records it would pass for another ablation.
     if size == "small" and config.model.layers:  # A third as deep, and a sixth as wide.
         config.model.layers //= 3

@@ -38,6 +38,7 @@ if not os.environ.get("BERT_JAX_TEST_HUB"):
     os.environ["HF_HUB_OFFLINE"] = "1"
 
 import hypothesis  # noqa: E402
+import jax  # noqa: E402
 import pytest  # noqa: E402
 from support import REFERENCE, WORDS, configure  # noqa: E402
 
@@ -134,6 +135,20 @@ def two_phases(tmp_path_factory, pretraining, corpus, tokenizer):
     folder = tmp_path_factory.mktemp("two_lengths")
     prepare([corpus], tokenizer, folder, Recipe((16, 32), dupe_factor=1, held_out=0.1))
     return pretraining | {"data.dir": folder, "train.phases": (0.5, 0.5)}
+
+
+@pytest.fixture(scope="module")
+def one_device(trained):
+    """For tests that are not about sharding, which then have less to compile.
+
+    `trained` is made before it, and so is the same for every test.
+    """
+    first = jax.devices()[:1]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jax, "devices", lambda *_: first)
+        patch.setattr(jax, "device_count", lambda *_: 1)
+        patch.setenv("JAX_NUM_CPU_DEVICES", "1")
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -12,16 +12,17 @@ import pyarrow.parquet
 import pytest
 
 import bert_jax
-from bert_jax import paths, tasks
+from bert_jax import paths
 from bert_jax.config import Draft, override
 from bert_jax.data import tfrecords
 from bert_jax.data.packing import Example, lay_out
 from bert_jax.planning.outline import stand_in_tokenizer
 from bert_jax.runner import defaults
-from bert_jax.runner.start import initial_source, with_run_settings
+from bert_jax.runner.start import with_run_settings
 from bert_jax.storage import checkpoints
 from bert_jax.storage.lookup import open_source
 from bert_jax.storage.source import expected_params
+from bert_jax.tasks.registry import TASK_KINDS
 
 REFERENCE = pathlib.Path(__file__).parent / "reference"
 WORDS = ["cat", "dog", "sat", "ran", "the", "on", "a", "mat", "log", "by"]
@@ -37,6 +38,10 @@ def configure(spec, settings):
 def flags(spec, settings, workdir):
     keys = [f"--config.{key}={value}" for key, value in settings.items()]
     return [f"--config={spec}", f"--workdir={workdir}", *keys]
+
+
+def initial_source(config, fallback=None):
+    return TASK_KINDS[config.task].open_model(Draft(config), fallback)
 
 
 def source_on_tpu(config):
@@ -149,11 +154,10 @@ def json_lines(file):
 def build_task(spec, settings, folder, source=REFERENCE / "pretraining"):
     """Reads the data as a run does, and trains nothing."""
     draft = Draft(configure(spec, {"data.max_length": 32} | settings))
-    if locate := getattr(tasks.module_of(draft.task), "locate", None):
-        locate(draft)
+    TASK_KINDS[draft.task].locate(draft)
     defaults.follow_model(draft, opened := open_source(source))
     defaults.follow_texts(draft, opened)
-    return tasks.module_of(draft.task).build(draft.locked(), opened, paths.absolute(folder))
+    return TASK_KINDS[draft.task].build(draft.locked(), opened, paths.absolute(folder))
 
 
 # A model that learns a few dozen short texts by heart.

@@ -5,16 +5,17 @@ import shutil
 
 import numpy as np
 import pytest
-from support import REFERENCE, assert_trees_close, configure, flags
+from support import REFERENCE, assert_trees_close, configure, flags, initial_source
 
 import bert_jax
 from bert_jax import paths
 from bert_jax.config import checked
 from bert_jax.data.masking import unmask
 from bert_jax.main import main
-from bert_jax.runner.start import initial_source
 from bert_jax.storage.lookup import open_source
-from bert_jax.tasks import pretrain
+from bert_jax.tasks.pretraining import pretrain
+
+pytestmark = pytest.mark.usefixtures("one_device")
 
 
 @pytest.fixture
@@ -69,7 +70,7 @@ def test_added_tokens_start_from_their_pieces_and_stay_with_the_model(adapting, 
         ({"data.train": ""}, "There is no text"),
         ({"data.max_length": 4096}, "data.max_length is 4096"),
         ({"model.add_tokens": "cat,covid-19"}, "could never occur"),
-        ({"data.nsp": True, "data.document": "line"}, "Set data.nsp=false"),
+        ({"data.pairs": "nsp", "data.document": "line"}, "Set data.pairs=none"),
     ],
 )
 def test_a_mistake_ends_with_a_message(adapting, tmp_path, capsys, changes, message):

@@ -10,7 +10,7 @@ from support import assert_gradients_close, random_params
 
 from bert_jax.data.packing import Example, lay_out
 from bert_jax.families import preset
-from bert_jax.model import patterns, softmax_attention
+from bert_jax.model import long_attention, patterns
 from bert_jax.model.config import LayerKind
 from bert_jax.model.dropout import row_seeds
 from bert_jax.model.encoder import Encoder
@@ -61,13 +61,13 @@ def test_each_form_gives_the_dense_result_with_its_dropout(kind, changes, form, 
     # 36 tokens are the most that these blocks read densely.
     batch = packed((3, 150, 37, 90, 36, 301), [[0, 1, 2, 3], [4], [5], []], 301)
     model, seeds, used = encoder(kind, attention_dropout=0.3, **changes), row_seeds(0, 0, 4), []
-    real = getattr(softmax_attention, form)
-    monkeypatch.setattr(softmax_attention, form, lambda *x: used.append(1) or real(*x))
-    monkeypatch.setattr(softmax_attention, "_MOST_DENSE_PAIRS", 0)
+    real = getattr(long_attention, form)
+    monkeypatch.setattr(long_attention, form, lambda *x: used.append(1) or real(*x))
+    monkeypatch.setattr(long_attention, "_MOST_DENSE_PAIRS", 0)
     found = states_and_gradient(model, batch, seeds)
     assert used
-    monkeypatch.setattr(softmax_attention, "keys_in_blocks", lambda *_: 0)
-    monkeypatch.setattr(softmax_attention, "is_large", lambda *_: False)
+    monkeypatch.setattr(long_attention, "keys_in_blocks", lambda *_: 0)
+    monkeypatch.setattr(long_attention, "is_large", lambda *_: False)
     dense = states_and_gradient(model, batch, seeds)
     for gradient, _ in found, dense:  # Softmax cancels it.
         gradient["layer_0"]["attention"].get("global_key", {}).pop("bias", None)

@@ -14,16 +14,16 @@ from pod import pod
 from support import REFERENCE, WORDS, configure, flags, logged, write_table
 
 import bert_jax
-from bert_jax import cli
+from bert_jax import cli, kernel_check
 from bert_jax.checking import check as stages
 from bert_jax.checking import machines, numbers, restart, subject, timing
 from bert_jax.data import manifest, stream
+from bert_jax.io.datasets import tfds
 from bert_jax.model import kernels
-from bert_jax.readers import tfds
 from bert_jax.runner import compilation
 from bert_jax.runtime import hardware
 from bert_jax.storage import checkpoints
-from bert_jax.training import kernel_check, loop
+from bert_jax.training import loop
 
 SMALL = {"model.layers": 1, "model.width": 16, "train.batch_size": 8}
 

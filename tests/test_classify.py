@@ -18,8 +18,10 @@ from bert_jax.cli import main
 from bert_jax.config import Draft, checked
 from bert_jax.runner import defaults
 from bert_jax.storage.lookup import open_source
-from bert_jax.tasks import losses
-from bert_jax.tasks.class_weights import class_weights
+from bert_jax.tasks.common import losses
+from bert_jax.tasks.common.class_weights import class_weights
+
+pytestmark = pytest.mark.usefixtures("one_device")
 
 NAMES = ["anger", "fear", "joy"]
 SETS = [[name for bit, name in enumerate(NAMES) if i >> bit & 1] for i in range(32)]
@@ -145,7 +147,7 @@ def test_weighted_losses_by_hand_and_in_a_task(tmp_path):
 
     file = write_table(tmp_path / "a.csv", [["text", "label"], *zip("abcd", "xxxy", strict=True)])
     keys = {"data.train": file, "data.dev": file, "train.class_weights": "balanced"}
-    assert build_task("classify", keys, tmp_path).trivial_loss == pytest.approx(np.log(2))
+    assert build_task("classify", keys, tmp_path).about.baseline_loss == pytest.approx(np.log(2))
 
 
 @pytest.mark.parametrize(

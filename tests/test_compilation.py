@@ -17,7 +17,7 @@ from bert_jax.planning.outline import on_tpu
 from bert_jax.runner import compilation, fitting, settings
 from bert_jax.runner.memory import chip_memory
 from bert_jax.runtime import hardware
-from bert_jax.tasks import pretrain
+from bert_jax.tasks.pretraining import pretrain
 from bert_jax.training import chunks, loop
 from bert_jax.training.step import abstract_state
 
@@ -50,7 +50,7 @@ def test_no_step_and_no_save_is_compiled_once_training_has_begun(
 ):
     train = loop.train
 
-    def logging_train(task, train_step, *arguments):
+    def logging_train(task, train_step, *arguments, **options):
         def step(state, batch):
             if not int(state.step):
                 stack.enter_context(jax.log_compiles())
@@ -58,7 +58,7 @@ def test_no_step_and_no_save_is_compiled_once_training_has_begun(
             return train_step(state, batch)
 
         with contextlib.ExitStack() as stack:
-            return train(task, step, *arguments)
+            return train(task, step, *arguments, **options)
 
     monkeypatch.setattr(loop, "train", logging_train)
     settings = two_phases | {"eval.every": 3, "model.width": 24}  # No other test has these shapes.
@@ -143,13 +143,13 @@ def test_unrolled_layers_that_do_not_fit_are_scanned(
 def test_memory_that_runs_out_in_a_later_step_gets_advice(pretraining, tmp_path, monkeypatch, kind):
     train = loop.train
 
-    def with_little_memory(task, train_step, *arguments):
+    def with_little_memory(task, train_step, *arguments, **options):
         def step(state, batch):
             if int(state.step) == 3:
                 raise kind("RESOURCE_EXHAUSTED: Out of memory allocating 5 bytes.")
             return train_step(state, batch)
 
-        return train(task, step, *arguments)
+        return train(task, step, *arguments, **options)
 
     monkeypatch.setattr(loop, "train", with_little_memory)
     with pytest.raises(UserError, match="(?s)ran out of memory.*--config.train.accumulation=2"):

@@ -7,13 +7,12 @@ import sys
 
 import jax
 import pytest
-from support import REFERENCE, configure
+from support import REFERENCE, configure, initial_source
 
 from bert_jax.cli import main
 from bert_jax.config import checked
 from bert_jax.planning import hlo, topology
 from bert_jax.planning.outline import outline
-from bert_jax.runner.start import initial_source
 from bert_jax.training import step
 
 SMALL = [

@@ -36,6 +36,8 @@ from bert_jax.scoring import calibration
 from bert_jax.storage.lookup import open_source
 from bert_jax.training import chunks
 
+pytestmark = pytest.mark.usefixtures("one_device")
+
 MODEL = REFERENCE / "pretraining"
 
 

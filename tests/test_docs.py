@@ -14,7 +14,6 @@ import shutil
 import subprocess
 import sys
 
-import jax
 import pytest
 import safetensors.numpy
 from support import REFERENCE, WORDS, phrases, write_table
@@ -23,7 +22,9 @@ import bert_jax
 from bert_jax import cli, main
 from bert_jax.config import with_flags
 from bert_jax.families import FAMILIES
-from bert_jax.heads.kinds import HEADS
+from bert_jax.heads.registry import HEADS
+
+pytestmark = pytest.mark.usefixtures("one_device")
 
 TOP = pathlib.Path(__file__).parent.parent
 DOCS = TOP / "docs"
@@ -219,10 +220,6 @@ def test_the_quickstart_and_the_how_tos_run(corpus, tmp_path, monkeypatch, reque
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("BERT_JAX_ROOT", os.getcwd())
     request.addfinalizer(lambda: (FAMILIES.pop("prenorm", None), HEADS.pop("topics", None)))
-    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
-    first = jax.devices()[:1]
-    monkeypatch.setattr(jax, "devices", lambda *_: first)
-    monkeypatch.setattr(jax, "device_count", lambda *_: 1)
     request.addfinalizer(functools.partial(gc.set_threshold, *gc.get_threshold()))
     gc.set_threshold(200_000)  # As `python -m bert_jax.main` does.
     write_data(corpus)

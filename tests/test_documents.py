@@ -16,9 +16,9 @@ import pytest
 
 from bert_jax import UserError, paths
 from bert_jax.corpus.documents import MAX_DOCUMENT_CHARACTERS, read_documents
-from bert_jax.corpus.layouts import Reading
 from bert_jax.corpus.prepare import prepare
-from bert_jax.readers.tfds import tensorflow_datasets
+from bert_jax.corpus.text_layouts import Reading
+from bert_jax.io.datasets.tfds import tensorflow_datasets
 from bert_jax.runtime.process import tensorflow
 from bert_jax.textfiles import zstd
 
@@ -74,7 +74,6 @@ def documents_of(tmp_path, content, counts=None, **reading):
     [
         (BY_LINE, DOCUMENTS),
         ("\ufeff\n" + BY_LINE.replace("\n", " \r\n"), DOCUMENTS),
-        (BY_LINE.encode("latin-1"), DOCUMENTS),
         (BY_LINE.encode("utf-16"), DOCUMENTS),
         (gzip.compress(BY_LINE.encode()), DOCUMENTS),
         (bz2.compress(BY_LINE.encode()), DOCUMENTS),
@@ -226,7 +225,8 @@ def test_real_corpora_come_out_clean(real_data, path, documents, sentence):
     ("content", "message"),
     [
         (b"", "text has no text"),
-        (b"\x89PNG\0\0", "line 1: has a NUL"),
+        (b"PNG\0\0", "line 1: has a NUL"),
+        (BY_LINE.encode("latin-1"), "cannot be read as utf-8.*--encoding"),
         (gzip.compress(BY_LINE.encode())[:-20], "text cannot be read"),
         (BY_LINE.encode() + "Мир".encode("cp1251"), "line 21: cannot be read as utf-8.*--encoding"),
         (b'{"text": "a"}\n{"text": \n', "line 2: is not a JSON object"),

@@ -15,7 +15,7 @@ from bert_jax.data.batching import few_sizes
 from bert_jax.data.packing import Example
 from bert_jax.inference import weights
 from bert_jax.inference.batches import Shapes
-from bert_jax.model import kernels, layers
+from bert_jax.model import kernels, tuning
 
 MODEL = REFERENCE / "pretraining"
 TEXTS = phrases(150)
@@ -26,7 +26,7 @@ def examples_of(sizes):
 
 
 @pytest.mark.parametrize(
-    ("shapes", "most"), [(Shapes(), 25), (Shapes(worth=100), 45), (Shapes(False, 8), 10)]
+    ("shapes", "most"), [(Shapes(), 25), (Shapes(compile_cost=100), 45), (Shapes(False, 8), 10)]
 )
 def test_texts_of_any_length_and_number_have_few_shapes(shapes, most):
     rng, found = np.random.RandomState(0), set()
@@ -51,7 +51,7 @@ def test_many_sentences_fill_their_rows_and_an_accelerators_batches():
 
 def test_a_further_size_is_compiled_only_if_it_pays():
     needed = np.array([4] * 6 + [5] * 3 + [9])  # 5 saves 4.5 in the mean, and then 4 saves 0.6.
-    found = [few_sizes(needed, 10, worth) for worth in (5, 1, 0.5, 0)]
+    found = [few_sizes(needed, 10, compile_cost) for compile_cost in (5, 1, 0.5, 0)]
     assert found == [[10], [5, 10], [4, 5, 10], [4, 5, 9, 10]]
 
 
@@ -85,7 +85,7 @@ def test_full_batches_alone_take_the_fused_kernel(monkeypatch):
 
     def stand_in(config, q, k, v, segments, visible, window):
         rows.add(segments.size)
-        return jax.nn.dot_product_attention(q, k, v, mask=visible, scale=1.0)
+        return jax.nn.dot_product_attention(q, k, v, mask=visible)
 
     monkeypatch.setattr(kernels, "attend", stand_in)
     bert._engine._kernel = "cudnn"
@@ -156,7 +156,7 @@ def test_a_cpu_multiplies_bfloat16_into_float32_in_the_gradient_too():
     def gradients(multiply, x, kernel):
         return jax.vjp(multiply, x, kernel)[1](slope.astype(x.dtype))
 
-    ours = jax.jit(lambda *inputs: gradients(lambda *a: layers._flat_matmul(*a, 0, None), *inputs))
+    ours = jax.jit(lambda *inputs: gradients(lambda *a: tuning.flat_matmul(*a, 0, None), *inputs))
     wide = gradients(jnp.matmul, x.astype("float32"), kernel.astype("float32"))
     for found, wanted in zip(ours(x, kernel), wide, strict=True):
         np.testing.assert_array_equal(found, wanted.astype("bfloat16"))

@@ -18,6 +18,8 @@ from bert_jax.runtime.process import tensorflow
 from bert_jax.storage.locations import locate
 from bert_jax.storage.lookup import open_source
 
+pytestmark = pytest.mark.usefixtures("one_device")
+
 TEXTS = [f"{a} {b}" for a, b in zip(WORDS, WORDS[::-1], strict=True)]
 TRAINING = {
     "classes": ("classify", [(text, "Früh" if text < "m" else "late") for text in TEXTS]),
@@ -69,14 +71,14 @@ def test_every_head_comes_back_as_it_was(runs, tmp_path):
     for name, run in runs.items():
         bert_jax.export(run, tmp_path / name)
         before, after = open_source(run), open_source(tmp_path / name)
-        assert (after.labels, after.tokenizer.fingerprint) == (
-            before.labels,
+        assert (after.head.labels, after.tokenizer.fingerprint) == (
+            before.head.labels,
             before.tokenizer.fingerprint,
         )
         if name != "pretraining":
-            assert after.notes["max_length"] == before.notes["max_length"] == 200
+            assert after.head.max_length == before.head.max_length == 200
         if name == "span":
-            assert after.notes["null_threshold"] == before.notes["null_threshold"]
+            assert after.thresholds == before.thresholds and after.thresholds.null_threshold
         if name != "number":
             assert_trees_close(after.read_params(), before.read_params(), atol=0)
     before, after = (

@@ -12,16 +12,24 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import REFERENCE, WORDS, assert_gradients_close, configure, logged, losses
+from support import (
+    REFERENCE,
+    WORDS,
+    assert_gradients_close,
+    configure,
+    initial_source,
+    logged,
+    losses,
+)
 
 import bert_jax
 from bert_jax import UserError, cli, core
 from bert_jax.config import checked
 from bert_jax.families import FAMILIES
-from bert_jax.heads.kinds import HEADS
+from bert_jax.heads.registry import HEADS
 from bert_jax.model.dropout import row_seeds
 from bert_jax.runner import settings
-from bert_jax.runner.start import initial_source, with_run_settings
+from bert_jax.runner.start import with_run_settings
 from bert_jax.runtime import devices
 from bert_jax.training import step
 from bert_jax.training.evaluation import make_eval_step, make_evaluator
@@ -207,7 +215,9 @@ def test_in_batch_negatives_have_one_gradient_on_any_devices_and_in_any_chunks(
         devices.make_mesh(fsdp, jax.devices()[:count]),
         settings.optimizer(config, task),
     )
-    state = step.initial_state(step.initial_params(task, params, [], 0, mesh), optimizer, mesh)
+    state = step.initial_state(
+        task, step.initial_params(task, params, [], 0, mesh), optimizer, mesh
+    )
     with on_devices(task.batches(0), mesh, chunks) as batches:
         state, values = step.make_train_step(task, optimizer, mesh, state, 0, chunks)(
             state, next(batches)
@@ -227,16 +237,6 @@ def test_such_a_loss_is_evaluated_over_whole_batches_too(contrastive):
         for m in meshes
     )
     assert one["dev"] == pytest.approx(four["dev"], rel=1e-5) and one["dev"]["loss"] > 1
-
-
-def test_a_copy_of_a_record_takes_a_change_to_its_head_or_to_its_notes(contrastive):
-    source = initial_source(contrastive[0])
-    for record in contrastive[1], source:
-        record = dataclasses.replace(record, labels=("a", "b"), notes={"max_length": 9, "mine": 1})
-        assert (record.head.labels, record.head.max_length) == (("a", "b"), 9)
-        changed = dataclasses.replace(record, head=core.Head("tagger", ("c", "d"), max_length=7))
-        assert (changed.labels, changed.notes) == (("c", "d"), {"max_length": 7, "mine": 1})
-        assert dataclasses.replace(record, labels=()).head.labels == ()
 
 
 UNCHANGED = """

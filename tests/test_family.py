@@ -16,16 +16,21 @@ from reference.family import EVERY, RELEASED, TEXTS
 from support import REFERENCE, WORDS, assert_trees_close, configure
 
 import bert_jax
-from bert_jax import UserError, paths
+from bert_jax import UserError, core, paths
 from bert_jax.data.packing import join, lay_out
 from bert_jax.families import FAMILIES, preset
-from bert_jax.model.heads import Classifier, MaskedLM, PretrainingModel, TokenClassifier
+from bert_jax.heads.choices import MultipleChoice
+from bert_jax.heads.classifier import Classifier
+from bert_jax.heads.masked_lm import MaskedLM, PretrainingModel
+from bert_jax.heads.tagger import TokenClassifier
 from bert_jax.objectives.electra import Detector
 from bert_jax.storage.export import export
 from bert_jax.storage.locations import open_tokenizer
 from bert_jax.storage.lookup import open_source
 from bert_jax.storage.source import Source, expected_params
 from bert_jax.text.subwords import Subwords
+
+pytestmark = pytest.mark.usefixtures("one_device")
 
 KNOWN = np.load(REFERENCE / "family.npz")
 PAIR = ("the cat sat.", "a dog ran")
@@ -102,9 +107,9 @@ def bytes_tokenizer():
 MODELS = {
     "ForMaskedLM": MaskedLM,
     "ForSequenceClassification": lambda c: Classifier(c, 3),
-    "ForMultipleChoice": lambda c: Classifier(c, 1, "chooser"),
+    "ForMultipleChoice": lambda c: MultipleChoice(c, 1, "chooser"),
     "ForTokenClassification": lambda c: TokenClassifier(c, 3, "tagger"),
-    "ForQuestionAnswering": lambda c: TokenClassifier(c, 2, "span"),
+    "ForQuestionAnswering": lambda c: core.QuestionAnswerer(c),
 }
 
 
@@ -123,7 +128,9 @@ def exports(tmp_path_factory, tokenizer, bytes_tokenizer):
             shapes = expected_params(model := make(config))
             params = jax.tree.map(lambda x: rng.normal(0, 0.4, x.shape).astype("f4"), shapes)
             labels = ("a", "b", "c") if kind.endswith("Classification") else ()
-            source = Source(family, config, own, lambda params=params: params, labels)
+            source = Source(
+                family, config, own, lambda params=params: params, head=core.Head(labels=labels)
+            )
             assert (
                 export(source, root / family / kind).lower()
                 == (family.replace("-", "").replace("_", "") + kind).lower()
@@ -189,7 +196,7 @@ def test_a_folder_with_only_the_older_tokenizer_files_says_what_to_do(tmp_path):
 def test_a_byte_level_model_goes_from_raw_text_to_tags(tmp_path, corpus, bytes_tokenizer):
     (vocab := tmp_path / "vocab").mkdir()
     bytes_tokenizer.save(paths.absolute(vocab))
-    keys = {"vocab": vocab, "data.train": corpus, "data.max_length": 32, "data.nsp": True}
+    keys = {"vocab": vocab, "data.train": corpus, "data.max_length": 32, "data.pairs": "nsp"}
     keys |= {"model.family": "roberta", "model.layers": 1, "model.width": 16, "train.steps": 2}
     results = bert_jax.run(configure("adapt", keys | {"eval.at_start": False}), tmp_path / "run")
     assert "nsp_loss" in results["dev"]  # Its pairs have no second type to show them by.

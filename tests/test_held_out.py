@@ -15,7 +15,9 @@ from support import REFERENCE, SMALL, WORDS, build_task, configure, phrases, wri
 import bert_jax
 from bert_jax import UserError
 from bert_jax.data import splitting
-from bert_jax.tasks import held_out
+from bert_jax.tasks.common import held_out
+
+pytestmark = pytest.mark.usefixtures("one_device")
 
 RESPELLINGS = (
     str.upper,
@@ -105,7 +107,7 @@ def test_an_entity_type_that_is_only_in_the_held_out_rows_is_no_error(tmp_path):
     rows = [[x, [[0, len(x), f"TYPE{i}"]]] for i, x in enumerate(phrases(10))]
     file = write_table(tmp_path / "a.jsonl", [["text", "spans"], *rows])
     task = build_task("ner", {"data.train": file}, tmp_path)
-    assert "dev" in task.evaluations and len(task.labels) == 1 + 2 * 10
+    assert "dev" in task.evaluations and len(task.head.labels) == 1 + 2 * 10
 
 
 def test_a_claim_that_is_asked_of_every_document_ties_none_of_them():

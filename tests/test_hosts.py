@@ -7,15 +7,24 @@ import signal
 import numpy as np
 import pytest
 from pod import pod
-from support import REFERENCE, WORDS, assert_trees_close, configure, flags, logged, losses, saved
+from support import (
+    REFERENCE,
+    WORDS,
+    assert_trees_close,
+    configure,
+    flags,
+    initial_source,
+    logged,
+    losses,
+    saved,
+)
 
 import bert_jax
 from bert_jax import UserError, cli, paths
 from bert_jax.config import checked
-from bert_jax.runner.start import initial_source
 from bert_jax.runtime import hosts
 from bert_jax.storage.lookup import open_source
-from bert_jax.tasks import pretrain
+from bert_jax.tasks.pretraining import pretrain
 
 
 @pytest.mark.slow

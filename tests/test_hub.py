@@ -67,7 +67,7 @@ def stand_in(tmp_path, monkeypatch):
 def test_a_revision_names_a_model_and_its_vocabulary(name):
     local = open_source(REFERENCE / "tagger")
     assert open_tokenizer(name).vocab == local.tokenizer.vocab
-    assert open_source(name).labels == local.labels
+    assert open_source(name).head.labels == local.head.labels
     assert settled(name) == name
 
 

@@ -116,7 +116,7 @@ def run(capsys, *arguments):
 
 
 def test_predict_gives_a_line_for_each_line(models, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("bert_jax.cli.streaming._PORTION_CHARACTERS", 1)
+    monkeypatch.setattr("bert_jax.cli.common.streaming._PORTION_CHARACTERS", 1)
     file = tmp_path / "texts"
     file.write_bytes(f"\ufeff{A} ||| {B}\r\n\r\n{A} ||| {B}".encode())
     first, empty, last = run(capsys, "predict", REFERENCE / "distilled_classifier", file)
@@ -134,7 +134,7 @@ def test_predict_gives_a_line_for_each_line(models, tmp_path, capsys, monkeypatc
     assert (
         main(["predict", str(REFERENCE / "pretraining"), str(file), f"--output={tmp_path}/o"]) == 1
     )
-    assert "line 1: this model needs one text with a [MASK]" in capsys.readouterr().err
+    assert "line 1: this model needs a [MASK]" in capsys.readouterr().err
     assert not (tmp_path / "o").exists()
 
 

@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 from support import assert_trees_close
 
+from bert_jax import kernel_check
 from bert_jax.data.packing import Example, lay_out
 from bert_jax.families import preset
 from bert_jax.model import kernels
+from bert_jax.model.attention import Layout
 from bert_jax.model.config import EncoderConfig, LayerKind
 from bert_jax.model.dropout import row_seeds
 from bert_jax.model.encoder import Encoder
-from bert_jax.model.patterns import Layout
 from bert_jax.runtime import compiler
 from bert_jax.storage.source import expected_params
-from bert_jax.training import kernel_check
 
 SMALL = preset("tiny", layers=3, width=32, heads=2, vocab_size=50, attention_dropout=0)
 

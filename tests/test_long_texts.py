@@ -16,13 +16,13 @@ from bert_jax.corpus.documents import parts
 from bert_jax.data.long_texts import fitted
 from bert_jax.data.packing import Example
 from bert_jax.families import preset
+from bert_jax.heads.masked_lm import MaskedLM
 from bert_jax.inference.batches import Shapes
 from bert_jax.inference.bert import Bert
-from bert_jax.model.heads import MaskedLM
-from bert_jax.runner.lengthen import lengthened
 from bert_jax.runtime import devices
 from bert_jax.storage.export import export
 from bert_jax.storage.source import Source
+from bert_jax.tasks.pretraining.lengthen import lengthened
 from bert_jax.training.evaluation import make_eval_step, make_evaluator
 
 

@@ -11,16 +11,19 @@ from support import REFERENCE, assert_trees_close, configure, expected, referenc
 from bert_jax import paths
 from bert_jax.config import checked
 from bert_jax.families import FAMILIES, preset
+from bert_jax.heads.classifier import Classifier
+from bert_jax.heads.masked_lm import PretrainingModel
+from bert_jax.heads.tagger import TokenClassifier
 from bert_jax.model import attention
+from bert_jax.model.attention import Layout
 from bert_jax.model.config import SIZES
 from bert_jax.model.dropout import dropout, fold, row_seeds
 from bert_jax.model.encoder import Encoder
-from bert_jax.model.heads import Classifier, PretrainingModel, TokenClassifier, by_example
 from bert_jax.model.layers import layer_norm
-from bert_jax.model.patterns import Layout
+from bert_jax.model.pooling import by_example
 from bert_jax.storage.lookup import open_source
 from bert_jax.storage.tensor_names import Names
-from bert_jax.tasks import pretrain
+from bert_jax.tasks.pretraining import pretrain
 
 LAYOUTS = {"unpacked": [[0], [1], [2]], "packed": [[2, 0, 1]], "empty row": [[1, 2], [], [0]]}
 layouts = pytest.mark.parametrize("rows", LAYOUTS.values(), ids=LAYOUTS)
@@ -98,7 +101,7 @@ def test_loss_and_gradients_match_transformers(rows, records, tmp_path):
     value, grads = jax.jit(jax.value_and_grad(loss))(source.read_params())
     assert value == pytest.approx(known["pretraining/loss"], abs=1e-5)
     ours, names = traverse_util.flatten_dict(grads, sep="/"), Names(FAMILIES["bert"], "classifier")
-    theirs = {names.our_path(key[9:]): known[key] for key in known if key.startswith("gradient/")}
+    theirs = {names.param_path(key[9:]): known[key] for key in known if key.startswith("gradient/")}
     theirs = {path: g.T if path.endswith("kernel") else g for path, g in theirs.items()}
     assert_trees_close(ours, theirs, atol=2e-5)
 
@@ -106,7 +109,7 @@ def test_loss_and_gradients_match_transformers(rows, records, tmp_path):
 def test_fine_tuned_heads_match_transformers():
     batch, known = reference_batch([[2, 0, 1]]), expected()
     source = open_source(REFERENCE / "distilled_classifier")
-    assert source.labels == ("POSITIVE", "NEGATIVE")
+    assert source.head.labels == ("POSITIVE", "NEGATIVE")
     logits = run(Classifier(source.config, 2), source.read_params(), batch)
     np.testing.assert_allclose(
         logits[0], known["distilled_classifier/logits"][[2, 0, 1]], atol=2e-5
@@ -141,7 +144,7 @@ def test_relative_positions_see_distances_only(positions):
 def test_rotary_is_multiplication_by_a_complex_phase():
     x = np.random.RandomState(0).randn(1, 5, 1, 4).astype(np.float32)
     turned = (x[..., :2] + 1j * x[..., 2:]) * np.exp(1j * np.arange(5)[:, None, None] * [1, 0.01])
-    ours = attention._rotate(jnp.asarray(x), jnp.arange(5)[None], 10_000)
+    ours = attention.rotated(jnp.asarray(x), jnp.arange(5)[None], 10_000)
     np.testing.assert_allclose(ours, np.concatenate([turned.real, turned.imag], -1), atol=1e-5)
 
 

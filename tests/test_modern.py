@@ -30,10 +30,13 @@ from bert_jax.config import checked
 from bert_jax.data.packing import Example, lay_out
 from bert_jax.families import family_of, preset
 from bert_jax.families.family import Exported
-from bert_jax.heads.head import ObjectiveState
+from bert_jax.heads.classifier import Classifier
+from bert_jax.heads.head import Head
+from bert_jax.heads.masked_lm import MaskedLM, PretrainingModel
+from bert_jax.heads.registry import model_of
+from bert_jax.heads.tagger import TokenClassifier
 from bert_jax.model.dropout import row_seeds
 from bert_jax.model.encoder import Encoder
-from bert_jax.model.heads import Classifier, MaskedLM, PretrainingModel, TokenClassifier
 from bert_jax.model.patterns import with_global_tokens
 from bert_jax.model.roles import trainable
 from bert_jax.planning.outline import outline
@@ -43,10 +46,12 @@ from bert_jax.runtime import devices
 from bert_jax.storage.export import export
 from bert_jax.storage.locations import open_tokenizer
 from bert_jax.storage.lookup import open_source
-from bert_jax.storage.source import Source, expected_params
+from bert_jax.storage.source import ObjectiveState, Source, expected_params
 from bert_jax.storage.tensor_names import Names
-from bert_jax.tasks import pretrain
+from bert_jax.tasks.pretraining import pretrain
 from bert_jax.training import step
+
+pytestmark = pytest.mark.usefixtures("one_device")
 
 STORED = pathlib.Path(__file__).parent / "stored" / "805c30d" / "data"
 MODELS = {
@@ -244,7 +249,7 @@ def test_next_sentence_is_the_function_that_pre_training_fitted(family):
     batch["mlm_places"] = np.zeros((1, 1), np.int32)
     params = {"params": random_params(PretrainingModel(config))}
     _, trained = PretrainingModel(config).apply(params, batch)
-    np.testing.assert_allclose(Classifier(config, 2, "nsp").apply(params, batch), trained, 1e-5)
+    np.testing.assert_allclose(model_of(config, Head("nsp")).apply(params, batch), trained, 1e-5)
 
 
 @pytest.mark.parametrize("ids", [[0, 5, 2, 6, 6, 2], [0, 5, 2, 2, 6, 6, 2]])

@@ -18,12 +18,14 @@ from support import REFERENCE, WORDS, configure, random_params
 import bert_jax
 from bert_jax.cli import main
 from bert_jax.families import preset
+from bert_jax.heads.masked_lm import MaskedLM
 from bert_jax.inference.bert import Bert
-from bert_jax.model.heads import MaskedLM
-from bert_jax.runner.new_tokens import with_vocabulary
 from bert_jax.storage.locations import open_tokenizer
 from bert_jax.storage.source import Source
+from bert_jax.tasks.pretraining.new_tokens import with_vocabulary
 from bert_jax.text.wordpiece import SPECIAL_TOKENS, WordPiece
+
+pytestmark = pytest.mark.usefixtures("one_device")
 
 HINDI = ["किताब", "पानी"]
 

@@ -20,6 +20,8 @@ import bert_jax
 from bert_jax import cli
 from bert_jax.config import with_flags
 
+pytestmark = pytest.mark.usefixtures("one_device")
+
 TOP = pathlib.Path(__file__).parent.parent
 INTERRUPT = """
 import signal

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from scipy.special import erf, log_softmax, softmax
 from scipy.stats import chisquare
-from support import REFERENCE, assert_trees_close, configure, losses
+from support import REFERENCE, assert_trees_close, configure, initial_source, losses
 
 import bert_jax
 from bert_jax import UserError, paths
@@ -18,16 +18,17 @@ from bert_jax.corpus.prepare import prepare
 from bert_jax.corpus.recipe import Recipe
 from bert_jax.data import masking
 from bert_jax.families import preset
+from bert_jax.heads.masked_lm import MaskedLM
 from bert_jax.model.dropout import row_seeds
 from bert_jax.model.encoder import Encoder
-from bert_jax.model.heads import MaskedLM, summaries
+from bert_jax.model.pooling import summaries
 from bert_jax.objectives import electra
-from bert_jax.runner.start import initial_source, with_run_settings
-from bert_jax.runner.student import student_of
+from bert_jax.runner.start import with_run_settings
 from bert_jax.runtime import devices
 from bert_jax.storage.lookup import open_source
 from bert_jax.storage.source import Source, expected_params
-from bert_jax.tasks import pretrain
+from bert_jax.tasks.pretraining import pretrain
+from bert_jax.tasks.pretraining.student import student_of
 from bert_jax.training import step
 
 SMALL = {"model.layers": 2, "model.width": 16, "model.heads": 2, "train.batch_size": 8}

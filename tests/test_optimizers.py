@@ -1,6 +1,7 @@
 """Optimizers and schedules against optax and the papers, and their resuming in whole runs."""
 
 import dataclasses
+import inspect
 import shutil
 
 import jax
@@ -16,7 +17,7 @@ from bert_jax.data.manifest import Records
 from bert_jax.data.tfrecords import Shape, Shard, Split
 from bert_jax.families import preset
 from bert_jax.runner import settings
-from bert_jax.tasks import pretrain_records
+from bert_jax.tasks.pretraining import pretrain_records
 from bert_jax.training import named_optimizers
 from bert_jax.training.named_optimizers import OptimizerSettings
 from bert_jax.training.optimizer import Optimizer, flat_state, state_from
@@ -105,15 +106,19 @@ def test_updates_match_optax_with_clipping_and_masked_decay(changes, reference):
 
 
 def test_every_optimizer_of_optax_runs_and_is_stored_or_is_refused_by_name():
-    with pytest.raises(UserError, match="must be one of") as refusal:
+    with pytest.raises(UserError, match="must be an optimizer of optax"):
         named_optimizers.check(optimizer_settings(name="adamn"), (), custom=False)
-    names, refused = str(refusal.value).split("one of: ")[1].rstrip(".").split(", "), []
+    names, refused = [], []
+    for name, value in (vars(optax.contrib) | vars(optax)).items():
+        is_function = inspect.isfunction(value) and not name.startswith(("_", "scale_by"))
+        if is_function and "learning_rate" in inspect.signature(value).parameters:
+            names.append(name)
     for name in names:
         optimizer = Optimizer(optimizer_settings(name=name), CONSTANT, ENCODER)
         try:
             optimizer.check(small_tree(0))
         except UserError as error:
-            assert f"optimizer.name={name}" in str(error)
+            assert "optimizer.name" in str(error) and name in str(error)
             refused.append(name)
             continue
         like = jax.eval_shape(optimizer.init, small_tree(0))
@@ -122,8 +127,15 @@ def test_every_optimizer_of_optax_runs_and_is_stored_or_is_refused_by_name():
         )
         assert len(stored) == len(jax.tree.leaves(like))
         assert jax.eval_shape(lambda s=stored, like=like: state_from(s, like)) == like
-    # These need a second function, such as the loss itself, or arguments without a default.
-    assert len(names) > 35 and set(refused) <= {"lbfgs", "sophia", "dpsgd", "schedule_free"}
+    # These need the loss as a function, arguments without a default, or other weights to evaluate.
+    unusable = {"lbfgs", "sophia", "dpsgd", "rprop"}
+    assert len(names) > 35 and {x for x in refused if "schedule_free" not in x} <= unusable
+
+
+@pytest.mark.parametrize("name", ["adabelief", "lars", "prodigy", "rmsprop", "sgd"])
+def test_an_optimizer_of_optax_moves_against_the_gradient(name):
+    moved = jax.tree.map(np.subtract, ours(GRADS[:1], name=name, weight_decay=0), small_tree(0))
+    assert optax.tree.vdot(moved, GRADS[0]) < 0
 
 
 def test_muon_orthogonalises_the_layers_matrices_alone():

@@ -19,9 +19,11 @@ import bert_jax
 from bert_jax import UserError, paths
 from bert_jax.cli import main
 from bert_jax.corpus.prepare import remove_shards
-from bert_jax.readers import beir
+from bert_jax.io.datasets import beir
 from bert_jax.storage.lookup import open_source
 from bert_jax.sweeps.processes import Processes
+
+pytestmark = pytest.mark.usefixtures("one_device")
 
 
 @pytest.fixture
@@ -104,13 +106,13 @@ def test_a_sweep_in_a_folder_of_any_name_keeps_the_best_and_reports(
     def finish(_, folder, *__):
         shutil.copytree(trained, folder, dirs_exist_ok=True)
         score = 90 if "lr0.2" in folder.name else 10
-        (folder / "results.json").write_text(json.dumps({"dev": {"accuracy": score}}))
+        (folder / "results.json").write_text(json.dumps({"dev": {"mlm_loss": 100 - score}}))
 
     monkeypatch.setattr(Processes, "run", finish)
     assert main(["sweep", "--init=", "--tasks=sst2", "--rates=0.1,0.2", f"--output={odd}"]) == 0
     kept = [folder.parent.name for folder in odd.glob("sst2/*/checkpoints")]
     assert kept == ["lr0.2_batch32_seed0"]
-    assert "90.00" in capsys.readouterr().out
+    assert "10.00" in capsys.readouterr().out
 
 
 def test_a_run_in_a_folder_of_any_name_saves_what_it_can_load(odd, trained, records, pretraining):

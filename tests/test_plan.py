@@ -11,7 +11,7 @@ import optax
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
-from support import REFERENCE, WORDS, abstract, configure, logged
+from support import REFERENCE, WORDS, abstract, configure, initial_source, logged
 
 import bert_jax
 from bert_jax.cli import main
@@ -22,9 +22,8 @@ from bert_jax.model.flops import model_flops
 from bert_jax.planning.outline import outline, stand_in_tokenizer
 from bert_jax.planning.plan import full_row_flops, muon_flops
 from bert_jax.runner import settings
-from bert_jax.runner.start import initial_source
 from bert_jax.runtime import devices, hardware
-from bert_jax.tasks.pretrain_records import batch_misfit
+from bert_jax.tasks.pretraining.pretrain_records import batch_misfit
 from bert_jax.text.wordpiece import SPECIAL_TOKENS, WordPiece
 from bert_jax.training.step import abstract_params, abstract_state
 

@@ -17,12 +17,12 @@ from support import WORDS, all_rows
 
 from bert_jax import UserError, paths
 from bert_jax.cli import main
-from bert_jax.corpus import plan, shards
 from bert_jax.corpus import prepare as preparing
+from bert_jax.corpus import shards
 from bert_jax.corpus.examples import sentence_pairs, stretches
-from bert_jax.corpus.parts import Part
 from bert_jax.corpus.prepare import prepare
 from bert_jax.corpus.recipe import Mixture, Recipe
+from bert_jax.corpus.tokenized import Part
 from bert_jax.data import manifest, masking, tfrecords
 from bert_jax.storage.locations import open_tokenizer
 
@@ -200,12 +200,12 @@ def test_a_mixture_that_cannot_be_met_is_refused(corpus, tokenizer, tmp_path):
 def test_workers_chunks_and_beam_do_not_change_the_records_and_the_seed_does(
     corpus, tokenizer, tmp_path, monkeypatch
 ):
-    from bert_jax.corpus import beam
+    from bert_jax.corpus import beam, shuffle
 
-    monkeypatch.setattr(plan, "_BUCKET_TOKENS", 700)
+    monkeypatch.setattr(shuffle, "_BUCKET_TOKENS", 700)
     recipe = Recipe((16, 32), 2)
     summary = prepare([corpus], tokenizer, tmp_path / "one", recipe)
-    monkeypatch.setattr("bert_jax.corpus.parts._CHUNK_CHARACTERS", 2000)
+    monkeypatch.setattr("bert_jax.corpus.tokenized._CHUNK_CHARACTERS", 2000)
     assert prepare([corpus], tokenizer, tmp_path / "two", recipe, workers=2) == summary
     # DirectRunner would download a program.
     options = ["--runner=FnApiRunner"]
@@ -271,7 +271,7 @@ def test_a_killed_prepare_goes_on_where_it_was(records, tokenizer, tmp_path, mes
 
 
 def test_a_mended_input_keeps_the_work_on_the_others(corpus, tokenizer, tmp_path, monkeypatch):
-    monkeypatch.setattr("bert_jax.corpus.parts._CHUNK_CHARACTERS", 1000)
+    monkeypatch.setattr("bert_jax.corpus.tokenized._CHUNK_CHARACTERS", 1000)
     (tmp_path / "more").write_text('{"text": "A cat. A dog."}\n{"text": oops}')
     arguments = [corpus, tmp_path / "more"], tokenizer, tmp_path / "out", Recipe((32,), 1)
     with pytest.raises(UserError, match="more, line 2"):

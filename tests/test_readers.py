@@ -9,13 +9,13 @@ from support import configure
 
 from bert_jax import UserError, paths
 from bert_jax.config import checked
-from bert_jax.readers import labels, numbers
-from bert_jax.readers.choices import read_choices
-from bert_jax.readers.columns import Wanted, read_labelled_table
-from bert_jax.readers.conll import read_conll
-from bert_jax.readers.rows import Row
-from bert_jax.readers.squad import read_questions
-from bert_jax.readers.tables import File
+from bert_jax.io import labels, numbers
+from bert_jax.io.columns import ColumnSpec, read_labelled_table
+from bert_jax.io.datasets.choices import read_choices
+from bert_jax.io.datasets.conll import read_conll
+from bert_jax.io.datasets.squad import read_questions
+from bert_jax.io.rows import Row
+from bert_jax.io.tables import File
 from bert_jax.tasks import glue
 
 ROWS = [['He said "no", twice', "bad"], ["Très bien; merci", "good"], ['"Fine', "good"]]
@@ -43,7 +43,7 @@ def fields(rows):
 
 
 def read_table(file, *wanted):
-    return read_labelled_table(file, Wanted(*wanted))[0]
+    return read_labelled_table(file, ColumnSpec(*wanted))[0]
 
 
 def labelled(*values):
@@ -57,7 +57,7 @@ TABLE = [["text", "label"], *ROWS]
     "content",
     [
         written(TABLE),
-        written(TABLE, delimiter=";").encode("cp1252"),
+        written(TABLE, delimiter=";").encode("utf-8-sig"),
         written(TABLE, delimiter="\t").encode("utf-16"),
         written(TABLE, delimiter="|", quoting=csv.QUOTE_ALL),
         "\ufeff" + "\r\n".join(map("\t".join, TABLE)) + "\r\n\t\r\n\r\n",

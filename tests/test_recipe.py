@@ -10,7 +10,7 @@ import subprocess
 import jax
 import numpy as np
 import pytest
-from support import all_rows, assert_gradients_close, configure, logged, losses
+from support import all_rows, assert_gradients_close, configure, initial_source, logged, losses
 
 import bert_jax
 from bert_jax import UserError, paths
@@ -18,11 +18,10 @@ from bert_jax.config import checked, flatten
 from bert_jax.corpus.prepare import prepare
 from bert_jax.corpus.recipe import Recipe
 from bert_jax.data import manifest, masking
-from bert_jax.model.heads import MaskedLMHead
-from bert_jax.runner.start import initial_source
+from bert_jax.heads.masked_lm import MaskedLMHead
 from bert_jax.runtime import devices
 from bert_jax.storage.lookup import open_source
-from bert_jax.tasks import pretrain
+from bert_jax.tasks.pretraining import pretrain
 
 # modern.py with all its phases, at a size for tests.
 KEYS = {

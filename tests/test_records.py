@@ -244,7 +244,7 @@ def test_fine_tuning_batches_are_full_resumable_and_of_few_shapes():
     assert drawn(1, 0, 25)[0] == labels
     assert drawn(64, 11, 3)[0] == labels[11:14]
     assert len({batch["token_ids"].shape for batch in batches}) <= 5
-    costly = Batcher(examples, np.arange(200), 16, 64).training(0, worth=1000)
+    costly = Batcher(examples, np.arange(200), 16, 64).training(0, compile_cost=1000)
     assert len({batch["token_ids"].shape for batch in itertools.islice(costly, 25)}) == 1
     assert (
         np.mean([np.mean(batch["segment_ids"] > 0) for batch in batches]) > 0.7

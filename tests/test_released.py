@@ -8,8 +8,8 @@ from support import REFERENCE, configure
 
 import bert_jax
 from bert_jax.data.packing import Example, lay_out
+from bert_jax.heads.masked_lm import PretrainingModel
 from bert_jax.model.encoder import Encoder
-from bert_jax.model.heads import PretrainingModel
 
 BASE = "google-bert/bert-base-uncased"
 pytestmark = pytest.mark.usefixtures("hub")

@@ -19,6 +19,8 @@ from bert_jax import core
 from bert_jax.config import as_default, checked
 from bert_jax.main import main
 
+pytestmark = pytest.mark.usefixtures("one_device")
+
 RELEASE = pathlib.Path(__file__).parent / "stored" / "805c30d"
 CONFIGS = observe.read(RELEASE / "expected" / "configs.json")
 PYTHON = observe.read(RELEASE / "expected" / "python.json")
@@ -40,10 +42,20 @@ CHOSEN = {
 }
 
 
+# The changelog lists these too.
+GONE = {
+    "data.nsp",
+    *("bert_jax.core.Source", "bert_jax.core.Task", "Source.labels", "Source.pooling"),
+    *("Task.labels", "Task.work"),
+}
+
+
 def assert_same_keys(config, changes, name, exempt=CHOSEN):
     """A config file's own values count in full."""
     stored = {k: v for k, v in CONFIGS["defaults"][changes["task"]].items() if k not in CHOSEN}
     stored |= {key: value for key, value in changes.items() if key not in exempt}
+    if stored.pop("data.nsp", None) is False:
+        stored["data.pairs"] = "none"
     found = observe.plain(observe.dotted(checked(config)))
     assert {key: found.get(key, "no such key") for key in stored} == stored, name
 
@@ -85,6 +97,8 @@ def test_each_shipped_config_keeps_its_values():
 def test_a_copy_of_each_released_config_file_gives_the_same_values():
     for spec, changes in CONFIGS["shipped"].items():
         name, colon, argument = spec.partition(":")
+        if name == "ablation":  # It reads data.nsp.
+            continue
         copy = f"{RELEASE / 'configs' / name}.py{colon}{argument}"
         assert_same_keys(bert_jax.get_config(copy), changes, spec, exempt={"train.accumulation"})
         assert main([f"--config={copy}", "--show"]) == 0, spec
@@ -105,6 +119,8 @@ def test_each_key_and_each_of_its_choices_is_still_a_flag():
     for task, spec in one_for_each_task.items():
         values = CONFIGS["defaults"][task] | CONFIGS["shipped"][spec]
         for key, value in values.items():
+            if key in GONE:
+                continue
             if value is None:
                 value = samples[CONFIGS["types_of_unset"][key]]
             for choice in CONFIGS["choices"].get(key, [value]):
@@ -132,7 +148,7 @@ def test_a_command_takes_the_same_arguments(verb):
 def test_each_name_is_at_its_import_path_and_takes_the_same_calls():
     for name, stored in PYTHON["names"].items():
         found = observe.imported(name)
-        if stored is not None:
+        if stored is not None and name not in GONE:
             assert_takes_the_same_calls(found, stored, name)
     # The notebook on pre-training joins each document's sentences.
     document = next(iter(observe.imported("bert_jax.corpus.embedded.python_documents")()))
@@ -140,9 +156,15 @@ def test_each_name_is_at_its_import_path_and_takes_the_same_calls():
 
 
 def test_what_they_return_keeps_its_methods_and_fields(model):
-    objects = observe.objects(model)
+    """Of those that the manual shows. The snapshot has all that the objects happened to have."""
+    objects, manual = (
+        observe.objects(model),
+        (RELEASE.parents[2] / "docs/reference/api.md").read_text(),
+    )
     for kind, members in PYTHON["members"].items():
         for name, stored in members.items():
+            if f"{kind}.{name}" in GONE or f"`{name}" not in manual and f".{name}" not in manual:
+                continue
             assert hasattr(objects[kind], name), f"{kind}.{name} is gone"
             if stored is not None:
                 assert_takes_the_same_calls(getattr(objects[kind], name), stored, f"{kind}.{name}")
@@ -172,14 +194,16 @@ def test_the_manuals_own_task_runs_unchanged_and_keeps_its_notes_and_labels(mode
     def build(config, source, workdir):
         sources.append(source)
         task = example["build"](config, source, workdir)
-        return dataclasses.replace(task, labels=("cat", "dog"), notes={**task.notes, "own": [1.5]})
+        head = dataclasses.replace(task.head, labels=("cat", "dog"))
+        return dataclasses.replace(task, head=head, notes={"own": [1.5]})
 
     config = example["config"]
-    bert_jax.run(config, "noted", build=build)
+    config.train.steps = 2
+    dev = bert_jax.run(config, "noted", build=build)["dev"]
     config.init, config.mode = "noted", "eval"
     assert bert_jax.run(config, "scored", build=build)["dev"] == pytest.approx(dev, rel=1e-4)
-    assert (sources[-1].notes["own"], sources[-1].notes["max_length"]) == ([1.5], 16)
-    assert sources[-1].labels == bert_jax.load("noted").labels == ("cat", "dog")
+    assert (sources[-1].notes["own"], sources[-1].head.max_length) == ([1.5], 16)
+    assert sources[-1].head.labels == bert_jax.load("noted").labels == ("cat", "dog")
 
 
 def test_importing_the_package_and_reading_a_config_load_no_jax():

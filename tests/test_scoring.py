@@ -10,7 +10,7 @@ from seqeval import scheme
 from sklearn import metrics
 
 from bert_jax.cli import main
-from bert_jax.readers.squad import Question
+from bert_jax.io.datasets.squad import Question
 from bert_jax.scoring.classification import (
     best_thresholds,
     class_scores,

@@ -8,12 +8,12 @@ from bert_jax import paths
 from bert_jax.cli import main
 from bert_jax.corpus.cleaning import sentences
 from bert_jax.corpus.documents import read_documents
-from bert_jax.corpus.layouts import Raw, Reading
 from bert_jax.corpus.prepare import prepare
 from bert_jax.corpus.recipe import Recipe
+from bert_jax.corpus.text_layouts import RawDocument, Reading
 from bert_jax.data.masking import Masking
 from bert_jax.storage.locations import open_tokenizer
-from bert_jax.text import scripts
+from bert_jax.text import writing_systems
 from bert_jax.text.learn import learn_wordpiece
 from bert_jax.text.wordpiece import SPECIAL_TOKENS, WordPiece
 
@@ -44,7 +44,14 @@ from bert_jax.text.wordpiece import SPECIAL_TOKENS, WordPiece
     ids=lambda value: value[:7],
 )
 def test_a_wikis_own_markup_gives_what_its_reader_sees(language, markup, shown):
-    assert "".join(sentences(Raw("markup", markup), language, collections.Counter())) == shown
+    assert (
+        "".join(
+            sentences(
+                RawDocument("markup", markup), Reading(language=language), collections.Counter()
+            )
+        )
+        == shown
+    )
 
 
 def test_a_dump_names_its_own_namespaces(tmp_path):
@@ -91,4 +98,4 @@ def test_prepare_says_what_the_vocabulary_cannot_do(tmp_path, messages, text, wh
     recipe = Recipe((16,), 1, 0, nsp=False, masking=Masking(whole_word=whole_word))
     summary = prepare([tmp_path / "a"], tokenizer, paths.absolute(tmp_path / "out"), recipe)
     assert warning in messages.text
-    assert summary.get(scripts.STRIPPED, 0) == 10 * ("accents" in warning)
+    assert summary.get(writing_systems.STRIPPED, 0) == 10 * ("accents" in warning)

@@ -13,9 +13,9 @@ from support import REFERENCE, json_lines, phrases, write_beir, write_table
 
 import bert_jax
 from bert_jax import UserError, cli, paths
-from bert_jax.readers import beir
-from bert_jax.readers.pairs import read_pairs
-from bert_jax.readers.tables import File
+from bert_jax.io.datasets import beir
+from bert_jax.io.datasets.pairs import read_pairs
+from bert_jax.io.tables import File
 from bert_jax.scoring import nearest, retrieval
 from bert_jax.scoring.bm25 import BM25
 

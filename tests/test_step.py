@@ -26,7 +26,7 @@ from bert_jax.runner.start import with_run_settings
 from bert_jax.runtime import devices
 from bert_jax.storage.lookup import open_source
 from bert_jax.storage.source import expected_params
-from bert_jax.tasks import pretrain
+from bert_jax.tasks.pretraining import pretrain
 from bert_jax.training import step
 from bert_jax.training.evaluation import make_eval_step, make_evaluator
 
@@ -55,7 +55,7 @@ def update(build):
     def update(mesh, settings, rows=ROWS):
         config, source, task = build(settings)
         params = step.initial_params(task, source.read_params(), [], 0, mesh)
-        state = step.initial_state(params, own := run_settings.optimizer(config, task), mesh)
+        state = step.initial_state(task, params, own := run_settings.optimizer(config, task), mesh)
         batch = jax.device_put(reference_batch(rows), devices.by_rows(mesh))
         compiled = (
             step.make_train_step(task, own, mesh, state, 0, config.train.accumulation)

@@ -13,6 +13,8 @@ from bert_jax.cli import main
 from bert_jax.storage.lookup import open_source
 from bert_jax.sweeps.processes import Processes
 
+pytestmark = pytest.mark.usefixtures("one_device")
+
 
 @pytest.mark.slow
 def test_a_sweep_survives_a_failure_and_a_stop_and_keeps_the_best_weights(
@@ -162,6 +164,7 @@ def write_run(trained, tmp_path):
         config = bert_jax.get_config(f"glue:{task}")
         config.seed, config.optimizer.learning_rate, config.init = seed, rate, init
         stored = json.loads((trained / "config.json").read_text()) | {"config": config.to_dict()}
+        del stored["main_score"]  # As in an older workdir.
         (folder / "config.json").write_text(json.dumps(stored))
         shutil.copy(trained / "metrics.jsonl", folder)
         if results:

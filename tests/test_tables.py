@@ -14,14 +14,15 @@ from support import DISTINCT, SMALL, build_task, configure, losses, write_table
 import bert_jax
 from bert_jax import UserError, paths
 from bert_jax.config import Draft
-from bert_jax.readers import label_sets, numbers
-from bert_jax.readers.columns import Wanted, read_labelled_table
-from bert_jax.readers.rows import Row
-from bert_jax.readers.squad import read_questions
-from bert_jax.readers.tables import File
-from bert_jax.runner import inherit
+from bert_jax.io import label_sets, numbers
+from bert_jax.io.columns import ColumnSpec, read_labelled_table
+from bert_jax.io.datasets.squad import read_questions
+from bert_jax.io.rows import Row
+from bert_jax.io.tables import File
+from bert_jax.runner import earlier_settings
 from bert_jax.storage.source import TrainingData
-from bert_jax.tasks import finetuning
+
+pytestmark = pytest.mark.usefixtures("one_device")
 
 
 def saved(folder, content, name="data.csv", **options):
@@ -30,7 +31,7 @@ def saved(folder, content, name="data.csv", **options):
 
 
 def read(file, *wanted):
-    return [row.fields for row in read_labelled_table(file, Wanted(*wanted))[0]]
+    return [row.fields for row in read_labelled_table(file, ColumnSpec(*wanted))[0]]
 
 
 def labelled(*values):
@@ -50,8 +51,8 @@ def targets(folder, content, **data):
             found * task.head.target_spread + task.head.target_mean, rel=1e-4, abs=1e-3
         )
     if task.head.target == "labels":
-        return [[x for x, flag in zip(task.labels, row, strict=True) if flag] for row in found]
-    return [task.labels[i] for i in found]
+        return [[x for x, flag in zip(task.head.labels, row, strict=True) if flag] for row in found]
+    return [task.head.labels[i] for i in found]
 
 
 def column(*values, separator=","):
@@ -176,29 +177,31 @@ def test_quotation_marks_as_r_and_others_write_them(tmp_path, content):
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
-    [("Świetny, gorąco", "cp1250"), ("Отличный фильм", "cp1251"), ("とても良い映画", "shift_jis")],
+    [
+        ("Świetny, gorąco", "cp1250"),
+        ("Отличный фильм", "cp1251"),
+        ("とても良い映画", "shift_jis"),
+        ("Déçu", "cp1252"),
+    ],
 )
-def test_a_legacy_encoding_is_read_if_named_and_otherwise_asked_for(
-    tmp_path, messages, text, encoding
-):
+def test_a_legacy_encoding_is_read_if_named_and_otherwise_refused(tmp_path, text, encoding):
     content = f"text;label\n{text};good\n".encode(encoding)
     assert read(saved(tmp_path, content, encoding=encoding)) == [[text, "good"]]
-    assert "Unicode" not in messages.text
-    read(saved(tmp_path, content))
-    (said,) = {record for record in messages.records if record.levelname == "WARNING"}
-    assert "read as Windows-1252. If that is wrong, name its encoding with data.enc" in said.message
+    with pytest.raises(UserError, match="line 2: cannot be read as utf-8.*data.encoding"):
+        read(saved(tmp_path, content))
 
 
 @given(
     st.text("aéßÿÞñ", min_size=1, max_size=12),
     st.sampled_from([0, 65_520, 70_000]),
-    st.sampled_from(["cp1252", "utf-8", "utf-16"]),
+    st.sampled_from(["utf-8-sig", "utf-16"]),
+    st.sampled_from(["", "cp1251"]),
 )
-def test_western_text_needs_no_option_wherever_its_first_accent_is(
-    tmp_path_factory, text, before, encoding
+def test_a_byte_order_mark_decides_whatever_encoding_is_named(
+    tmp_path_factory, text, before, encoding, named
 ):
     content = f"text,label\r\n{'a' * before} {text},x\r\n".encode(encoding)
-    file = saved(tmp_path_factory.getbasetemp(), content)
+    file = saved(tmp_path_factory.getbasetemp(), content, encoding=named)
     assert read(file) == [[f"{'a' * before} {text}".strip(), "x"]]
 
 
@@ -229,13 +232,11 @@ def test_a_workbooks_numbers_have_no_decimal_comma_and_an_empty_formula_is_named
     assert "formulas without a saved value" in messages.text
 
 
-def test_the_encoding_of_training_is_for_the_files_that_are_not_unicode(tmp_path):
-    draft = Draft(configure("classify", {"mode": "eval"}))
-    inherit.data_settings(draft, TrainingData("classify", {"encoding": "cp1251"}))
-    config = draft.locked()
-    for encoding in "cp1251", "utf-8":
-        file = saved(tmp_path, "text,label\nмир,x".encode(encoding))
-        assert read(*finetuning.opened(config, [file.path])) == [["мир", "x"]]
+@pytest.mark.parametrize(("keys", "encoding"), [({}, "cp1251"), ({"data.dev": "new.csv"}, "")])
+def test_the_encoding_of_training_is_for_the_files_of_training_alone(keys, encoding):
+    draft = Draft(configure("classify", {"mode": "eval"} | keys))
+    earlier_settings.data_settings(draft, TrainingData("classify", {"encoding": "cp1251"}))
+    assert draft["data.encoding"] == encoding
 
 
 def test_the_sheet_with_the_columns_is_read_and_two_are_asked_about(tmp_path):

@@ -12,11 +12,13 @@ import bert_jax
 from bert_jax import UserError, paths
 from bert_jax.cli import main
 from bert_jax.config import checked
-from bert_jax.readers.conll import read_conll
-from bert_jax.readers.tables import File
+from bert_jax.io.datasets.conll import read_conll
+from bert_jax.io.tables import File
 from bert_jax.storage.lookup import open_source
-from bert_jax.tasks import ner
+from bert_jax.tasks.tagging import ner
 from bert_jax.text.wordpiece import SPECIAL_TOKENS, WordPiece
+
+pytestmark = pytest.mark.usefixtures("one_device")
 
 WORDS, BIO = list("abcde"), ["B-PER", "I-PER", "O", "B-LOC", "O"]
 
@@ -35,7 +37,7 @@ def task_of(folder, content, source=REFERENCE / "pretraining", **keys):
 
 
 def tags_of(task):
-    return [task.labels[i] for i in task.sample["labels"][0, 0] if i >= 0]
+    return [task.head.labels[i] for i in task.sample["labels"][0, 0] if i >= 0]
 
 
 @pytest.mark.parametrize(
@@ -184,7 +186,11 @@ def test_a_script_without_spaces_is_tagged_piece_by_piece():
 
 def test_real_exports_of_prodigy_and_doccano(real_data, tmp_path):
     keys = {"data.dir": real_data / "ner_spans", "data.context": 0}
-    assert build_task("ner", keys, tmp_path).labels == ("O", "B-FASHION_BRAND", "I-FASHION_BRAND")
+    assert build_task("ner", keys, tmp_path).head.labels == (
+        "O",
+        "B-FASHION_BRAND",
+        "I-FASHION_BRAND",
+    )
     assert (
         "B-PERSON"
         in task_of(tmp_path, real_data / "ner_spans/doccano_example_relations.jsonl").labels

@@ -13,7 +13,10 @@ from bert_jax import UserError, paths
 from bert_jax.config import checked
 from bert_jax.storage import checkpoints
 from bert_jax.storage.lookup import open_source
-from bert_jax.tasks import glue, ner
+from bert_jax.tasks import glue
+from bert_jax.tasks.tagging import ner
+
+pytestmark = pytest.mark.usefixtures("one_device")
 
 _RANDOM = random.Random(0)
 TEXTS = [" ".join(_RANDOM.sample("abcdefghijklmnopqrst", 4)) for _ in range(32)]
@@ -321,7 +324,7 @@ def test_tags_without_a_type_or_without_a_prefix(tmp_path, tags, kind):
     (tmp_path / "train.txt").write_text("".join(f"a {tag}\n" for tag in tags.split()))
     config = checked(configure("ner", {"data.dir": tmp_path}))
     task = ner.build(config, open_source(REFERENCE / "pretraining"), paths.absolute(tmp_path))
-    assert task.labels == ("O", f"B-{kind}", f"I-{kind}")
+    assert task.head.labels == ("O", f"B-{kind}", f"I-{kind}")
     assert task.sample["labels"][0, 0, 1:4].tolist() == [1, 2, 0]
     (tmp_path / "train.txt.bak").touch()
     with pytest.raises(UserError, match="several train files"):

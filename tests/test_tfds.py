@@ -11,11 +11,13 @@ from support import REFERENCE, configure
 import bert_jax
 from bert_jax import UserError, paths
 from bert_jax.config import checked
-from bert_jax.readers.conll import read_tfds_conll
-from bert_jax.readers.squad import read_questions, read_tfds_questions
-from bert_jax.readers.tables import File
-from bert_jax.readers.tfds import tensorflow_datasets
+from bert_jax.io.datasets.conll import read_tfds_conll
+from bert_jax.io.datasets.squad import read_questions, read_tfds_questions
+from bert_jax.io.datasets.tfds import tensorflow_datasets
+from bert_jax.io.tables import File
 from bert_jax.tasks import glue
+
+pytestmark = pytest.mark.usefixtures("one_device")
 
 # It needs a process of its own, because google-auth reads NO_GCE_CHECK at import.
 ON_A_VM = """
@@ -33,7 +35,7 @@ sys.addaudithook(lambda event, arguments: event in network and refuse(arguments)
 gpath._GPath._backend = property(lambda p: refuse(p) if p._uri_scheme else backend.os_backend)
 del os.environ["NO_GCE_CHECK"], os.environ["BERT_JAX_OFFLINE"]
 
-from bert_jax.readers import tfds
+from bert_jax.io.datasets import tfds
 
 tfds.tensorflow()
 environment = dict(os.environ)

@@ -8,8 +8,10 @@ from support import REFERENCE, configure
 import bert_jax
 from bert_jax import UserError, paths
 from bert_jax.cli import main
-from bert_jax.readers.nli import read_nli
-from bert_jax.readers.tables import File
+from bert_jax.io.datasets.nli import read_nli
+from bert_jax.io.tables import File
+
+pytestmark = pytest.mark.usefixtures("one_device")
 
 ROWS = [("the cat sat", "a cat", "entailment"), ("a dog ran", "by", "contradiction")] * 4
 FLIPPED = [(a, b, "neutral" if i < 2 else label) for i, (a, b, label) in enumerate(ROWS)]

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bert_jax.heads import span as spans
+from bert_jax.heads import question_answering as spans
 from bert_jax.heads.tagger import word_windows
 
 

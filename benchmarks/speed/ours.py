@@ -16,12 +16,13 @@ import numpy as np
 import turns
 
 import bert_jax
-from bert_jax import paths, tasks
-from bert_jax.config import checked, with_flags
+from bert_jax import paths
+from bert_jax.config import Draft, checked, with_flags
 from bert_jax.model.flops import model_flops
 from bert_jax.runner import settings
-from bert_jax.runner.start import initial_source, starting_params, with_run_settings
+from bert_jax.runner.start import starting_params, with_run_settings
 from bert_jax.runtime import devices, hardware
+from bert_jax.tasks.registry import TASK_KINDS, build_task
 from bert_jax.training import step
 from bert_jax.training.prefetch import on_devices
 
@@ -53,11 +54,14 @@ def in_memory(size):
 
 def train(spec, *flags):
     config = checked(with_flags(bert_jax.get_config(spec), flags))
-    mesh, source = devices.make_mesh(), with_run_settings(initial_source(config), config)
-    task = tasks.module_of(config.task).build(config, source, paths.absolute(tempfile.gettempdir()))
+    mesh, source = (
+        devices.make_mesh(),
+        with_run_settings(TASK_KINDS[config.task].open_model(Draft(config), None), config),
+    )
+    task = build_task(config, source, paths.absolute(tempfile.gettempdir()))
     optimizer, chunks = settings.optimizer(config, task), config.train.accumulation
     params, _ = starting_params(config, source, task, mesh)
-    state = step.initial_state(params, optimizer, mesh)
+    state = step.initial_state(task, params, optimizer, mesh)
     train_step = step.make_train_step(task, optimizer, mesh, state, config.seed, chunks)
 
     def read():

@@ -14,9 +14,10 @@ from bert_jax.data.packing import Arrays
 from bert_jax.runner import compilation, fitting, resolve
 from bert_jax.runner.compilation import Compiled
 from bert_jax.runner.job import Job
-from bert_jax.runner.train import Start, starting_state
+from bert_jax.runner.state import Start, starting_state
 from bert_jax.runtime import devices, hardware, hosts, process
-from bert_jax.tasks.pretrain_records import is_by_epochs
+from bert_jax.tasks.pretraining.pretrain_records import is_by_epochs
+from bert_jax.tasks.registry import TASK_KINDS
 from bert_jax.training import loop
 from bert_jax.training.evaluation import EvalStep, make_eval_step
 from bert_jax.training.step import TrainStep, make_train_step
@@ -61,7 +62,7 @@ def check(report: Report, draft: Draft, workdir: epath.Path) -> None:
         data.locate()
         job, past = data.open(mesh)
         resolve.log_choices(draft)
-        start = starting_state(job, past, None)
+        start = starting_state(job, past)
         del past  # The checkpoint's arrays are on the devices now.
         _check_data(report, data, job)
 
@@ -123,7 +124,7 @@ def _check_training(report: Report, data: Data, job: Job, start: Start) -> None:
     save_seconds = check_restart(report, job, train_step, state, program.phases[0].batch)
 
     report.begin("time")
-    if data.lack and (job.config.task != "pretrain" or is_by_epochs(job.config)):
+    if data.lack and (TASK_KINDS[job.config.task].fine_tunes or is_by_epochs(job.config)):
         report.add("skipped", "It depends on data that the check has not read.")
     else:
         _report_time(

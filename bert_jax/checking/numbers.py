@@ -8,12 +8,12 @@ import jax
 import numpy as np
 import optax
 
+from bert_jax import kernel_check
 from bert_jax.checking.report import Report
 from bert_jax.model.encoder import Batch
 from bert_jax.runner.compilation import DoesNotFit, bytes_on_device, compile_step
 from bert_jax.runner.job import Job
 from bert_jax.runtime import compiler, hosts
-from bert_jax.training import kernel_check, loop
 from bert_jax.training.prefetch import on_devices
 from bert_jax.training.step import State, TrainStep, make_gradients
 
@@ -64,7 +64,7 @@ def check_numbers(
     A fault shows on all of them.
     """
     dtype, parts = job.source.config.dtype, job.config.train.accumulation
-    rows = itertools.islice(loop.own_batches(job.task, job.mesh, steps.start), len(steps[:_TRIES]))
+    rows = itertools.islice(job.task.batches(steps.start), len(steps[:_TRIES]))
     with on_devices(rows, job.mesh, parts) as batches:
         for batch in batches:
             try:

@@ -13,7 +13,7 @@ from bert_jax.runtime import devices, hosts, process
 
 
 def preview(draft: Draft, workdir: epath.Path) -> list[str]:
-    checked_workdir(draft, workdir, custom_optimizer=False)
+    checked_workdir(draft, workdir)
     remarks, fsdp = [], draft["mesh.fsdp"]
     if hosts.cluster(os.environ) is not None:  # Its devices would wait for the other hosts.
         process.leave_accelerators_alone()

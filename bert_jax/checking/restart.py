@@ -19,12 +19,12 @@ from bert_jax.planning.plan import kept_checkpoints
 from bert_jax.runner import resume, settings
 from bert_jax.runner.job import Job
 from bert_jax.runner.memory import tree_bytes
-from bert_jax.runner.train import find_past, starting_state
+from bert_jax.runner.state import find_resume_point, starting_state
 from bert_jax.runtime import devices, hosts, process, signals
 from bert_jax.storage import checkpoints, workdir
 from bert_jax.storage.checkpoints import Checkpoint, Metadata
 from bert_jax.training import loop
-from bert_jax.training.keeper import saved_moments
+from bert_jax.training.checkpoint_keeper import saved_moments
 from bert_jax.training.prefetch import on_devices
 from bert_jax.training.step import State, TrainStep
 
@@ -98,8 +98,9 @@ def _train_until_stopped(
         latest, values = train_step(state, batch)
         return latest, values
 
-    own = dataclasses.replace(settings.loop(job.config, ()), profile_at=0, keep_best=False)
-    arguments = itertools.repeat(batch), latest, Metadata(), own, job.mesh, job.folder
+    own = dataclasses.replace(settings.loop(job.config, (), None), profile_at=0, keep_best=False)
+    metadata = Metadata(custom_optimizer=bool(job.code.optimizer))
+    arguments = itertools.repeat(batch), latest, metadata, own, job.mesh, job.folder
     with signals.deferred() as defer, process.quiet_logger("bert_jax"):
         try:
             loop.train(job.task, step_and_signal, *arguments, evaluate=lambda _: {})
@@ -115,8 +116,8 @@ def _resumed(job: Job) -> State:
         config, values = default_config(job.config.task), flatten(job.config)
         config.update_from_flattened_dict({key: values[key] for key in job.given})
         earlier = resume.earlier_run(job.folder, draft := Draft(config))
-        past = find_past(job.folder, draft, earlier)
-        return starting_state(dataclasses.replace(job, earlier=earlier), past, None).state
+        past = find_resume_point(job.folder, draft, earlier)
+        return starting_state(dataclasses.replace(job, earlier=earlier), past).state
 
 
 def _save_again(job: Job, state: State) -> float:

@@ -13,7 +13,7 @@ from etils import epath
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from bert_jax import paths, tasks
+from bert_jax import paths
 from bert_jax.config import Draft
 from bert_jax.data.manifest import Records
 from bert_jax.data.packing import Arrays, segment_layout
@@ -21,11 +21,13 @@ from bert_jax.errors import UserError
 from bert_jax.planning.outline import outline, stand_in_tokenizer
 from bert_jax.runner import resolve
 from bert_jax.runner.job import Job
-from bert_jax.runner.train import Past
+from bert_jax.runner.state import ResumePoint
 from bert_jax.runtime import hosts
 from bert_jax.storage.source import Source
-from bert_jax.tasks import adapt, finetuning, pretrain, pretrain_records
-from bert_jax.tasks.pretrain_records import NoRecords
+from bert_jax.tasks.common import finetuning
+from bert_jax.tasks.pretraining import pretrain, pretrain_records, raw_text
+from bert_jax.tasks.pretraining.pretrain_records import NoRecords
+from bert_jax.tasks.registry import TASK_KINDS, builder_of
 from bert_jax.text.tokenizer import Tokenizer
 from bert_jax.training.task import Task
 
@@ -50,7 +52,7 @@ class Data:
     def config(self) -> ConfigDict:
         return self.draft.locked()
 
-    def open(self, mesh: Mesh) -> tuple[Job, Past | None]:
+    def open(self, mesh: Mesh) -> tuple[Job, ResumePoint | None]:
         """The job's folder is still the real workdir, which `starting_state` only reads."""
         job, past = resolve.open_job(self.draft, self.workdir, mesh, self._build, self._vocabulary)
         if past and self.lack:
@@ -58,15 +60,16 @@ class Data:
         return job, past
 
     def with_compute(self, job: Job, **changes: Any) -> Job:
-        """The same job, with other values for fields of `Compute`."""
+        """The same job, with other values for `COMPUTE_FIELDS`."""
         encoder = dataclasses.replace(job.source.config, **changes)
         source = dataclasses.replace(job.source, config=encoder)
         return dataclasses.replace(job, source=source, task=self._task(job.config, source))
 
     def locate(self) -> None:
         """It comes before `open`."""
-        is_fine_tuning = self.config.task != "pretrain" and self.config.mode == "train"
-        if is_fine_tuning and not finetuning.names_files(self.config):
+        is_built_in = not self.draft.code.build  # The rows of any other task cannot be made up.
+        is_fine_tuning = TASK_KINDS[self.config.task].fine_tunes and self.config.mode == "train"
+        if is_built_in and is_fine_tuning and not finetuning.names_files(self.config):
             self.lack = "No files are named, as by data.train or data.dir."
             return
         is_named = bool(self.config.data.dir)
@@ -74,6 +77,8 @@ class Data:
             try:
                 resolve.locate(self.draft, self.workdir, {})
             except NoRecords as error:
+                if not is_built_in:
+                    raise
                 self.lack, self.is_misnamed = str(error), is_named
         is_nowhere = hosts.everywhere(bool(self.lack))
         with hosts.together():
@@ -86,10 +91,10 @@ class Data:
         learns = config.data.get("vocab_size") and not pretrain_records.existing_folder(config)
         if learns and hosts.by_first(lambda: self._size() > _MOST_BYTES_TO_PREPARE):
             return stand_in_tokenizer(config)
-        return adapt.learnt_vocabulary(config, self.scratch)
+        return TASK_KINDS[config.task].learn_vocabulary(config, self.scratch)
 
     def _build(self, config: ConfigDict, source: Source, _: epath.Path) -> Task:
-        if config.task == "pretrain" and not self.lack:
+        if not (TASK_KINDS[config.task].fine_tunes or self.lack or self.draft.code.build):
             if found := hosts.by_first(lambda: self._find_records(config, source)):
                 self.records = Records.from_json(found)
             else:
@@ -98,7 +103,7 @@ class Data:
 
     def _find_records(self, config: ConfigDict, source: Source) -> dict[str, Any] | None:
         """None if making them, or counting those that have no manifest, would take too long."""
-        if adapt.names_text(config):
+        if raw_text.names_text(config):
             with contextlib.suppress(NoRecords):
                 return pretrain.find_records(config, source, self.workdir, make=False).to_json()
             is_quick = self._size() <= _MOST_BYTES_TO_PREPARE
@@ -122,7 +127,7 @@ class Data:
             return _on_made_up_rows(config, source)
         if self.records:
             return pretrain.on_records(config, source, self.records)
-        return tasks.module_of(config.task).build(config, source, self.scratch)
+        return builder_of(self.draft)(config, source, self.scratch)
 
 
 def _on_made_up_rows(config: ConfigDict, source: Source) -> Task:
@@ -134,9 +139,7 @@ def _on_made_up_rows(config: ConfigDict, source: Source) -> Task:
             yield from itertools.repeat(batch, steps.stop - max(start, steps.start))
 
     task = dataclasses.replace(task, evaluations={}, epoch_steps=0, best_by="")
-    return dataclasses.replace(
-        task, batches=batches, host_batches=None, largest_batches=lambda: made_up
-    )
+    return dataclasses.replace(task, batches=batches, largest_batches=lambda: made_up)
 
 
 def _filled(blank: Arrays, tokenizer: Tokenizer) -> Arrays:

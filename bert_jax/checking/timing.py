@@ -13,7 +13,6 @@ from bert_jax.checking.report import Report, duration
 from bert_jax.data.packing import Arrays
 from bert_jax.runner.job import Job
 from bert_jax.runtime import hosts, signals
-from bert_jax.training import loop
 from bert_jax.training.evaluation import EvalStep
 from bert_jax.training.prefetch import on_devices
 from bert_jax.training.step import State, TrainStep
@@ -41,7 +40,7 @@ def check_speed(
     """Trains on a phase's first batches. Gives the seconds of a step, with its wait for input."""
 
     def batches(count: int) -> Iterator[Arrays]:
-        stream = loop.own_batches(job.task, job.mesh, steps.start)
+        stream = job.task.batches(steps.start)
         return itertools.islice(stream, min(count, len(steps)))
 
     state, _ = _train(job, train_step, state, batches(3))  # It may compile, or fill caches.

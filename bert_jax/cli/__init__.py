@@ -1,29 +1,33 @@
-"""The `bert-jax` command: one file for each verb, with `add_arguments` and `run`."""
+"""The `bert-jax` command: one file for each subcommand, with `add_arguments` and `run`."""
 
 import argparse
-import importlib
 from collections.abc import Sequence
 
-from bert_jax import __version__
+from bert_jax import __version__, get_config
+from bert_jax.cli import (
+    check,
+    compile,
+    embed,
+    errors,
+    export,
+    mine,
+    plan,
+    predict,
+    prepare,
+    report,
+    score,
+    search,
+    show,
+    sweep,
+    vocab,
+)  # fmt: skip
 from bert_jax.console import exit_status
 
-_VERBS = (
-    "prepare",
-    "show",
-    "vocab",
-    "plan",
-    "compile",
-    "check",
-    "sweep",
-    "report",
-    "errors",
-    "score",
-    "export",
-    "predict",
-    "embed",
-    "search",
-    "mine",
+_COMMANDS = (
+    *(prepare, show, vocab, plan, compile, check, sweep, report),
+    *(errors, score, export, predict, embed, search, mine),
 )
+_OPENING_MODELS = (export, predict, embed, search, mine)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -31,21 +35,29 @@ def make_parser() -> argparse.ArgumentParser:
         "bert-jax", epilog="To train or evaluate, use python -m bert_jax.main."
     )
     parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(dest="verb", required=True)
-    for name in _VERBS:
-        verb = importlib.import_module(f"{__name__}.{name}")
-        about = verb.__doc__
-        verb.add_arguments(
-            commands.add_parser(name, help=about, description=about, allow_abbrev=False)
-        )
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for command in _COMMANDS:
+        name, about = command.__name__.rpartition(".")[2], command.__doc__
+        subparser = subparsers.add_parser(name, help=about, description=about, allow_abbrev=False)
+        command.add_arguments(subparser)
+        subparser.set_defaults(run=command.run)
+        if command in _OPENING_MODELS:
+            about = "the config file that defines the model's own head or blocks, which is run"
+            subparser.add_argument("--config", dest="own_code", metavar="FILE", help=about)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = make_parser()
     args, rest = parser.parse_known_args(argv)
-    # A verb that takes --config.KEY=VALUE gives `keys` a default.
+    # A subcommand that takes --config.KEY=VALUE gives `keys` a default.
     if rest and "keys" not in args:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     args.keys = rest
-    return exit_status(lambda: importlib.import_module(f"{__name__}.{args.verb}").run(args))
+
+    def run() -> None:
+        if getattr(args, "own_code", None):
+            get_config(args.own_code)
+        args.run(args)
+
+    return exit_status(run)

@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
     from bert_jax.runner.run import checked_workdir
     from bert_jax.runtime import hosts, signals
 
-    workdir = checked_workdir(draft, args.workdir, custom_optimizer=False)
+    workdir = checked_workdir(draft, args.workdir)
     flags = [f"--config={args.config}", f"--workdir={workdir}", *args.keys]
     report = Report(f"bert-jax check {shlex.join(flags)}")
 

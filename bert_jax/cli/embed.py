@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from bert_jax.cli import streaming
-from bert_jax.cli.comma_separated import list_of
+from bert_jax.cli.common import streaming
+from bert_jax.cli.common.comma_separated import list_of
 
 layers = list_of(int)
 
@@ -21,14 +21,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     def pooled(engine: Any, lines: Sequence[streaming.Line]) -> list[dict[str, Any]]:
-        from bert_jax.inference.states import embed
+        from bert_jax.inference.hidden_states import embed
 
         found = embed(engine, [line.texts for line in lines], args.pooling, args.max_length)
         return [{"embedding": vector} for vector in _rounded(found)]
 
     def by_token(engine: Any, lines: Sequence[streaming.Line]) -> list[dict[str, Any]]:
         """The layout of the original's extract_features.py."""
-        from bert_jax.inference.states import layers_of
+        from bert_jax.inference.hidden_states import layers_of
 
         examples = engine.examples([line.texts for line in lines], engine.length(args.max_length))
         found, results = dict(layers_of(engine, examples, args.layers)), []

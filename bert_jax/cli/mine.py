@@ -7,12 +7,13 @@ import logging
 from typing import Any
 
 from bert_jax import paths
-from bert_jax.cli import search, streaming
+from bert_jax.cli import search
+from bert_jax.cli.common import streaming
 from bert_jax.errors import UserError
-from bert_jax.readers import beir
-from bert_jax.readers.pairs import MOST_NEGATIVES, Pairs, pairs_of, read_pairs
-from bert_jax.readers.tables import File, Table
-from bert_jax.writers import output, tables
+from bert_jax.io import output, table_writers
+from bert_jax.io.datasets import beir
+from bert_jax.io.datasets.pairs import MOST_NEGATIVES, Pairs, pairs_of, read_pairs
+from bert_jax.io.tables import File, Table
 
 _log = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
         )
     if args.margin is not None and not 0 <= args.margin < 1:
         raise UserError(f"--margin is {args.margin}. Give a share from 0 to below 1, or none.")
-    write, (pairs, documents) = tables.writer_for(args.output), _read(args)
+    write, (pairs, documents) = table_writers.writer_for(args.output), _read(args)
     queries = [row.fields[0] for row in pairs.rows]
     with output.opened(args.output) as out, contextlib.ExitStack() as stack:
         if teacher := args.teacher and stack.enter_context(
@@ -81,8 +82,8 @@ def run(args: argparse.Namespace) -> None:
 def _read(args: argparse.Namespace) -> tuple[Pairs, list[str]]:
     documents = []
     if (path := paths.absolute(args.pairs)).is_dir():
-        judged = beir.Folder(path, args.encoding).split("train")
-        pairs, documents = pairs_of(judged, {}), list(judged.documents.values())
+        qrels = beir.Folder(path, args.encoding).split("train")
+        pairs, documents = pairs_of(qrels, {}), list(qrels.documents.values())
     else:
         pairs = read_pairs([File(file, args.encoding) for file in paths.find_files(args.pairs)])
     if pairs.kind != "positives":

@@ -1,17 +1,12 @@
 """Predict for each row of a table, or for each line of a file, by the head that the model has."""
 
 import argparse
-import dataclasses
-import re
 from collections.abc import Sequence
 from typing import Any
 
-from bert_jax.cli import predict_table, streaming
-from bert_jax.cli.comma_separated import list_of
+from bert_jax.cli.common import predict_table, streaming
+from bert_jax.cli.common.comma_separated import list_of
 from bert_jax.errors import UserError
-
-_NEEDS = {"span": (2, "QUESTION ||| CONTEXT"), "tagger": (1, "one text")}
-_NEEDS |= {"mlm": (1, "one text with a [MASK]")}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,24 +39,11 @@ def run(args: argparse.Namespace) -> None:
 def _for_lines(
     args: argparse.Namespace, engine: Any, lines: Sequence[streaming.Line]
 ) -> list[dict[str, Any]]:
-    from bert_jax.inference import heads
+    from bert_jax.inference import prediction
 
-    kind = heads.main_kind(engine)
-    count, what = _NEEDS.get(kind, (0, ""))
-    holding = heads.mask_pattern(engine) if kind == "mlm" else ""
+    kind, request = prediction.request_for(engine, args.top_k, args.max_length)
     for line in lines:
-        if count not in (0, len(line.texts)) or not re.search(holding, line.texts[0]):
-            raise UserError(f"{args.input}, line {line.number}: this model needs {what}.")
-    texts = [line.texts[0] if count == 1 else line.texts for line in lines]
-
-    def fields(found: Any) -> dict[str, Any]:
-        if kind == "tagger":
-            return {"spans": list(map(vars, found))}
-        if kind == "mlm":
-            return {"masks": [list(map(vars, mask)) for mask in found]}
-        if kind == "classifier" and args.top_k:
-            best = sorted(found.scores.items(), key=lambda item: -item[1])[: args.top_k]
-            return vars(found) | {"scores": dict(best)}
-        return vars(found) if dataclasses.is_dataclass(found) else {"prediction": found}
-
-    return list(map(fields, heads.predict(engine, texts, args.top_k or 5, args.max_length)))
+        if fault := prediction.fault(kind, request, line.texts):
+            raise UserError(f"{args.input}, line {line.number}: {fault}")
+    results = prediction.predict(kind, request, [line.input for line in lines])
+    return [kind.as_json(request, result) for result in results]

@@ -5,8 +5,8 @@ import importlib.util
 import os
 import shlex
 
-from bert_jax.cli import corpus_flags
-from bert_jax.cli.comma_separated import list_of
+from bert_jax.cli.common import corpus_flags
+from bert_jax.cli.common.comma_separated import list_of
 from bert_jax.cli.show import print_summary
 from bert_jax.corpus.prepare import prepare
 from bert_jax.corpus.recipe import Recipe

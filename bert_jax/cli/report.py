@@ -44,7 +44,4 @@ def show(places: Sequence[paths.PathLike], csv: str = "", plot: str = "") -> Non
     if csv:
         paths.absolute(csv).write_bytes(report.as_csv(settings).encode())
     if plot:
-        file = paths.absolute(plot)
-        if file.exists() and report.MARK.encode() not in file.read_bytes():
-            paths.keep_copy(file)  # Plots of the first release look like any of Matplotlib's.
-        file.write_bytes(report.plot(settings, kind))
+        paths.absolute(plot).write_bytes(report.plot(settings, kind))

@@ -6,8 +6,8 @@ import logging
 
 from bert_jax import paths
 from bert_jax.errors import UserError
-from bert_jax.readers.squad import read_json, read_questions
-from bert_jax.readers.tables import File
+from bert_jax.io.datasets.squad import read_json, read_questions
+from bert_jax.io.tables import File
 from bert_jax.scoring.squad import squad_scores
 
 

@@ -6,11 +6,11 @@ import json
 from typing import Any
 
 from bert_jax import paths
-from bert_jax.cli import streaming
+from bert_jax.cli.common import streaming
 from bert_jax.errors import UserError
-from bert_jax.readers import beir
-from bert_jax.readers.tables import File
-from bert_jax.writers import output
+from bert_jax.io import output
+from bert_jax.io.datasets import beir
+from bert_jax.io.tables import File
 
 BM25 = "bm25"
 
@@ -20,7 +20,7 @@ def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     add("source", metavar="SOURCE", help=f"an embedding model, or {BM25}")
     add("--vectors", metavar="DIR", help="saves the documents' vectors there, or reads them again")
     add("--language", metavar="CODE", help="of BM25's stemmer, or none; default: en")
-    add("--encoding", default="", metavar="CODEC", help="of files that are not Unicode")
+    add("--encoding", default="", metavar="CODEC", help="of files that are not UTF-8")
     streaming.add_dtype(parser)
 
 

@@ -9,7 +9,7 @@ from etils import epath
 
 from bert_jax import paths
 from bert_jax.cli import report
-from bert_jax.cli.comma_separated import list_of
+from bert_jax.cli.common.comma_separated import list_of
 from bert_jax.config import checked, get_config, with_flags
 from bert_jax.errors import UserError
 from bert_jax.runtime import process

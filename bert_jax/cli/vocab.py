@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 import tqdm
 
 from bert_jax import paths
-from bert_jax.cli import corpus_flags
+from bert_jax.cli.common import corpus_flags
 from bert_jax.corpus.documents import read_documents
 from bert_jax.corpus.inputs import find_units
-from bert_jax.corpus.layouts import Reading
+from bert_jax.corpus.text_layouts import Reading
 from bert_jax.errors import UserError
 from bert_jax.text.files import FILES
 from bert_jax.text.learn import learn_mixture

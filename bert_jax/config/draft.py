@@ -9,8 +9,7 @@ from ml_collections import ConfigDict, FrozenConfigDict
 
 from bert_jax import paths
 from bert_jax.config import rules
-from bert_jax.config.loading import check_known, flatten
-from bert_jax.config.tasks import keys_of
+from bert_jax.config.loading import Code, check_known, flatten, keys_in
 from bert_jax.errors import UserError
 from bert_jax.textfiles import check_encoding
 
@@ -33,7 +32,8 @@ class Draft:
     def __init__(self, config: ConfigDict) -> None:
         """Refuses a key or a value that the task cannot have."""
         self.task: str = config.task
-        self.keys = keys_of(self.task)
+        self.keys = keys_in(config)
+        self.code: Code = config.get("code", Code())
         self.given: dict[str, Any] = {}
         self.chosen: dict[str, Any] = {}
         # For those of the chosen keys that are worth a line of the log.

@@ -67,7 +67,13 @@ class Key:
             )
         low, high = self.range
         if self.kind in (int, float) and not (low <= value <= high and math.isfinite(value)):
-            bounds = f"from {low} to {high}" if high < math.inf else "finite, and 0 or more"
+            bounds = (
+                f"from {low} to {high}"
+                if high < math.inf
+                else "finite"
+                if low
+                else "finite, and 0 or more"
+            )
             raise UserError(f"{self.name} is {value}. It must be {bounds}.")
         return value
 

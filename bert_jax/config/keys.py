@@ -47,10 +47,10 @@ COMMON = (
 
     Key("data.dir", "", "The folder of the records, or of the task's files.", MOVABLE),
     Key("data.train", "", "Training files, globs, or a comma-separated list of them.", MOVABLE),
-    Key("data.dev", "", "The same for the held-out split.", MOVABLE),
-    Key("data.encoding", "", "Any codec of Python's, such as `cp1251`, for text files. If empty, "
-        "they are Unicode, or else Windows-1252, with a warning. Evaluation reads a file that "
-        "shows that it is Unicode as such.", MOVABLE),
+    Key("data.dev", "", "The files of the held-out split, named as for `data.train`.", MOVABLE),
+    Key("data.encoding", "", "Any codec of Python's, such as `cp1251`, for text files that are not "
+        "UTF-8 and have no byte order mark. Evaluation takes that of training only for the files "
+        "of training.", MOVABLE),
 
     Key("train.steps", 0, "The number of updates. Where a config file sets this or `train.epochs`, "
         "setting the other one overrides it.", FREE, range=STEPS),
@@ -61,6 +61,8 @@ COMMON = (
     Key("train.accumulation", 1, "Computes each update and each batch of an evaluation in up to "
         "this many chunks. If unset, in as few as fit in memory.", INCIDENTAL,
         range=(1, 2**16)),
+    Key("train.freeze_layers", int, "The embeddings and this many of the lowest layers do not "
+        "change, and take no part in the backward pass.", range=(0, 1024)),
     Key("train.dtype", "auto", "The precision of matrix multiplications. `auto` is bfloat16 on "
         "TPUs and on GPUs from Ampere on.", FREE, ("auto", *DTYPES)),
     Key("train.remat", False, "Recomputes each layer in the backward pass, to save memory. If "

@@ -1,8 +1,10 @@
 """Loads a config, and applies flags to it. A key that is None is unset."""
 
 import ast
+import dataclasses
 import difflib
 import inspect
+import math
 import pathlib
 import runpy
 from collections.abc import Callable, Iterable, Sequence
@@ -10,11 +12,12 @@ from typing import Any
 
 from ml_collections import ConfigDict, config_dict
 
-from bert_jax.config.key import KINDS
-from bert_jax.config.tasks import keys_of
+from bert_jax.config.key import KINDS, Key
+from bert_jax.config.tasks import CUSTOM, keys_of
 from bert_jax.errors import UserError
 
 _SHORT_NAMES = {"lr": "learning_rate", "wd": "weight_decay"}
+_ANY_NUMBER = -math.inf, math.inf
 
 
 def default_config(task: str) -> ConfigDict:
@@ -25,7 +28,26 @@ def default_config(task: str) -> ConfigDict:
         # A run checks the type, since the key may also be given `as_default`.
         place = config.setdefault(section, {}) if section else config
         place[leaf] = config_dict.placeholder(object)
-    return ConfigDict(config | {"task": task}).lock()
+    locked = ConfigDict(config | {"task": task}).lock()
+    with locked.unlocked():
+        locked.custom = _Open()
+    return locked
+
+
+class _Open(ConfigDict):
+    """The section `custom`, which takes new keys."""
+
+    def lock(self) -> "_Open":
+        return self
+
+
+@dataclasses.dataclass(frozen=True)
+class Code:
+    """What a config file defines beside `get_config`, as `bert_jax.run` takes it."""
+
+    build: Callable[..., Any] | None = None
+    optimizer: Callable[..., Any] | None = None
+    on_log: Callable[..., Any] | None = None
 
 
 def get_config(spec: str) -> ConfigDict:
@@ -41,10 +63,11 @@ def get_config(spec: str) -> ConfigDict:
         names = ", ".join(sorted(path.stem for path in shipped.glob("*.py")))
         raise UserError(f"There is no config {name}. Name a Python file, or one of: {names}.")
     try:
-        build = runpy.run_path(str(file))["get_config"]
-        if argument and not inspect.signature(build).parameters:
+        defined = runpy.run_path(str(file))
+        make = defined["get_config"]
+        if argument and not inspect.signature(make).parameters:
             raise UserError(f"{file.name} takes no argument. Remove :{argument}.")
-        config = build(argument) if argument else build()
+        config = make(argument) if argument else make()
     except UserError:
         raise
     except Exception as error:
@@ -56,7 +79,26 @@ def get_config(spec: str) -> ConfigDict:
         ) from error
     if not isinstance(config, ConfigDict) or "task" not in config:
         raise UserError(f"get_config() in {file} must return a changed default_config(task).")
+    if code := {name: defined[name] for name in vars(Code()) if callable(defined.get(name))}:
+        with config.unlocked():  # It may have started from another file's config.
+            config.code = dataclasses.replace(config.get("code", Code()), **code)
     return config.lock()
+
+
+def keys_in(config: ConfigDict) -> dict[str, Key]:
+    """Those of its task, and those that it has under `custom`."""
+    keys = dict(keys_of(config.task))
+    for leaf, value in config.get("custom", {}).items():
+        value = getattr(value, "value", value)  # Of `as_default`.
+        if not isinstance(
+            value := tuple(value) if isinstance(value, list) else value, tuple(KINDS)
+        ):
+            raise UserError(
+                f"custom.{leaf} is {value!r}. Give it text, a number, a tuple of numbers or a bool."
+            )
+        kind = next(kind for kind in KINDS if isinstance(value, kind))
+        keys[f"custom.{leaf}"] = Key(f"custom.{leaf}", kind, "", CUSTOM, range=_ANY_NUMBER)
+    return keys
 
 
 def flatten(config: ConfigDict | dict[str, Any]) -> dict[str, Any]:
@@ -65,7 +107,7 @@ def flatten(config: ConfigDict | dict[str, Any]) -> dict[str, Any]:
     for name, value in config.items():
         if isinstance(value, ConfigDict | dict):
             flat |= {f"{name}.{leaf}": inner for leaf, inner in value.items()}
-        else:
+        elif not isinstance(value, Code):
             flat[name] = value
     return {key: list(value) if isinstance(value, tuple) else value for key, value in flat.items()}
 
@@ -80,7 +122,7 @@ def with_flags(config: ConfigDict, flags: Sequence[str]) -> ConfigDict:
         key = flag.removeprefix("--config.")
         if not has_value:
             bare = not rest or rest[0].startswith("--")
-            check_known(key, keys := keys_of(config.task))
+            check_known(key, keys := keys_in(config))
             if bare and keys[key].kind is not bool:
                 raise UserError(f"{flag} needs a value. Write {flag}=VALUE.")
             value = "true" if bare else rest.pop(0)
@@ -90,13 +132,15 @@ def with_flags(config: ConfigDict, flags: Sequence[str]) -> ConfigDict:
 
 def override(config: ConfigDict, key: str, text: str) -> None:
     """Sets a dotted key from the text of a flag. `None` unsets it, unless its value is text."""
-    check_known(key, keys := keys_of(config.task))
+    check_known(key, keys := keys_in(config))
     kind = keys[key].kind
     try:
         value = None if text == "None" and kind is not str else _PARSERS[kind](text)
     except (ValueError, KeyError, SyntaxError, TypeError):
         raise UserError(f"{key} is {text!r}. It must be {KINDS[kind]}.") from None
     section, _, leaf = key.rpartition(".")
+    if section == "custom" and value is None:
+        raise UserError(f"{key} cannot be unset. It must be {KINDS[kind]}.")
     (config[section] if section else config)[leaf] = value
 
 

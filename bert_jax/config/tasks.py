@@ -1,4 +1,4 @@
-"""The tasks, each with its own keys. `bert_jax.tasks.NAME` builds the task of that name."""
+"""The keys of each task. `tasks/registry.py` has the code of the tasks of these names."""
 
 import dataclasses
 import functools
@@ -7,11 +7,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from bert_jax.config import rules
-from bert_jax.config.key import Key
+from bert_jax.config.key import Key, Resume
 from bert_jax.config.keys import BRANCH, COMMON, FREE, INCIDENTAL, MOVABLE, SHARE, STEPS
 from bert_jax.errors import UserError
 
 _TOKENS = (1, 65536)
+# The rule of every key under `custom`.
+CUSTOM = BRANCH
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,16 +40,17 @@ PRETRAINING = (
         range=(1e-4, 1)),
     Key("optimizer.phase_rates", (), "For each phase, a factor on the peak rate. Each phase then "
         "has a schedule of its own.", BRANCH),
-    Key("optimizer.phase_warmups", (), "With those, each phase's share of warmup steps.", BRANCH),
+    Key("optimizer.phase_warmups", (), "With `optimizer.phase_rates`, each phase's share of "
+        "warmup steps.", BRANCH),
     Key("model.add_tokens", "", "Words to add to the vocabulary of `init`: a file with one on each "
         "line, or a comma-separated list."),
     Key("model.replace_vocab", False, "Gives `init` the tokenizer that `vocab` names. Each token's "
         "embedding starts from the pieces that used to spell it."),
     Key("model.lengthen", False, "Gives `init` `data.max_length` positions, as `longer` does."),
-    Key("model.rope_theta", float, "With that, the new base of global rotary layers. If unset, it "
-        "grows with the length to the power 4/3.", range=(1, 1e12)),
-    Key("model.window", 0, "With that, makes a Longformer whose tokens see this many on either "
-        "side. If unset, 256 for a model with BERT's layers.", range=(0, 65536)),
+    Key("model.rope_theta", float, "With `model.lengthen`, the new base of global rotary layers. "
+        "If unset, it grows with the length to the power 4/3.", range=(1, 1e12)),
+    Key("model.window", 0, "With `model.lengthen`, makes a Longformer whose tokens see this many "
+        "on either side. If unset, 256 for a model with BERT's layers.", range=(0, 65536)),
 
     Key("data.embedded", False, "If no data is named, trains on Python's documentation."),
     Key("data.redraw_masks", False, "Draws the training masks at read time. The held-out masks "
@@ -63,13 +66,13 @@ PRETRAINING = (
     Key("data.mask_smoothing", 0.0, "A token is chosen in proportion to its count to the power of "
         "minus this, which favours rare tokens.", range=SHARE),
     Key("data.pairs", "any", "`any` learns what the records' sentence pairs say, and `none` has no "
-        "such loss. `nsp` and `sop` (sentence order) refuse other records.",
+        "such loss. `nsp` and `sop` (sentence order) refuse other records, and make such pairs of "
+        "raw text.",
         choices=("any", "none", "nsp", "sop")),
-    Key("data.nsp", bool, "`false` trains without a loss on pairs. For raw text, it also decides "
-        "whether pairs are made."),
     Key("data.usual_vocab", "", "The vocabulary that `plan`, `compile` and the suggested `prepare` "
         "command assume when there are no records.", INCIDENTAL),
-    Key("data.usual_flags", "--max-length 128,512", "The rest of that command.", INCIDENTAL),
+    Key("data.usual_flags", "--max-length 128,512", "The other flags of the suggested `prepare` "
+        "command.", INCIDENTAL),
     Key("data.raw_text", False, "The data is text, and the run makes its records, as in `adapt`."),
     Key("data.max_length", 128, "For raw text, the tokens in a row. If unset and there is an "
         "`init`, from 128 to 512, as the documents need.", range=(5, 65536)),
@@ -148,7 +151,7 @@ _NER = (
     Key("data.column", 0, "In a CoNLL file, the column of the tags, from 1. 0 is the last."),
     Key("data.text", "", "In JSON or a table, the column of the text or of the list of tokens. If "
         "empty, a column with a usual name is taken."),
-    Key("data.label", "", "The same for the spans or the list of tags."),
+    Key("data.label", "", "In JSON or a table, the column of the spans or of the list of tags."),
     Key("data.context", 64, "The tokens of the document that a window shows on either side. If "
         "unset, as in training, and at most a quarter of `data.max_length`."),
     _LABEL_NAMES,
@@ -157,8 +160,8 @@ _NER = (
 _CLASSIFY = (
     Key("data.text", "", "The column of the text: a name, or a number from 1 if there is no "
         "header. If empty, a column with a usual name is taken."),
-    Key("data.pair", "", "The same for a second text."),
-    Key("data.label", "", "The same for the label, or comma-separated 0/1 columns."),
+    Key("data.pair", "", "The column of a second text, for pairs."),
+    Key("data.label", "", "The column of the label, or comma-separated 0/1 columns."),
     Key("data.target", "auto", "What a text has: one class, a number, or any number of `labels`, "
         "which a column of lists implies.", choices=("auto", "class", "number", "labels")),
     Key("data.separator", "", "For `labels`, what stands between a text's labels. If empty, a line "
@@ -195,7 +198,7 @@ _EMBEDDING = (
     Key("model.pooling", "", "`mean`, `cls`, `max`, `lasttoken`, `weightedmean` or "
         "`mean_sqrt_len_tokens`. If empty, that of `init`, or else the mean."),
     Key("model.query_prompt", str, "The text before each query. If unset, that of `init`."),
-    Key("model.document_prompt", str, "The same for documents."),
+    Key("model.document_prompt", str, "The text before each document. If unset, that of `init`."),
     Key("model.matryoshka", (), "Narrower widths at which the loss is also taken, and the model "
         "also scored. If empty, those of `init`."),
     Key("objective.scale", float, "The factor on similarities in the loss. If unset, 20 for the "
@@ -266,7 +269,14 @@ def as_it_ran(task: str, stored: Mapping[str, Any]) -> dict[str, Any]:
     keys = keys_of(task).values()
     older = {key.name: key.fallback if key.before is None else key.before for key in keys}
     in_json = json.loads(json.dumps(older))
-    return {key: stored.get(key, value) for key, value in in_json.items()}
+    values = {key: stored.get(key, value) for key, value in in_json.items()}
+    if stored.get("data.nsp") is False:  # That key is gone.
+        values["data.pairs"] = "none"
+    return values | {key: value for key, value in stored.items() if key.startswith("custom.")}
+
+
+def resume_rule(task: str, key: str) -> Resume:
+    return CUSTOM if key.startswith("custom.") else keys_of(task)[key].resume
 
 
 def incidental_keys(task: str) -> set[str]:

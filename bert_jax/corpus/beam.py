@@ -8,11 +8,18 @@ import apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions
 
 from bert_jax import paths
-from bert_jax.corpus.parts import Chunk, Part, add_tallies, read_chunks, read_parts, tokenize_chunk
-from bert_jax.corpus.plan import make_plan
 from bert_jax.corpus.prepare import claimed, corpus_units, remove_shards
 from bert_jax.corpus.recipe import Recipe
 from bert_jax.corpus.shards import Report, Writer, jobs_of
+from bert_jax.corpus.shuffle import make_plan
+from bert_jax.corpus.tokenized import (
+    Chunk,
+    Part,
+    add_counts,
+    read_chunks,
+    read_parts,
+    tokenize_chunk,
+)
 from bert_jax.data.manifest import MANIFEST_FILE
 from bert_jax.errors import UserError
 from bert_jax.text.tokenizer import Tokenizer
@@ -42,7 +49,7 @@ def prepare(
                 | beam.Reshuffle()  # So that many workers share the chunks of one large file.
                 | "Tokenize" >> beam.FlatMap(_tokenize, tokenizer, recipe).with_outputs("tallies")
             )
-            tally = tokenized.tallies | beam.CombineGlobally(add_tallies)
+            tally = tokenized.tallies | beam.CombineGlobally(add_counts)
             writer = tally | "Plan" >> beam.Map(
                 lambda total: Writer(
                     place, names, tokenizer, recipe, make_plan(total, recipe, names)

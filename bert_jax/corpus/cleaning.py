@@ -1,6 +1,6 @@
 """From a document as it was found to clean sentences.
 
-The kinds of `Raw`:
+The kinds of `RawDocument`:
   sentences  a sentence on each line
   prose      a paragraph on each line
   wrapped    hard-wrapped paragraphs with blank lines between them
@@ -21,7 +21,8 @@ from collections.abc import Iterable, Iterator
 
 import sentencex
 
-from bert_jax.corpus.layouts import Raw, blocks, is_hard_wrapped
+from bert_jax.corpus import steps
+from bert_jax.corpus.text_layouts import RawDocument, Reading, blocks, is_hard_wrapped
 from bert_jax.corpus.wiki_markup import shown_text
 from bert_jax.text.tokenizer import UNSPACED
 
@@ -38,8 +39,9 @@ _HOLES = re.compile(
 _IDEOGRAPHIC = re.compile("[\u3000-\u30ff\u3400-\u9fff\uff00-\uff9f]")
 
 
-def sentences(raw: Raw, language: str, counts: collections.Counter[str]) -> list[str]:
-    """`counts` is told what was read and left out."""
+def sentences(raw: RawDocument, reading: Reading, counts: collections.Counter[str]) -> list[str]:
+    """Those that come through the steps. `counts` is told what was read and left out."""
+    language = reading.language
     if raw.kind == "dropped":
         counts[f"dropped: {raw.text}"] += 1
         return []
@@ -47,8 +49,10 @@ def sentences(raw: Raw, language: str, counts: collections.Counter[str]) -> list
         found = [chunk for line in raw.text.split("\n") if line for chunk in _chunks(line)]
     else:
         found = list(split_sentences(_paragraphs(raw, language, counts), language))
-    counts["documents" if found else "dropped: empty or title-only documents"] += 1
-    return found
+    kept = steps.through(reading.steps, found, counts)
+    counts["documents"] += bool(kept)
+    counts["dropped: empty or title-only documents"] += not found
+    return kept
 
 
 def split_sentences(paragraphs: Iterable[str], language: str = "en") -> Iterator[str]:
@@ -68,7 +72,7 @@ def joined(lines: Iterable[str]) -> str:
     )
 
 
-def _paragraphs(raw: Raw, language: str, counts: collections.Counter[str]) -> Iterable[str]:
+def _paragraphs(raw: RawDocument, language: str, counts: collections.Counter[str]) -> Iterable[str]:
     kind, text = raw.kind, raw.text
     if kind == "markup":
         return _prose_lines(shown_text(text, language, counts), counts)

@@ -13,7 +13,7 @@ from etils import epath
 
 from bert_jax import paths
 from bert_jax.corpus.cleaning import split_sentences
-from bert_jax.corpus.documents import Document
+from bert_jax.corpus.documents import Sentences
 from bert_jax.corpus.prepare import prepare
 from bert_jax.corpus.recipe import Recipe
 from bert_jax.data.manifest import MANIFEST_FILE
@@ -48,7 +48,7 @@ def embedded_records(tokenizer: Tokenizer | None = None, recipe: Recipe = RECIPE
     return folder
 
 
-def python_documents() -> Iterator[Document]:
+def python_documents() -> Iterator[Sentences]:
     """One document for each help topic and each module of the standard library.
 
     A sentence appears once, so that the held-out text is not also training text.

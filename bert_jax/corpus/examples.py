@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from bert_jax.corpus.parts import Part
+from bert_jax.corpus.tokenized import Part
 from bert_jax.data.packing import fitted_lengths
 
 _SHORT_SHARE = 0.1

@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from bert_jax import paths, textfiles
-from bert_jax.corpus import layouts
-from bert_jax.corpus.layouts import Raw, Reading
+from bert_jax.corpus import text_layouts
+from bert_jax.corpus.text_layouts import RawDocument, Reading
 from bert_jax.errors import UserError
-from bert_jax.readers import tfds
+from bert_jax.io.datasets import tfds
 
 _TFDS = re.compile(r"tfds:([^:]+)(?::(\w+))?")
 
@@ -43,11 +43,11 @@ def find_units(inputs: Sequence[paths.PathLike]) -> list[Unit]:
     return list(units.values())
 
 
-def read_unit(unit: Unit, reading: Reading) -> Iterator[Raw]:
+def read_unit(unit: Unit, reading: Reading) -> Iterator[RawDocument]:
     """Its documents, not yet cleaned."""
     if unit.name.startswith("tfds:"):
         records = tfds.stream_split(*unit.name.split(":")[1:])
-        raws = layouts.from_records(f"{unit.name}, example", enumerate(records, 1), reading)
+        raws = text_layouts.from_records(f"{unit.name}, example", enumerate(records, 1), reading)
     else:
         raws = _read_file(unit.name, reading)
     if (first := next(raws, None)) is None:
@@ -56,22 +56,22 @@ def read_unit(unit: Unit, reading: Reading) -> Iterator[Raw]:
     yield from raws
 
 
-def _read_file(name: str, reading: Reading) -> Iterator[Raw]:
+def _read_file(name: str, reading: Reading) -> Iterator[RawDocument]:
     errors = (tarfile.TarError, zipfile.BadZipFile)
     with textfiles.reading(name, errors), paths.absolute(name).open("rb") as file:
         stream = textfiles.decompressed(file)
         if stream.head.startswith(b"PAR1"):
-            yield from layouts.from_records(f"{name}, row", _parquet(name, file, reading), reading)
+            yield from text_layouts.from_records(f"{name}, row", _parquet(name, reading), reading)
         elif stream.head.startswith(b"PK\x03\x04") or stream.head[257:262] == b"ustar":
             members = _zipped(name, file) if stream.head[:4] == b"PK\x03\x04" else _tarred(stream)
             for member, content in members:
                 if not re.search(r"(^|/)\.[^./]", member):  # Hidden files, as in a folder.
                     inner = textfiles.decompressed(content)
-                    raws = layouts.from_text(f"{name}/{member}", inner, reading)
-                    yield next(raws, Raw("prose", ""))  # So an empty member is counted.
+                    raws = text_layouts.from_text(f"{name}/{member}", inner, reading)
+                    yield next(raws, RawDocument("prose", ""))  # So an empty member is counted.
                     yield from raws
         else:
-            yield from layouts.from_text(name, stream, reading)
+            yield from text_layouts.from_text(name, stream, reading)
 
 
 def _zipped(name: str, file: Any) -> Iterator[tuple[str, Any]]:
@@ -100,14 +100,11 @@ def _tarred(stream: textfiles.Peeked) -> Iterator[tuple[str, Any]]:
                 yield member.name, tar.extractfile(member)
 
 
-def _parquet(name: str, file: Any, reading: Reading) -> Iterator[tuple[int, Any]]:
-    import pyarrow
-    import pyarrow.parquet
+def _parquet(name: str, reading: Reading) -> Iterator[tuple[int, Any]]:
+    from bert_jax.io.formats import parquet
 
-    with textfiles.reading(name, (pyarrow.ArrowException,)):
-        table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        names = table.schema_arrow.names
-        wanted = [n for n in names if n.lower() in (reading.text_field.lower(), "title", "url")]
-        has_text = reading.text_field.lower() in map(str.lower, wanted)
-        batches = table.iter_batches(64, columns=wanted if has_text else names, use_threads=False)
-        yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+    names = parquet.schema_of(path := paths.absolute(name)).names
+    wanted = [n for n in names if n.lower() in (reading.text_field.lower(), "title", "url")]
+    has_text = reading.text_field.lower() in map(str.lower, wanted)
+    batches = parquet.read_batches(path, 64, wanted if has_text else None)
+    return enumerate((row for batch in batches for row in batch.to_pylist()), 1)

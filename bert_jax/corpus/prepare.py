@@ -22,10 +22,17 @@ from etils import epath
 
 from bert_jax import paths
 from bert_jax.corpus.inputs import Unit, find_units
-from bert_jax.corpus.parts import Chunk, Tally, add_tallies, read_chunks, read_parts, tokenize_chunk
-from bert_jax.corpus.plan import HELD_OUT_BUCKET, Plan, make_plan
 from bert_jax.corpus.recipe import Recipe
 from bert_jax.corpus.shards import Job, Writer, jobs_of
+from bert_jax.corpus.shuffle import HELD_OUT_BUCKET, Plan, make_plan
+from bert_jax.corpus.tokenized import (
+    Chunk,
+    CorpusCounts,
+    add_counts,
+    read_chunks,
+    read_parts,
+    tokenize_chunk,
+)
 from bert_jax.corpus.workers import in_parallel
 from bert_jax.data.manifest import MANIFEST_FILE, UNFINISHED_FILE
 from bert_jax.errors import UserError
@@ -53,14 +60,14 @@ def prepare(
         work = scratch / f"buckets-{signature(units, tokenizer, recipe)}"
         if (work / "tally.json").exists():
             _log.info("The text has been read before. Going on with the shards.")
-            tally = Tally(**json.loads((work / "tally.json").read_bytes()))
+            tally = CorpusCounts(**json.loads((work / "tally.json").read_bytes()))
             plan = make_plan(tally, recipe, names)
         else:
             for stale in scratch.glob("buckets-*"):
                 shutil.rmtree(stale)
             remove_shards(folder)
             chunks = _tokenize(units, tokenizer, recipe, scratch / "chunks", workers)
-            tally = add_tallies(Tally(**json.loads(_beside(c).read_bytes())) for c in chunks)
+            tally = add_counts(CorpusCounts(**json.loads(_beside(c).read_bytes())) for c in chunks)
             plan = make_plan(tally, recipe, names)
             _deal(chunks, plan, work)
             _store(work / "tally.json", json.dumps(vars(tally)).encode())
@@ -90,7 +97,7 @@ def corpus_units(
 
 def signature(units: Sequence[Unit], tokenizer: Tokenizer, recipe: Recipe) -> str:
     """Equal for calls that write the same records."""
-    more = filter(None, [recipe.reading.encoding, recipe.length_shares])
+    more = filter(None, [recipe.reading.encoding, recipe.length_shares, recipe.reading.steps])
     return _digest(units, tokenizer.fingerprint, recipe, *more)
 
 
@@ -128,7 +135,8 @@ def _tokenize(
     units: Sequence[Unit], tokenizer: Tokenizer, recipe: Recipe, folder: pathlib.Path, workers: int
 ) -> list[pathlib.Path]:
     """Gives a file of parts for each chunk. It is named by its text, so mended input reuses it."""
-    files, settings = [], (tokenizer.fingerprint, recipe.seed, recipe.reading)
+    files, reading = [], recipe.reading
+    settings = tokenizer.fingerprint, recipe.seed, max(recipe.max_lengths), reading, reading.steps
 
     def new_chunks(bar: tqdm.tqdm) -> Iterator[tuple[pathlib.Path, Chunk]]:
         for chunk in read_chunks(units, recipe):
@@ -179,9 +187,8 @@ def _store(file: pathlib.Path, content: bytes) -> None:
     """Whole or not at all, also when two workers are given equal chunks."""
     with paths.writing(file):
         file.parent.mkdir(parents=True, exist_ok=True)
-        partial = file.with_name(f"{file.name}.{os.getpid()}.partial")
-        partial.write_bytes(content)
-        partial.replace(file)
+        with paths.replacing(epath.Path(file), f"{file.name}.{os.getpid()}.partial") as partial:
+            partial.write_bytes(content)
 
 
 def _beside(chunk: pathlib.Path) -> pathlib.Path:

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from bert_jax.corpus.layouts import Reading
+from bert_jax.corpus.text_layouts import Reading
 from bert_jax.data.masking import Masking
 from bert_jax.errors import UserError
 
@@ -63,7 +63,7 @@ class Recipe:
 
     def __post_init__(self) -> None:
         if self.sentence_order and not self.nsp:
-            raise UserError("Sentence order needs pairs. Leave out --no-nsp, or data.nsp=false.")
+            raise UserError("Sentence order needs pairs. Leave out --no-nsp, or data.pairs=none.")
         if not self.max_lengths or not all(8 <= n <= 65536 for n in self.max_lengths):
             raise UserError(f"--max-length is {self.max_lengths}. Give lengths from 8 to 65536.")
         if (shares := self.length_shares) and not (

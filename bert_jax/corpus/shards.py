@@ -11,15 +11,15 @@ import numpy as np
 
 from bert_jax import paths
 from bert_jax.corpus.examples import Pair, ordered_pairs, sentence_pairs, stretches
-from bert_jax.corpus.parts import Part, Tally
-from bert_jax.corpus.plan import HELD_OUT_BUCKET, Plan
 from bert_jax.corpus.recipe import Recipe
+from bert_jax.corpus.shuffle import HELD_OUT_BUCKET, Plan
+from bert_jax.corpus.tokenized import CorpusCounts, Part
 from bert_jax.data import masking
 from bert_jax.data.manifest import Records, write_manifest
 from bert_jax.data.packing import join, lay_out, pack
 from bert_jax.data.tfrecords import Shape, Shard, Split, write_shard
 from bert_jax.errors import UserError
-from bert_jax.text import scripts
+from bert_jax.text import writing_systems
 from bert_jax.text.tokenizer import Tokenizer
 
 _BLOCK_TOKENS = 2**17
@@ -101,7 +101,7 @@ class Writer:
             shard = write_shard(path, self._rows(pairs, lengths, self._shape(job.length), rng))
         return report | {"shard": vars(shard), "tokens": sum(lengths)}
 
-    def finish(self, tally: Tally, reports: Iterable[Report]) -> dict[str, float]:
+    def finish(self, tally: CorpusCounts, reports: Iterable[Report]) -> dict[str, float]:
         """Writes the manifest, which makes the folder whole. Gives the summary."""
         counts = collections.Counter(tally.counts)
         token_counts = np.zeros(len(self.tokenizer), np.int64)
@@ -134,14 +134,12 @@ class Writer:
             summary[f"% fill of {name} rows of {length}"] = (
                 100 * filled[name, length] / (split.rows * length)
             )
-        scripts.warn_of_losses(summary)
+        writing_systems.warn_of_losses(summary)
         if self.recipe.masking.whole_word or self.recipe.masking.spans:
-            scripts.warn_of_unspaced_words(self.tokenizer, token_counts)
-        details = {
-            "recipe": dataclasses.asdict(self.recipe),
-            "pairs": self.recipe.pairs,
-            "summary": summary,
-        }
+            writing_systems.warn_of_unspaced_words(self.tokenizer, token_counts)
+        recipe = dataclasses.asdict(self.recipe)
+        recipe["reading"]["steps"] = [step.name for step in self.recipe.reading.steps]
+        details = {"recipe": recipe, "pairs": self.recipe.pairs, "summary": summary}
         records = Records(tuple(train), tuple(dev), token_counts)
         with paths.writing(folder := paths.absolute(self.output)):
             write_manifest(folder, records, self.tokenizer, details)

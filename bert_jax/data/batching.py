@@ -14,8 +14,8 @@ _SAMPLED_BATCHES, _SAMPLED_EXAMPLES = 256, 2**16
 _MOST_SIZES = 5
 
 
-def few_sizes(needed: np.ndarray, top: int, worth: float) -> list[int]:
-    """The sizes to pad to, rising to `top`. Each lowers the mean size by more than `worth`."""
+def few_sizes(needed: np.ndarray, top: int, compile_cost: float) -> list[int]:
+    """The sizes to pad to, rising to `top`. Each lowers the mean by more than `compile_cost`."""
 
     def mean(sizes: list[int]) -> float:
         return np.take(sizes, np.searchsorted(sizes, needed)).mean()
@@ -23,7 +23,7 @@ def few_sizes(needed: np.ndarray, top: int, worth: float) -> list[int]:
     sizes = [top]
     while len(sizes) < _MOST_SIZES:
         more = min((sorted({*sizes, size}) for size in np.unique(needed).tolist()), key=mean)
-        if mean(sizes) - mean(more) <= worth:
+        if mean(sizes) - mean(more) <= compile_cost:
             break
         sizes = more
     return sizes
@@ -68,12 +68,12 @@ class Batcher:
         """A batch with as many rows as nearly any of training needs."""
         return pad_rows(self.sample(), self._row_counts(math.inf)[-1])
 
-    def training(self, start: int, worth: float = 0) -> Iterator[dict[str, np.ndarray]]:
+    def training(self, start: int, compile_cost: float = 0) -> Iterator[dict[str, np.ndarray]]:
         """Endless batches from a step on. Epochs run into each other, so every batch is full.
 
-        Each further height, which must be compiled too, has to save `worth` tokens in a step.
+        Each further number of rows must be compiled, and so save `compile_cost` tokens in a step.
         """
-        sizes = self._row_counts(worth)
+        sizes = self._row_counts(compile_cost)
         for indices in self._draws(start):
             rows = self._pack(indices)
             while sizes[-1] < len(rows):
@@ -100,13 +100,13 @@ class Batcher:
             seen = range(step * self._batch_size, (step + 1) * self._batch_size)
             yield np.array([order(i // count)[i % count] for i in seen])
 
-    def _row_counts(self, worth: float) -> list[int]:
+    def _row_counts(self, compile_cost: float) -> list[int]:
         """The batch heights to compile: one that nearly always fits, and the best below it."""
         count = min(_SAMPLED_BATCHES, max(8, _SAMPLED_EXAMPLES // self._batch_size))
         sample = itertools.islice(self._draws(0), count)
         needed = np.array([len(self._pack(indices)) for indices in sample])
         top = min(int(needed.max()) + 1, self._most_rows)
-        return few_sizes(needed, top, worth / self._row_length)
+        return few_sizes(needed, top, compile_cost / self._row_length)
 
     def _pack(self, indices: np.ndarray) -> list[list[int]]:
         rows = pack(self._lengths[indices].tolist(), self._row_length, self._slots)

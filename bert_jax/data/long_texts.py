@@ -9,6 +9,28 @@ from bert_jax.data.batching import Batcher
 from bert_jax.data.packing import Arrays, Example, Ids, fitted_lengths, join, pad_rows, truncated
 from bert_jax.text.tokenizer import Tokenizer
 
+_TEXTS_AT_ONCE = 4096
+
+
+def fit_texts(
+    tokenizer: Tokenizer,
+    texts: Sequence[Sequence[str]],
+    length: int,
+    way: str = "head",
+    most_windows: int = 1,
+) -> tuple[list[list[Example]], np.ndarray]:
+    """Tokenizes texts and pairs. It gives what `fitted` gives, for each of them."""
+    windows, is_cut = [], np.zeros(len(texts), bool)
+    for start in range(0, len(texts), _TEXTS_AT_ONCE):
+        chunk = texts[start : start + _TEXTS_AT_ONCE]
+        distinct = list(dict.fromkeys(itertools.chain(*chunk)))
+        ids = dict(zip(distinct, tokenizer.piece_ids(distinct), strict=True))
+        for i, (first, *second) in enumerate(chunk, start):
+            pair = ids[second[0]] if second else None
+            examples, is_cut[i] = fitted(tokenizer, ids[first], pair, length, way, most_windows)
+            windows.append(examples)
+    return windows, is_cut
+
 
 def fitted(
     tokenizer: Tokenizer, a: Ids, b: Ids | None, length: int, way: str, most_windows: int = 1

@@ -17,6 +17,8 @@ from bert_jax.text.tokenizer import Tokenizer
 
 @dataclasses.dataclass(frozen=True)
 class Masking:
+    """How the tokens to predict are chosen and hidden. The defaults are the paper's."""
+
     # The share of each example's tokens that are predicted.
     rate: float = 0.15
     # Of those, the shares that become [MASK], stay as they are, and become a random token.

@@ -21,13 +21,9 @@ class Phase:
     first: int
     last: int
 
-    def tokens_until(self, step: int) -> int:
-        steps = max(0, min(step, self.last) - self.first)
-        return steps * self.batch_size * self.split.shape.length
-
 
 @dataclasses.dataclass(frozen=True)
-class Fall:
+class MaskRateSchedule:
     """The mask rate moves linearly to `rate` from step `first` to the run's `last`."""
 
     rate: float
@@ -45,14 +41,14 @@ class Reader:
     # A token is chosen in proportion to its count to the power of minus this.
     smoothing: float
     seed: int
-    fall: Fall | None = None
+    rate_schedule: MaskRateSchedule | None = None
     # Spares the slots that no row can fill. That would move the random draws that go by slot.
-    tight: bool = False
+    fewest_slots: bool = False
 
     def masking_at(self, step: int) -> Masking:
-        if not (fall := self.fall) or step <= fall.first:
+        if not (schedule := self.rate_schedule) or step <= schedule.first:
             return self.masking
-        rate = np.interp(step, (fall.first, fall.last), (self.masking.rate, fall.rate))
+        rate = np.interp(step, (schedule.first, schedule.last), (self.masking.rate, schedule.rate))
         return dataclasses.replace(self.masking, rate=float(rate))
 
     def shape(self, phase: Phase) -> Shape:
@@ -65,7 +61,7 @@ class Reader:
             return stored
         # Rounding may give each example of a row one more prediction than its share.
         slots = scheme.predictions(stored.length) + stored.slots
-        if self.tight:
+        if self.fewest_slots:
             most = stored.length * scheme.rate + stored.slots * max(0.5, 1 - 2 * scheme.rate)
             slots = min(slots, int(most + 1e-6))
         return dataclasses.replace(stored, predictions=slots)
@@ -77,7 +73,12 @@ class Reader:
         counts, weights = self.records.token_counts, None
         if self.smoothing and counts is not None:
             weights = (counts.max() / np.maximum(counts, 1)) ** self.smoothing
-        redraw = self.redraw or self.smoothing or self.fall or self.masking != self.records.masking
+        redraw = (
+            self.redraw
+            or self.smoothing
+            or self.rate_schedule
+            or self.masking != self.records.masking
+        )
         for phase in (phase for phase in phases if max(start, phase.first) < phase.last):
             split, size, first = phase.split, phase.batch_size, max(start, phase.first)
             rows, slots = own_rows(size), self.shape(phase).predictions
@@ -103,6 +104,7 @@ class Reader:
 
 
 def every_row(split: Split, size: int) -> Iterator[Arrays]:
+    """The rows of one of `Records.train` or `Records.dev`, in order, in batches of this size."""
     files = [shard.path for shard in split.shards]
     return (pad_rows(batch, size) for batch in read_in_order(files, split.shape, size))
 

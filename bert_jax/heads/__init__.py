@@ -1,1 +1,1 @@
-"""What a head is, and how its logits are decoded, for training and for inference alike."""
+"""Each head in a file: its Flax module, its decoding, its output columns and its export."""

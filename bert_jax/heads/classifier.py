@@ -1,28 +1,62 @@
-"""Decodes a classifier's logits: into a class, a set of labels, or a number in its own units."""
+"""The head that gives a text, or a pair, a class, a set of labels or a number (section 4.1).
 
+Shapes: B rows, E example slots in a row, D width.
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy.special import expit, softmax
 
 from bert_jax.errors import UserError
+from bert_jax.heads import kind
 from bert_jax.heads.head import Head, Thresholds
-from bert_jax.heads.results import LabelSet, Prediction
-from bert_jax.model.encoder import Params
+from bert_jax.heads.kind import HeadKind, OutputColumns, Prediction, Request, Text
+from bert_jax.model import patterns
+from bert_jax.model.config import EncoderConfig
+from bert_jax.model.dropout import Seeds, dropout, fold
+from bert_jax.model.encoder import Batch, Encoder, Params
+from bert_jax.model.layers import dense
+from bert_jax.model.pooling import pool, summaries
 
+NAME = "classifier"
 # The name among a checkpoint's dev scores of what its logits are to be divided by.
 TEMPERATURE = "temperature"
 
 
-def calibrated(layer: Params, temperature: float) -> Params:
-    """The last layer, which then gives the logits divided by the temperature."""
-    return {name: weights / np.float32(temperature) for name, weights in layer.items()}
+class Classifier(nn.Module):
+    """Gives [B, E, classes] logits for the examples that start at `batch["cls_places"]`."""
+
+    config: EncoderConfig
+    classes: int
+    # Where its last layer is kept. Heads that mean different things have different names.
+    head: str = NAME
+
+    @nn.compact
+    def __call__(self, batch: Batch, seeds: Seeds = None) -> jax.Array:
+        c, encoder = self.config, Encoder(self.config, name="encoder")
+        cls_BxExD = summaries(encoder, self.with_global_tokens(batch), fold(seeds, 0))
+        pooled_BxExD = pool(c, cls_BxExD, c.classifier_pooler if self.head == NAME else "")
+        pooled_BxExD = dropout(pooled_BxExD, c.dropout, fold(seeds, 1))
+        return dense(c, self.classes, self.head, bias=True)(pooled_BxExD).astype(jnp.float32)
+
+    @nn.nowrap
+    def with_global_tokens(self, batch: Batch) -> Batch:
+        return patterns.with_global_tokens(self.config, batch, "first", 1)
 
 
-def in_units(layer: Params, trained: Head, wanted: Head) -> Params:
-    """The last layer of a head for a number, for another mean and spread. It predicts the same."""
-    scale = trained.target_spread / wanted.target_spread
-    shift = (trained.target_mean - wanted.target_mean) / wanted.target_spread
-    scale, shift = float(scale), float(shift)  # NumPy's would make the weights float64.
-    return {"kernel": layer["kernel"] * scale, "bias": layer["bias"] * scale + shift}
+@dataclasses.dataclass(frozen=True, repr=False)
+class LabelSet(Prediction):
+    """From a multi-label model. `label` and `score` are those of the likeliest label."""
+
+    # Those that reach their thresholds, the likeliest first. There may be none.
+    labels: list[str]
 
 
 def scores(head: Head, logits: np.ndarray) -> np.ndarray:
@@ -50,19 +84,73 @@ def chosen(head: Head, probabilities: np.ndarray, thresholds: Thresholds) -> np.
 def decode(
     head: Head, logits: np.ndarray, thresholds: Thresholds | None = None
 ) -> list[Prediction]:
-    found = scores(head, logits)
-    each = [
-        (
-            head.labels[row.argmax()],
-            float(row.max()),
-            dict(zip(head.labels, row.tolist(), strict=True)),
-        )
-        for row in found
-    ]
+    probabilities = scores(head, logits)
+    each = kind.predictions(head.labels, probabilities)
     if head.target != "labels":
-        return [Prediction(*fields) for fields in each]
-    flags = chosen(head, found, thresholds or Thresholds())
+        return each
+    flags = chosen(head, probabilities, thresholds or Thresholds())
     return [
-        LabelSet(*fields, [head.labels[i] for i in np.argsort(-row, kind="stable") if own[i]])
-        for fields, row, own in zip(each, found, flags, strict=True)
+        LabelSet(
+            **vars(one), labels=[head.labels[i] for i in np.argsort(-row, stable=True) if has[i]]
+        )
+        for one, row, has in zip(each, probabilities, flags, strict=True)
     ]
+
+
+def _predict(request: Request, texts: list[Text]) -> list[Prediction]:
+    logits = request.engine.logits(NAME, texts, request.max_length)
+    return decode(request.head, logits, request.engine.source.thresholds)
+
+
+def _columns(request: Request) -> OutputColumns:
+    labels = request.head.labels
+    if request.head.target == "class":
+        return kind.label_columns(request, len(labels))
+    if request.head.target == "number":
+        names = [f"prediction_{label}" for label in labels] if labels[1:] else ["prediction"]
+        return OutputColumns(dict.fromkeys(names, float), lambda one: list(one.scores.values()))
+    separator = request.engine.source.data.settings.get("separator") or "|"
+    count = min(request.top_k or 0, len(labels))
+
+    def values(one: LabelSet) -> list[Any]:
+        """The score is the probability that the labels are just these."""
+        has = set(one.labels)
+        score = math.prod(p if label in has else 1 - p for label, p in one.scores.items())
+        ranked = (cell for pair in kind.likeliest(one.scores, count) for cell in pair)
+        return [separator.join(one.labels), score, *ranked]
+
+    types = kind.ranked_types(1) | kind.ranked_types(count, numbered=True)
+    return OutputColumns(types, values, ranked=True)
+
+
+def _as_json(request: Request, one: Prediction) -> dict[str, Any]:
+    if not request.top_k:
+        return vars(one)
+    return vars(one) | {"scores": dict(kind.likeliest(one.scores, request.top_k))}
+
+
+def _calibrated(layer: Params, dev_scores: Mapping[str, float]) -> Params:
+    temperature = np.float32(dev_scores.get(TEMPERATURE, 1))
+    return {name: weights / temperature for name, weights in layer.items()}
+
+
+def _in_units(layer: Params, trained: Head, wanted: Head) -> Params:
+    """A number is learnt standardised. This is the last layer for another mean and spread."""
+    if trained.target != "number":
+        return layer
+    scale = trained.target_spread / wanted.target_spread
+    shift = (trained.target_mean - wanted.target_mean) / wanted.target_spread
+    scale, shift = float(scale), float(shift)  # NumPy's would make the weights float64.
+    return {"kernel": layer["kernel"] * scale, "bias": layer["bias"] * scale + shift}
+
+
+KIND = HeadKind(
+    NAME,
+    lambda config, head: Classifier(config, len(head.labels) or 1),
+    title="classifier",
+    predict=_predict,
+    columns=_columns,
+    as_json=_as_json,
+    tuned=_calibrated,
+    converted=_in_units,
+)

@@ -1,8 +1,9 @@
-"""Makes one vector of each text, as the modules of sentence-transformers do, and compares them.
+"""Makes one vector of each text, as the modules of sentence-transformers do.
 
-Shapes: B rows, L row length, E example slots in a row, D width, Q queries, N documents.
+Shapes: B rows, L row length, E example slots in a row, D width.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,14 +13,16 @@ import jax
 import jax.numpy as jnp
 
 from bert_jax.errors import UserError
-from bert_jax.heads.head import Pooling
+from bert_jax.heads.head import Head, Pooling
 from bert_jax.model.config import EncoderConfig
 from bert_jax.model.dropout import Seeds
 from bert_jax.model.encoder import Batch, Encoder
+from bert_jax.model.pooling import example_mask, weighted_sum
+from bert_jax.scoring.nearest import normalized
 from bert_jax.text.tokenizer import Tokenizer
 
 # `Head.kind` of a model that was trained for its vectors.
-KIND = "embedding"
+NAME = "embedding"
 POOLINGS = ("mean", "cls", "max", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
 SIMILARITIES = ("cosine", "dot", "euclidean", "manhattan")
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -89,15 +92,15 @@ class Embedder(nn.Module):
     @nn.compact
     def __call__(self, batch: Batch, seeds: Seeds = None) -> jax.Array:
         encoder, starts_BxE = Encoder(self.config, name="encoder"), batch["cls_places"]
-        own_BxExL = batch["segment_ids"][:, None] == jnp.arange(1, starts_BxE.shape[1] + 1)[:, None]
-        last_BxE = jnp.maximum(own_BxExL.sum(-1) - 1, 0)
+        inside_BxExL = example_mask(batch)
+        last_BxE = jnp.maximum(inside_BxExL.sum(-1) - 1, 0)
         first_BxE = jnp.minimum(jnp.array(self.skipped)[batch.get("prompts", 0)], last_BxE)
         if self.pooling.mode == "cls":  # The last layer need compute nothing else.
             x_BxExD = encoder(batch, seeds, starts_BxE + first_BxE).astype(jnp.float32)
         else:
             x_BxLxD = encoder(batch, seeds).astype(jnp.float32)
             positions_Bx1xL = batch["positions"][:, None]
-            own_BxExL &= positions_Bx1xL >= first_BxE[..., None]
+            inside_BxExL &= positions_Bx1xL >= first_BxE[..., None]
             weights = {
                 "cls": positions_Bx1xL == first_BxE[..., None],
                 "lasttoken": positions_Bx1xL == last_BxE[..., None],
@@ -105,7 +108,7 @@ class Embedder(nn.Module):
             }
             x_BxExD = jnp.concatenate(
                 [
-                    _pooled(mode, x_BxLxD, own_BxExL * weights.get(mode, 1.0))
+                    _pooled(mode, x_BxLxD, inside_BxExL * weights.get(mode, 1.0))
                     for mode in self.pooling.mode.split("+")
                 ],
                 -1,
@@ -120,30 +123,16 @@ def _pooled(mode: str, x_BxLxD: jax.Array, weights_BxExL: jax.Array) -> jax.Arra
         slot_BxL = jnp.where(weights_BxExL.any(1), weights_BxExL.argmax(1), slots)
         top_BxExD = jax.vmap(lambda x, at: jax.ops.segment_max(x, at, slots))(x_BxLxD, slot_BxL)
         return jnp.where(total_BxEx1 > 0, top_BxExD, 0)
-    power = 0.5 if mode == "mean_sqrt_len_tokens" else 1.0
-    shares_BxExL = weights_BxExL / jnp.maximum(total_BxEx1, 1) ** power
-    return jnp.matmul(shares_BxExL, x_BxLxD, precision="highest")
+    return weighted_sum(x_BxLxD, weights_BxExL, 0.5 if mode == "mean_sqrt_len_tokens" else 1)
 
 
-def normalized(x: jax.Array) -> jax.Array:
-    """A vector of zeros, as in an empty slot, stays one, and has a finite gradient."""
-    return x * jax.lax.rsqrt(jnp.maximum(jnp.sum(x * x, -1, keepdims=True), 1e-24))
-
-
-def similarity(kind: str, a: Any, b: Any) -> jax.Array:
-    """Of each vector with its counterpart. A distance is negative, so that higher is nearer."""
-    if kind in ("cosine", "dot"):
-        return jnp.sum(normalized(a) * normalized(b) if kind == "cosine" else a * b, -1)
-    if kind == "manhattan":
-        return -jnp.abs(a - b).sum(-1)
-    return -jnp.sqrt(jnp.maximum(jnp.square(a - b).sum(-1), 1e-24))
-
-
-def similarities(kind: str, queries_QxD: jax.Array, documents_NxD: jax.Array) -> jax.Array:
-    """[Q, N]: of each query with each document."""
-    if kind == "cosine":
-        queries_QxD, documents_NxD = normalized(queries_QxD), normalized(documents_NxD)
-    elif kind != "dot":
-        one = jax.checkpoint(lambda query_D: similarity(kind, query_D, documents_NxD))
-        return jax.lax.map(one, queries_QxD)
-    return jnp.einsum("qd,nd->qn", queries_QxD, documents_NxD, precision="highest")
+def with_pooling_of(head: Head, before: Head) -> Head:
+    """An embedding model that is trained for something else still embeds as it did."""
+    pooling = before.pooling
+    if pooling == Pooling() or head.pooling != Pooling() or head.kind == NAME:
+        return head
+    if set(pooling.steps) - {"Normalize"}:
+        cause = "Training left out the Dense layer of the embedding model that it began with."
+        pooling = Pooling(refusal=cause)
+    length = head.max_length or before.max_length
+    return dataclasses.replace(head, pooling=pooling, max_length=length)

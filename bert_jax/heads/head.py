@@ -4,11 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from bert_jax.model.config import EncoderConfig
-
 ANSWER_LENGTHS = ("stride", "max_question_length", "max_answer_length")
 LONG_TEXTS = ("long_texts", "max_windows")
-_NOTED = ("max_length", "context", "text_columns", "target_mean", "target_spread")
 # The names under which sentence-transformers looks for the prompt of documents.
 DOCUMENT_PROMPTS = ("document", "passage", "corpus")
 
@@ -83,6 +80,8 @@ class Head:
     stride: int = 128
     max_question_length: int = 64
     max_answer_length: int = 30
+    # JSON values that a head of your own needs to be built and decoded.
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         # JSON gives lists and dicts.
@@ -91,35 +90,11 @@ class Head:
         if isinstance(self.pooling, dict):
             object.__setattr__(self, "pooling", Pooling(**self.pooling))
 
-    def with_notes(self, labels: tuple[str, ...], notes: Mapping[str, Any]) -> "Head":
-        """Takes in `labels` and `notes`, the untyped form of `Task`, `Source` and format 1."""
-        noted = {key: notes[key] for key in _NOTED if key in notes}
-        if labels and tuple(labels) != self.labels:  # That form has one output for a number.
-            noted |= {"labels": labels, "target": "number" if len(labels) == 1 else "class"}
-        return dataclasses.replace(self, **noted)
-
-    def reconciled(
-        self, before: "Head | None", labels: tuple[str, ...], notes: Mapping[str, Any]
-    ) -> tuple["Head", dict[str, Any]]:
-        """The head and the notes of a record that has both forms, and may be a changed copy.
-
-        `labels` and `notes` count where they are not merely those of `before`, its earlier head.
-        """
-        stale = before.notes() if before else {}
-        notes = {k: v for k, v in notes.items() if k not in stale or stale[k] != v}
-        if before and labels == before.labels:
-            labels = self.labels
-        head = dataclasses.replace(self, labels=()) if before and not labels else self
-        head = head.with_notes(labels, notes)
-        return head, notes | head.notes()
-
-    def notes(self) -> dict[str, Any]:
-        """The same fields in that form."""
-        notes: dict[str, Any] = {"max_length": self.max_length, "context": self.context}
-        if self.text_columns and self.kind != "tagger":  # It was trained on a table.
-            notes |= {"target_mean": self.target_mean, "target_spread": self.target_spread}
-            notes["text_columns"] = list(self.text_columns)
-        return {key: value for key, value in notes.items() if value is not None}
+    def with_labels(self, labels: tuple[str, ...]) -> "Head":
+        """For weights that come with no record of their target: one output is a number."""
+        if not labels or labels == self.labels:
+            return self
+        return dataclasses.replace(self, labels=labels, target="class" if labels[1:] else "number")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,25 +114,3 @@ class Thresholds:
     def as_scores(self) -> dict[str, float]:
         null = {} if self.null_threshold is None else {"null_threshold": self.null_threshold}
         return null | {f"threshold/{label}": value for label, value in self.by_label}
-
-
-@dataclasses.dataclass(frozen=True)
-class ObjectiveState:
-    """What pre-training keeps beside the encoder, such as the shapes of its other networks."""
-
-    teacher: EncoderConfig | None = None
-    generator_share: float | None = None
-    # The positions that the model had before this run gave it more.
-    earlier_limit: int | None = None
-    # Of all its pre-training, if that began here. The position table is untrained past it.
-    longest_row: int | None = None
-
-    @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> "ObjectiveState":
-        teacher = stored.get("teacher")
-        rest = map(stored.get, ("generator_share", "earlier_limit", "longest_row"))
-        return cls(EncoderConfig(**teacher) if teacher else None, *rest)
-
-    def to_json(self) -> dict[str, Any]:
-        values = vars(self) | {"teacher": self.teacher and self.teacher.architecture()}
-        return {key: value for key, value in values.items() if value is not None}

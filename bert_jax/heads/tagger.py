@@ -1,12 +1,61 @@
-"""Windows over a document's words, in which every word is tagged exactly once (section 5.3)."""
+"""The head that tags each word (section 5.3), in windows that tag every word exactly once."""
 
+import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
 import numpy as np
+from scipy.special import softmax
 
 from bert_jax.data.packing import Example, join
+from bert_jax.heads import kind
+from bert_jax.heads.kind import HeadKind, OutputColumns, Result
+from bert_jax.model.config import EncoderConfig
+from bert_jax.model.dropout import Seeds, dropout, fold
+from bert_jax.model.encoder import Batch, Encoder
+from bert_jax.model.layers import dense
+from bert_jax.model.pooling import pool
+from bert_jax.scoring.entities import entities, tags_of_model
 from bert_jax.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from bert_jax.inference.engine import Engine
+
+NAME = "tagger"
+
+
+class TokenClassifier(nn.Module):
+    """Gives [rows, length, classes] logits."""
+
+    config: EncoderConfig
+    classes: int
+    # Where its last layer is kept.
+    head: str = NAME
+
+    @nn.compact
+    def __call__(self, batch: Batch, seeds: Seeds = None) -> jax.Array:
+        c = self.config
+        x = Encoder(c, name="encoder")(batch, fold(seeds, 0))
+        if c.pooler == "transform":
+            x = pool(c, x)
+        x = dropout(x, c.dropout, fold(seeds, 1))
+        return dense(c, self.classes, self.head, bias=True)(x).astype(jnp.float32)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Tagged(Result):
+    """An entity, or a word if the tags are not of entities."""
+
+    text: str
+    label: str
+    start: int
+    end: int
+    # The mean probability of its words' tags.
+    score: float
 
 
 def word_windows(
@@ -36,3 +85,50 @@ def word_windows(
         left = max(0, starts[first] - context)
         yield join(tokenizer, ids[left : starts[stop] + context]), starts[first:stop] - left + 1
         first = stop
+
+
+def tag(engine: "Engine", texts: Iterable[str]) -> list[list[Tagged]]:
+    """A word's tag is that of its first piece. A long text is read in windows."""
+    head, tokenizer, length = engine.head(NAME), engine.tokenizer, engine.length()
+    labels, context = head.labels, length // 8 if head.context is None else head.context
+    texts = kind.as_texts(texts)
+    split = [tokenizer.words_to_tag(text, head.tags_pieces) for text in texts]
+    windows = [
+        list(word_windows(tokenizer, [[word.ids for word in words]], length, context))
+        for words in split
+    ]
+    model = TokenClassifier(engine.head_config, len(labels))
+    outputs = iter(
+        engine.in_order(model, [example for its_windows in windows for example, _ in its_windows])
+    )
+
+    results, scheme = [], tags_of_model(labels)
+    for text, words, its_windows in zip(texts, split, windows, strict=True):
+        scores = [
+            row for _, places in its_windows for row in softmax(next(outputs)[places], axis=1)
+        ]
+        tags = [labels[row.argmax()] for row in scores]
+        single, spans = [(name, i, i + 1) for i, name in enumerate(tags)], []
+        for label, first, stop in entities([scheme[x] for x in tags]) if scheme else single:
+            start, end = words[first].start, words[stop - 1].end
+            score = float(np.max(scores[first:stop], axis=1).mean())
+            spans.append(Tagged(text[start:end], label, start, end, score))
+        results.append(spans)
+    return results
+
+
+def _cells(spans: Sequence[Tagged]) -> list[Any]:
+    """The score is that of the least certain span."""
+    return [list(map(vars, spans)), min((span.score for span in spans), default=None)]
+
+
+KIND = HeadKind(
+    NAME,
+    lambda config, head: TokenClassifier(config, len(head.labels) or 2),
+    title="tagger",
+    predict=lambda request, texts: tag(request.engine, texts),
+    columns=lambda _: OutputColumns({"prediction": list, "score": float}, _cells),
+    as_json=lambda _, spans: {"spans": list(map(vars, spans))},
+    text_counts=range(1, 2),
+    reads_whole=True,
+)

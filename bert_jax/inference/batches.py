@@ -27,7 +27,7 @@ class Shapes:
     on_cpu: bool = True
     devices: int = 1
     # The tokens of padding that a further row length has to save.
-    worth: float = math.inf
+    compile_cost: float = math.inf
 
     @classmethod
     def for_this_host(cls, config: EncoderConfig) -> "Shapes":
@@ -82,7 +82,7 @@ class Shapes:
         for top, indices in groups.items():
             step = power_of_two(top) // 8
             needed = np.array([round_up(size, step) for size in sizes[indices]])
-            lengths = few_sizes(needed, top, self.worth / len(indices))
+            lengths = few_sizes(needed, top, self.compile_cost / len(indices))
             chosen = np.take(lengths, np.searchsorted(lengths, needed))
             for length in np.unique(chosen).tolist():
                 yield length, 1, [[index] for index in np.compress(chosen == length, indices)]

@@ -1,5 +1,6 @@
 """A model that is ready to query."""
 
+import dataclasses
 import functools
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
@@ -9,17 +10,29 @@ from scipy.special import softmax
 
 from bert_jax import paths
 from bert_jax.errors import UserError
-from bert_jax.heads.results import Answer, Candidate, Prediction, Ranked, Tagged
-from bert_jax.inference import heads, inspection, search, states
-from bert_jax.inference.engine import Engine, Text, checked
+from bert_jax.heads import choices, classifier, masked_lm, question_answering, tagger
+from bert_jax.heads.kind import Prediction, Request, Result, Text, as_texts
+from bert_jax.heads.masked_lm import Candidate
+from bert_jax.heads.question_answering import Answer
+from bert_jax.heads.tagger import Tagged
+from bert_jax.inference import hidden_states, inspection, prediction, search
+from bert_jax.inference.engine import Engine
 from bert_jax.inference.weights import plain
 from bert_jax.model.encoder import Params
 from bert_jax.storage.source import Source
 from bert_jax.text.tokenizer import Tokens
 
 
+@dataclasses.dataclass(frozen=True, repr=False)
+class Ranked(Result):
+    # Its index in the list that was given.
+    index: int
+    text: str
+    score: float
+
+
 class Bert:
-    """A model with its `config`, `params`, `tokenizer` and `head`.
+    """A model with its `config`, `params`, `tokenizer`, `head` and `labels`.
 
     A call that fills more than one batch runs on all of this host's devices. In bfloat16, the
     encoder's kernels in `params` are rounded to that.
@@ -31,7 +44,7 @@ class Bert:
     def __init__(self, source: Source, dtype: str = "float32") -> None:
         self._engine = Engine(source, dtype)
         self.config, self.tokenizer = self._engine.config, source.tokenizer
-        self.labels, self.head = source.labels, source.head
+        self.labels, self.head = source.head.labels, source.head
 
     @functools.cached_property
     def params(self) -> Params:
@@ -45,7 +58,7 @@ class Bert:
 
     def tokenize(self, text: str, pair: str | None = None) -> Tokens:
         """The ids, tokens and character offsets of a text or a pair, whatever its length."""
-        checked([text] if pair is None else [text, pair])
+        as_texts([text] if pair is None else [text, pair])
         return self.tokenizer.tokenize(text, pair)
 
     def encode(self, texts: Iterable[Text], layers: int | Sequence[int] = -1) -> list[np.ndarray]:
@@ -55,7 +68,9 @@ class Bert:
         """
         examples = self._engine.examples(texts, self.config.max_positions)
         several = isinstance(layers, Iterable)
-        found = dict(states.layers_of(self._engine, examples, np.atleast_1d(layers).tolist()))
+        found = dict(
+            hidden_states.layers_of(self._engine, examples, np.atleast_1d(layers).tolist())
+        )
         return [found[i] if several else found[i][0] for i in range(len(examples))]
 
     def embed(
@@ -72,30 +87,33 @@ class Bert:
         name of one of the model's prompts, or a text to put first; "" turns its default one off.
         `dimensions` keeps only the first numbers of each vector.
         """
-        return states.embed(self._engine, texts, pooling, max_length, prompt, dimensions)
+        return hidden_states.embed(self._engine, texts, pooling, max_length, prompt, dimensions)
 
     def fill_mask(self, text: str, top_k: int = 5) -> list[list[Candidate]]:
         """For each [MASK] in the text, the likeliest tokens. Only here is "[MASK]" special."""
-        return heads.fill_masks(self._engine, [text], top_k)[0]
+        return masked_lm.fill_masks(self._engine, [text], top_k)[0]
 
     def next_sentence(self, first: str, second: str) -> float:
         """The probability that the second text follows the first."""
-        return float(softmax(heads.logits(self._engine, "nsp", [(first, second)])[0])[0])
+        return float(
+            softmax(self._engine.logits(choices.NEXT_SENTENCE.name, [(first, second)])[0])[0]
+        )
 
     def classify(self, texts: Iterable[Text], max_length: int | None = None) -> list[Prediction]:
         """By default it takes a long text as the model did in training, and as many tokens.
 
         A multi-label model's results also have `labels`: those that reach their thresholds.
         """
-        return heads.decoded(self._engine, "classifier", texts, max_length)
+        request = Request(self._engine, self._engine.head(classifier.NAME), None, max_length)
+        return prediction.predict(classifier.KIND, request, texts)
 
     def predict(self, texts: Iterable[Text]) -> list[Any]:
         """For each text, the result of the head that the model was trained for, built in or not."""
-        return heads.predict(self._engine, texts)
+        return prediction.predict(*prediction.request_for(self._engine), texts)
 
     def rank(self, query: str, passages: Iterable[str]) -> list[Ranked]:
         """The passages by a cross-encoder's logit, the best first."""
-        passages = checked(passages)
+        passages = as_texts(passages)
         return _ranked(passages, search.relevance(self._engine, [(query, x) for x in passages]))
 
     def search(
@@ -114,7 +132,7 @@ class Bert:
         the `candidates` nearest. `vectors` is a folder for the documents' vectors: the first search
         saves them there, and later ones read them. `dimensions` is as in `embed`.
         """
-        queries, documents = checked(queries), checked(documents)
+        queries, documents = as_texts(queries), as_texts(documents)
         if rerank is not None:
             if not isinstance(rerank, Bert):
                 raise UserError(f"rerank is {rerank!r:.60}. Pass a model from bert_jax.load.")
@@ -130,8 +148,8 @@ class Bert:
 
     def choose(self, start: str, endings: Iterable[str]) -> list[Ranked]:
         """The endings by their probability, for a model that was trained as for SWAG."""
-        endings = checked(endings)
-        logits = heads.logits(self._engine, "chooser", [(start, text) for text in endings])
+        endings = as_texts(endings)
+        logits = self._engine.logits(choices.MULTIPLE_CHOICE.name, [(start, x) for x in endings])
         return _ranked(endings, softmax(logits[:, 0])) if endings else []
 
     def answer(self, question: str, context: str, null_threshold: float | None = None) -> Answer:
@@ -139,18 +157,18 @@ class Bert:
 
         A model from `squad:v2.0` gives no answer past its own threshold. Others can be given one.
         """
-        return heads.answer(self._engine, [(question, context)], null_threshold)[0]
+        return question_answering.answer(self._engine, [(question, context)], null_threshold)[0]
 
     def tag(self, text: str) -> list[Tagged]:
         """The entities in a text of any length, or each word if the tags are not of entities."""
-        return heads.tag(self._engine, [text])[0]
+        return tagger.tag(self._engine, [text])[0]
 
     def attention(self, text: str, pair: str | None = None) -> inspection.AttentionMaps:
         """Every head's attention weights. Its `plot(layer)` draws them."""
         given = text if pair is None else (text, pair)
         (example,) = self._engine.examples([given], self.config.max_positions)
         tokens = [self.tokenizer.vocab[i] for i in example.ids]
-        return inspection.AttentionMaps(tokens, states.attention(self._engine, example))
+        return inspection.AttentionMaps(tokens, hidden_states.attention(self._engine, example))
 
     def probe(self, texts: Iterable[Text], labels: Iterable[Hashable]) -> inspection.Probe:
         """How well a logistic regression on each layer's mean state predicts the labels."""

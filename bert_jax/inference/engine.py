@@ -14,21 +14,19 @@ import flax.linen as nn
 import jax
 import numpy as np
 
-from bert_jax.data.long_texts import fitted
+from bert_jax import kernel_check
+from bert_jax.data.long_texts import fit_texts
 from bert_jax.data.packing import Arrays, Example, power_of_two
 from bert_jax.errors import UserError
 from bert_jax.heads.embedding import Embedder
 from bert_jax.heads.head import Head
-from bert_jax.heads.kinds import HEADS
+from bert_jax.heads.kind import Text, as_list, as_texts
+from bert_jax.heads.registry import HEADS, model_of
 from bert_jax.inference.batches import Shapes
 from bert_jax.inference.weights import Replicas, apply, on_device, plain
-from bert_jax.model.config import DTYPES, Compute, EncoderConfig
+from bert_jax.model.config import DTYPES, EncoderConfig
 from bert_jax.model.encoder import Encoder
 from bert_jax.storage.source import Source, expected_params, take_params
-from bert_jax.training import kernel_check
-
-# One text, or a pair.
-Text = str | tuple[str, ...]
 
 # What a text counts for beside its own, since an empty one too takes a slot.
 _TEXT_CHARACTERS = 32
@@ -49,7 +47,7 @@ class Engine:
             raise UserError(f"dtype is {dtype!r}. It must be one of: {', '.join(DTYPES)}.")
         self.source, self.tokenizer = source, source.tokenizer
         # The heads may read several layers. Everything else means the last.
-        self.head_config = source.config.with_compute(Compute(dtype))
+        self.head_config = source.config.with_compute(dtype=dtype)
         self.config = dataclasses.replace(self.head_config, read_layers=())
         self.params = on_device(source, self.config)
         self.shapes, self._replicas = Shapes.for_this_host(self.config), Replicas()
@@ -72,17 +70,16 @@ class Engine:
             )
         if kind not in self.params:
             own = ", ".join(HEADS[k].title if k in HEADS else k for k in self.heads) or "no head"
-            tune = "" if kind in ("mlm", "nsp") else ", or fine-tune this one"
             raise UserError(
                 f"{self.source.name} has no {HEADS[kind].title} (it has: {own}). Load a model that "
-                f"was trained with one{tune}."
+                "was trained with one, or train this one."
             )
         head = dataclasses.replace(self.source.head, kind=kind)
         if self.source.head.kind == kind or "kernel" not in self.params[kind]:
             return head
         outputs = self.params[kind]["kernel"].shape[-1]
         named = head.labels if len(head.labels) == outputs else ()
-        return head.with_notes(named or tuple(map(str, range(outputs))), {})
+        return head.with_labels(named or tuple(map(str, range(outputs))))
 
     def length(self, wanted: int | None = None) -> int:
         """The tokens to read: those asked for, else as many as in its training, else all."""
@@ -96,6 +93,16 @@ class Engine:
         windows, count = self._windows(_sides(texts), max_length, Head())
         self._warn(count, max_length, Head())
         return [example for (example,) in windows]
+
+    def logits(self, kind: str, texts: Iterable[Text], max_length: int | None = None) -> np.ndarray:
+        """[texts, outputs], of a head that gives one output for each text."""
+        head = self.head(kind)
+        each = self.by_text(model_of(self.head_config, head), texts, self.length(max_length), head)
+        return np.stack(each) if each else np.zeros((0, len(head.labels) or 1), np.float32)
+
+    def apply(self, module: nn.Module, part: str, *inputs: Any) -> jax.Array:
+        """Runs a module on that part of the parameters."""
+        return apply(module, self.params[part], *inputs)
 
     def by_text(
         self, model: nn.Module, texts: Iterable[Text], max_length: int, head: Head
@@ -158,14 +165,10 @@ class Engine:
         self, sides: Sequence[list[str]], max_length: int, head: Head
     ) -> tuple[list[list[Example]], int]:
         """For each text one example, or several if the head reads windows; and the number cut."""
-        pieces = iter(self.tokenizer.piece_ids([side for both in sides for side in both]))
-        examples, count = [], 0
-        for both in sides:
-            a, b = next(pieces), next(pieces) if len(both) == 2 else None
-            own, cut = fitted(self.tokenizer, a, b, max_length, head.long_texts, head.max_windows)
-            examples.append(own)
-            count += cut
-        return examples, count
+        windows, is_cut = fit_texts(
+            self.tokenizer, sides, max_length, head.long_texts, head.max_windows
+        )
+        return windows, int(is_cut.sum())
 
     def _warn(self, count: int, max_length: int, head: Head) -> None:
         if count:
@@ -219,7 +222,7 @@ def _late(started: Iterable[Any], ahead: int) -> Iterator[Any]:
 
 
 def _sides(texts: Iterable[Text]) -> list[list[str]]:
-    sides = [checked(t if isinstance(t, tuple | list) else [t]) for t in listed(texts)]
+    sides = [as_texts(t if isinstance(t, tuple | list) else [t]) for t in as_list(texts)]
     for number, both in enumerate(sides):
         if len(both) not in (1, 2):
             raise UserError(f"Text {number} has {len(both)} parts, which this model cannot take.")
@@ -230,17 +233,3 @@ def _portions(sides: list[list[str]], characters: int) -> Iterator[list[list[str
     ends = itertools.accumulate(sum(map(len, both)) + _TEXT_CHARACTERS for both in sides)
     for _, some in itertools.groupby(zip(ends, sides, strict=True), lambda x: x[0] // characters):
         yield [both for _, both in some]
-
-
-def listed(texts: Iterable[Any]) -> list[Any]:
-    if isinstance(texts, str) or not isinstance(texts, Iterable):
-        raise UserError(f"This takes a list of texts, not {texts!r:.50}. For one, pass [text].")
-    return list(texts)
-
-
-def checked(texts: Iterable[Any]) -> list[str]:
-    texts = listed(texts)
-    for text in texts:
-        if not isinstance(text, str):
-            raise UserError(f"A text is {text!r:.50}, not a string.")
-    return texts

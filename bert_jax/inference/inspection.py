@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from bert_jax.errors import UserError
-from bert_jax.inference.engine import Engine, Text, listed
-from bert_jax.inference.states import layers_of
+from bert_jax.heads.kind import Text, as_list
+from bert_jax.inference.engine import Engine
+from bert_jax.inference.hidden_states import layers_of
 
 _FOLDS = 5
 _MOST_NAMED_TOKENS = 48
@@ -76,7 +77,7 @@ class Probe:
 def probe(engine: Engine, texts: Iterable[Text], labels: Iterable[Hashable]) -> Probe:
     from sklearn import linear_model, model_selection, pipeline, preprocessing
 
-    examples, names = engine.examples(texts, engine.length()), list(map(str, listed(labels)))
+    examples, names = engine.examples(texts, engine.length()), list(map(str, as_list(labels)))
     counts = collections.Counter(names)
     if len(names) != len(examples) or len(counts) < 2 or min(counts.values()) < _FOLDS:
         raise UserError(

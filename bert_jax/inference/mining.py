@@ -6,12 +6,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from bert_jax import paths
-from bert_jax.heads.embedding import similarity
 from bert_jax.inference import search
 from bert_jax.inference.engine import Engine
-from bert_jax.readers.pairs import Pairs
+from bert_jax.io.datasets.pairs import Pairs
 from bert_jax.scoring.bm25 import BM25
-from bert_jax.scoring.nearest import Hits, nearest
+from bert_jax.scoring.nearest import Hits, nearest, similarity
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +26,10 @@ def by_model(
 ) -> Miner:
     numbers = {text: n for n, text in enumerate(dict.fromkeys(queries))}
     distinct, vectors = search.embedded(engine, list(numbers), documents, saved)
-    asked, kind = distinct[[numbers[text] for text in queries]], engine.source.pooling.similarity
+    asked, kind = (
+        distinct[[numbers[text] for text in queries]],
+        engine.source.head.pooling.similarity,
+    )
     return Miner(
         lambda positives: np.asarray(similarity(kind, asked, vectors[positives])),
         lambda count, below: nearest(asked, vectors, count, kind, below),

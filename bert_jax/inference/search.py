@@ -7,7 +7,7 @@ import numpy as np
 from bert_jax import paths
 from bert_jax.errors import UserError
 from bert_jax.heads import classifier
-from bert_jax.inference import heads, states
+from bert_jax.inference import hidden_states
 from bert_jax.inference.engine import Engine
 from bert_jax.inference.vectors import document_vectors
 from bert_jax.scoring.nearest import Hits, nearest
@@ -32,16 +32,16 @@ def embedded(
     max_length: int | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The vectors of both, each with its prompt."""
-    if "classifier" in engine.params and len(engine.head("classifier").labels) == 1:
+    if classifier.NAME in engine.params and len(engine.head(classifier.NAME).labels) == 1:
         raise UserError(
             f"{engine.source.name} is a cross-encoder, which makes no vectors. Search with an "
             "embedding model, and give this one as the reranker."
         )
-    if (most := engine.source.pooling.dimensions) and (dimensions or 0) > most:
+    if (most := engine.source.head.pooling.dimensions) and (dimensions or 0) > most:
         raise UserError(
             f"dimensions is {dimensions}, and this model's truncate_dim {most}. Lower it."
         )
-    asked = states.embed(engine, queries, None, max_length, "query", dimensions)
+    asked = hidden_states.embed(engine, queries, None, max_length, "query", dimensions)
     return asked, document_vectors(engine, documents, saved, max_length)[:, : asked.shape[1]]
 
 
@@ -55,11 +55,11 @@ def search(
     max_length: int | None = None,
 ) -> Hits:
     vectors = embedded(engine, queries, documents, saved, dimensions, max_length)
-    return nearest(*vectors, count, engine.source.pooling.similarity)
+    return nearest(*vectors, count, engine.source.head.pooling.similarity)
 
 
 def relevance(engine: Engine, pairs: Sequence[tuple[str, str]]) -> np.ndarray:
-    return classifier.relevance(heads.logits(engine, "classifier", pairs))
+    return classifier.relevance(engine.logits(classifier.NAME, pairs))
 
 
 def reranked(

@@ -12,7 +12,7 @@ import tqdm
 
 from bert_jax import paths
 from bert_jax.errors import UserError
-from bert_jax.inference import states
+from bert_jax.inference import hidden_states
 from bert_jax.inference.engine import Engine
 from bert_jax.inference.weights import plain
 
@@ -28,13 +28,13 @@ def document_vectors(
     engine: Engine, texts: Sequence[str], saved: paths.PathLike | None, max_length: int | None
 ) -> np.ndarray:
     """Those in the folder `saved` are mapped, not read. A new folder gets them first."""
-    shape = len(texts), states.embed(engine, []).shape[1]
+    shape = len(texts), hidden_states.embed(engine, []).shape[1]
 
     def fill(vectors: np.ndarray) -> np.ndarray:
         with tqdm.tqdm(total=len(texts), unit=" documents", leave=False, disable=None) as bar:
             for at in range(0, len(texts), size := _TEXTS_AT_ONCE * engine.shapes.scale):
                 some = texts[at : at + size]
-                vectors[at : at + len(some)] = states.embed(
+                vectors[at : at + len(some)] = hidden_states.embed(
                     engine, some, None, max_length, "document"
                 )
                 bar.update(len(some))
@@ -50,15 +50,14 @@ def document_vectors(
     file, about_file = folder / VECTORS_FILE, folder / ABOUT_FILE
     if not about_file.exists():
         with paths.exclusive(folder), paths.writing(folder):
-            partial = folder / f".{VECTORS_FILE}.partial"
             if any(not each.name.startswith(".") for each in folder.iterdir()):
                 raise UserError(
                     f"{folder} has other files, and no {ABOUT_FILE}. Name a new folder."
                 )
-            vectors = np.lib.format.open_memmap(str(partial), "w+", np.float32, shape)
-            fill(vectors)
-            vectors.flush()
-            partial.replace(file)
+            with paths.replacing(file) as partial:
+                vectors = np.lib.format.open_memmap(str(partial), "w+", np.float32, shape)
+                fill(vectors)
+                vectors.flush()
             paths.write_json(about_file, about)
         _log.info(f"Saved {len(texts):,} vectors in {folder}")
     stored = {"dtype": "float32"} | paths.read_json(about_file)
@@ -92,7 +91,7 @@ def description(engine: Engine, texts: Sequence[str], max_length: int | None) ->
                 weights.update(np.ascontiguousarray(leaf, np.float32).data)
     for text in texts:
         documents.update(f"{len(text)} {text}".encode(errors="backslashreplace"))
-    pooling = engine.source.pooling
+    pooling = engine.source.head.pooling
     settings = dataclasses.asdict(pooling) | {"max_length": engine.length(max_length)}
     settings |= {"prompts": pooling.prompt("document"), "default_prompt": ""}
     return {

@@ -13,8 +13,8 @@ from jax.sharding import Mesh
 
 from bert_jax.model.config import EncoderConfig
 from bert_jax.model.encoder import Batch, Params
-from bert_jax.model.layers import on_cpu
-from bert_jax.model.roles import roles, trainable
+from bert_jax.model.roles import TEACHER, roles
+from bert_jax.model.tuning import on_cpu
 from bert_jax.runtime import compiler
 from bert_jax.storage.source import Source, checked_params
 
@@ -29,7 +29,9 @@ class _Transposed(NamedTuple):
 
 def on_device(source: Source, config: EncoderConfig) -> Params:
     """Some leaves are of a kind that only `plain` and `apply` read."""
-    leaves, tree = jax.tree.flatten(trainable(checked_params(source), config))
+    leaves, tree = jax.tree.flatten(
+        {k: v for k, v in checked_params(source).items() if k != TEACHER}
+    )
     # One by one, so that the host never has them all twice.
     for i, role in enumerate(jax.tree.leaves(roles(jax.tree.unflatten(tree, leaves), config))):
         is_turned = role.is_encoder_kernel and on_cpu(config)

@@ -2,12 +2,15 @@
 
 import dataclasses
 import json
+from collections.abc import Callable, Mapping
 from typing import Any
 
 POSITIONS = ("learned", "rotary", "alibi")
 DTYPES = ("float32", "bfloat16")
 GELUS = ("erf", "tanh")
 DIRECTIONS = ("both", "left_to_right", "right_to_left", "two_way")
+# The fields of `EncoderConfig` that say how it computes. They are not stored.
+COMPUTE_FIELDS = ("dtype", "remat", "scan", "frozen", "frozen_layers", "kernel", "platform")
 
 # (layers, width). The names of the small ones are those of Turc et al. 2019.
 SIZES = {
@@ -68,20 +71,31 @@ class LayerKind:
 
 
 @dataclasses.dataclass(frozen=True)
-class Compute:
-    """How an encoder computes. None of it is stored, and the weights are the same for any."""
+class Blocks:
+    """Flax modules of your own, which take the place of BERT's in every layer."""
 
-    # Of the matrix multiplications. Weights, LayerNorm and softmax are float32.
-    dtype: str = "float32"
-    remat: bool = False
-    # One compiled loop over the layers, in place of a copy of the code for each.
-    scan: bool = False
-    # A frozen encoder has no dropout and passes no gradient.
-    frozen: bool = False
-    # Fused attention where it applies: a name in `kernels.KERNELS`. Empty: the plain one.
-    kernel: str = ""
-    # The devices that it is compiled for, if they are not this process's own.
-    platform: str = ""
+    # What a workdir stores. A process that opens it must have called `register_blocks`.
+    name: str = ""
+    # Made as `attention(config, kind)`. It takes [rows, length, width] states, the `Layout` and the
+    # seeds, and gives states of the same shape. No fused kernel ever stands in for it.
+    attention: Any = None
+    # Made as `mlp(config)`. It takes states, and gives states of the same shape.
+    mlp: Any = None
+    # A subclass of `nn.Dense`, for the dense layers of the built-in attention and MLP.
+    dense: Any = None
+    # From the config to the shapes of tables that all layers share, which are `Layout.tables`.
+    tables: Callable[["EncoderConfig"], Mapping[str, tuple[int, int]]] | None = None
+
+
+BLOCKS = {"": Blocks()}
+
+
+def register_blocks(blocks: Blocks) -> Blocks:
+    """Lets this process train and open models that have these blocks, and gives them back."""
+    if not blocks.name:
+        raise ValueError("Blocks need a name.")
+    BLOCKS[blocks.name] = blocks
+    return blocks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,12 +121,17 @@ class EncoderConfig:
     read_layers: tuple[int, ...] = ()
     dropout: float = 0.1
     attention_dropout: float = 0.1
-    # These six are the fields of `Compute`.
+    # That of the matrix multiplications. Weights, LayerNorm and softmax are float32.
     dtype: str = "float32"
+    # Whether each layer is computed again in the backward pass.
     remat: bool = False
+    # Whether the layers are one compiled loop, in place of a copy of the code for each.
     scan: bool = False
+    # A frozen encoder has no dropout and passes no gradient.
     frozen: bool = False
+    # Fused attention where it applies: a name in `kernels.KERNELS`. Empty: the plain one.
     kernel: str = ""
+    # The devices that it is compiled for, if they are not this process's own.
     platform: str = ""
 
     # The name in `families` that it is exported by. The encoder does not read it.
@@ -145,12 +164,18 @@ class EncoderConfig:
     classifier_pooler: str = ""
     # The question-answering head starts with an MLP, and gives the context type 1 (BigBird).
     span_mlp: bool = False
+    # Modules that take the place of the built-in ones.
+    blocks: Blocks = Blocks()
+    # The embeddings and this many of the lowest layers do not train. None: all of them train.
+    frozen_layers: int | None = None
 
     def __post_init__(self) -> None:
         # JSON gives lists and dicts.
         kinds = (LayerKind(**k) if isinstance(k, dict) else k for k in self.layer_kinds)
         object.__setattr__(self, "layer_kinds", tuple(kinds))
         object.__setattr__(self, "read_layers", tuple(self.read_layers))
+        if isinstance(self.blocks, str):
+            object.__setattr__(self, "blocks", BLOCKS.get(self.blocks, Blocks(self.blocks)))
         _check_choice("positions", self.positions, POSITIONS)
         _check_choice("summary", self.summary, ("cls", "mean"))
         _check_choice("gelu", self.gelu, GELUS)
@@ -187,14 +212,19 @@ class EncoderConfig:
     def kind_of(self, layer: int) -> LayerKind:
         return self.layer_kinds[layer % len(self.layer_kinds)]
 
-    @property
-    def compute(self) -> Compute:
-        return Compute(**{key: getattr(self, key) for key in vars(Compute())})
+    def shared_tables(self) -> dict[str, tuple[int, int]]:
+        """The shapes of the tables that every layer's attention may read."""
+        tables = dict(self.blocks.tables(self)) if self.blocks.tables else {}
+        if self.relative_buckets:
+            tables["relative_bias"] = self.relative_buckets, self.heads
+        return tables
 
-    def with_compute(self, compute: Compute) -> "EncoderConfig":
-        return dataclasses.replace(self, **vars(compute))
+    def with_compute(self, **fields: Any) -> "EncoderConfig":
+        """The same architecture, with these of `COMPUTE_FIELDS` and the defaults of the others."""
+        defaults = {name: getattr(EncoderConfig, name) for name in COMPUTE_FIELDS}
+        return dataclasses.replace(self, **(defaults | fields))
 
     def architecture(self) -> dict[str, Any]:
         """What the model is, as JSON values. `EncoderConfig(**values)` reads them back."""
-        values = json.loads(json.dumps(dataclasses.asdict(self)))
-        return {key: value for key, value in values.items() if key not in vars(Compute())}
+        values = json.loads(json.dumps(vars(self) | {"blocks": self.blocks.name}, default=vars))
+        return {key: value for key, value in values.items() if key not in COMPUTE_FIELDS}

@@ -1,6 +1,6 @@
 """The Transformer encoder of the paper's section 3, and of every family since.
 
-Shapes: B rows, L row length, Q places read, D width.
+Shapes: B rows, L row length, Q places (indices in a row) that a head reads, D width.
 """
 
 import dataclasses
@@ -11,11 +11,12 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from bert_jax.model.attention import Attention
+from bert_jax.model import long_attention
+from bert_jax.model.attention import Attention, Layout
 from bert_jax.model.config import EncoderConfig, LayerKind
 from bert_jax.model.dropout import Seeds, dropout, fold
-from bert_jax.model.layers import INIT, KEPT, dense, gather, gelu, layer_norm
-from bert_jax.model.patterns import Layout
+from bert_jax.model.layers import INIT, dense, gather, gelu, layer_dense, layer_norm
+from bert_jax.model.scanned import scan_layers
 
 # Arrays of one shape for each key, with the rows first. The encoder reads four, each [B, L]:
 #   token_ids
@@ -46,19 +47,37 @@ class Layer(nn.Module):
         def norm(where: str, name: str, x: jax.Array) -> jax.Array:
             return layer_norm(c, name)(x) if self.kind.norm == where else x
 
-        is_normal = self.is_first and not c.first_norm
-        y_BxLxD = x_BxLxD if is_normal else norm("pre", "attention_norm", x_BxLxD)
-        attention = Attention(c, self.kind, name="attention")
-        y_BxQxD = attention(y_BxLxD, layout, places_BxQ, fold(seeds, 0))
+        is_normalised = self.is_first and not c.first_norm
+        y_BxLxD = x_BxLxD if is_normalised else norm("pre", "attention_norm", x_BxLxD)
+        y_BxQxD = self._attention(y_BxLxD, layout, places_BxQ, fold(seeds, 0))
         y_BxQxD = dropout(y_BxQxD, c.dropout, fold(seeds, 1))
         x_BxQxD = norm("post", "attention_norm", gather(x_BxLxD, places_BxQ) + y_BxQxD)
 
-        y_BxQxD = norm("pre", "mlp_norm", x_BxQxD)
-        hidden = gelu(c, dense(c, c.mlp_width, "mlp_in")(y_BxQxD))
-        if self.kind.mlp == "gated":
-            hidden *= dense(c, c.mlp_width, "mlp_gate")(y_BxQxD)
-        y_BxQxD = dropout(dense(c, c.width, "mlp_out")(hidden), c.dropout, fold(seeds, 2))
+        y_BxQxD = self._mlp(norm("pre", "mlp_norm", x_BxQxD))
+        y_BxQxD = dropout(y_BxQxD, c.dropout, fold(seeds, 2))
         return norm("post", "mlp_norm", x_BxQxD + y_BxQxD)
+
+    @nn.nowrap
+    def _attention(
+        self, x_BxLxD: jax.Array, layout: Layout, places_BxQ: jax.Array | None, seeds: Seeds
+    ) -> jax.Array:
+        c, kind = self.config, self.kind
+        if c.blocks.attention:
+            y_BxLxD = c.blocks.attention(c, kind, name="attention")(x_BxLxD, layout, seeds)
+            return gather(y_BxLxD, places_BxQ).astype(c.dtype)
+        is_long = long_attention.is_needed(kind, x_BxLxD.shape[1])
+        module = long_attention.LongAttention if is_long else Attention
+        return module(c, kind, name="attention")(x_BxLxD, layout, places_BxQ, seeds)
+
+    @nn.nowrap
+    def _mlp(self, x: jax.Array) -> jax.Array:
+        c = self.config
+        if c.blocks.mlp:
+            return c.blocks.mlp(c, name="mlp")(x).astype(c.dtype)
+        hidden = gelu(c, layer_dense(c, c.mlp_width, "mlp_in")(x))
+        if self.kind.mlp == "gated":
+            hidden *= layer_dense(c, c.mlp_width, "mlp_gate")(x)
+        return layer_dense(c, c.width, "mlp_out")(hidden)
 
 
 class Encoder(nn.Module):
@@ -87,16 +106,20 @@ class Encoder(nn.Module):
         if c.embedding_width:
             x = dense(c, c.width, "embedding_projection")(x)
 
-        bias_table = None
-        if c.relative_buckets:
-            table = nn.Embed(c.relative_buckets, c.heads, embedding_init=INIT, name="relative_bias")
-            bias_table = table.embedding
-        optional = batch.get("global_places"), batch.get("cls_places")
-        layout, read = Layout(batch["segment_ids"], batch["positions"], *optional, bias_table), []
+        tables = {
+            name: nn.Embed(*shape, embedding_init=INIT, name=name).embedding
+            for name, shape in c.shared_tables().items()
+        }
+        global_places, starts = batch.get("global_places"), batch.get("cls_places")
+        layout = Layout(
+            batch["segment_ids"], batch["positions"], global_places, starts, tables or None
+        )
+        read = []
+        # There is one stack of layers, except in a model that has one for each direction.
         for number, (direction, names) in enumerate(c.stacks.items()):
-            own_seeds = [fold(seeds, number * c.layers + i + 1) for i in range(c.layers)]
+            layer_seeds = [fold(seeds, number * c.layers + i + 1) for i in range(c.layers)]
             one_way = dataclasses.replace(c, direction=direction)
-            states = self._stack(one_way, names, x, layout, places, own_seeds)
+            states = self._stack(one_way, names, x, layout, places, layer_seeds)
             if c.final_norm:
                 states[-1] = layer_norm(c, FINAL_NORMS[number])(states[-1])
             for i in c.read_layers or (c.layers,):
@@ -132,51 +155,20 @@ class Encoder(nn.Module):
             for i in range(len(states) - 1, stop):
                 if names[i] not in modules:
                     modules[names[i]] = layer(c, c.kind_of(i), i == 0, name=names[i])
-                its_places = places if i == c.layers - 1 else None
-                states.append(modules[names[i]](states[-1], layout, its_places, seeds[i]))
+                layer_places = places if i == c.layers - 1 else None
+                states.append(modules[names[i]](states[-1], layout, layer_places, seeds[i]))
 
-        # The loop takes whole turns of the kinds of layer. It never takes the last layer, nor a
-        # first one that has fewer weights than the rest.
-        first, period = int(not c.first_norm), len(c.layer_kinds)
-        turns = (c.layers - 1 - first) // period
-        if c.scan and turns > 1 and not self.is_initializing():
-            unroll(first)
-            looped = slice(first, first + turns * period)
-            weights = [self.variables["params"][name] for name in names[looped]]
-            kinds = [c.kind_of(first + i) for i in range(period)]
-            states.extend(_scanned(c, kinds, weights, states[-1], layout, seeds[looped]))
+        # With `scan`, the frozen layers are one loop and the others another. A loop never takes the
+        # last layer, nor a first one that has fewer weights than the rest.
+        period = len(c.layer_kinds)
+        for stop in min(c.frozen_layers or 0, c.layers - 1), c.layers - 1:
+            first = max(len(states) - 1, int(not c.first_norm))
+            if c.scan and (repeats := (stop - first) // period) > 1 and not self.is_initializing():
+                unroll(first)
+                looped = slice(first, first + repeats * period)
+                weights = [self.variables["params"][name] for name in names[looped]]
+                layers = [Layer(c, c.kind_of(first + i), parent=None) for i in range(period)]
+                states += scan_layers(c, layers, weights, states[-1], layout, seeds[looped])
+            unroll(stop)
         unroll(c.layers)
         return states
-
-
-def _scanned(
-    c: EncoderConfig,
-    kinds: Sequence[LayerKind],
-    weights: Sequence[Params],
-    x: jax.Array,
-    layout: Layout,
-    seeds: Sequence[Seeds],
-) -> list[jax.Array]:
-    """The weights are stacked only here, so that they are stored and updated by layer."""
-
-    def turn(x: jax.Array, layers: Any) -> Any:
-        states = []
-        for kind, (own, its_seeds) in zip(kinds, layers, strict=True):
-            layer: Any = Layer(c, kind, parent=None)
-            x = layer.apply({"params": own or weights[0]}, x, layout, None, its_seeds)
-            states.append(x)
-        return x, states if c.read_layers else None
-
-    # A loop would store every value that the backward pass reads, masks and attention weights
-    # too. It is quicker to keep only the results of the matmuls, and compute the rest again.
-    policies = jax.checkpoint_policies
-    kept = policies.save_from_both_policies(
-        policies.dots_with_no_batch_dims_saveable, policies.save_only_these_names(KEPT)
-    )
-    step = jax.checkpoint(turn, prevent_cse=False, policy=None if c.remat else kept)
-    each = [(None if c.shared_layers else w, s) for w, s in zip(weights, seeds, strict=True)]
-    period = len(kinds)
-    turns = [each[first : first + period] for first in range(0, len(each), period)]
-    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *turns)
-    x, states = jax.lax.scan(step, x, stacked, len(turns))
-    return [states[i % period][i // period] if c.read_layers else x for i in range(len(each))]

@@ -13,9 +13,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from bert_jax.model.config import Compute, EncoderConfig, LayerKind
-from bert_jax.model.layers import KEPT
-from bert_jax.model.patterns import Layout
+from bert_jax.model.config import COMPUTE_FIELDS, EncoderConfig, LayerKind
+from bert_jax.model.tuning import KEPT
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +37,7 @@ KERNELS = {
 
 # Settings that act before or after the softmax attention, which is all that a kernel replaces.
 _OUTSIDE_KERNEL = {
-    *vars(Compute()),
+    *COMPUTE_FIELDS,
     *("layers", "width", "heads", "mlp_width", "vocab_size", "max_positions", "type_count"),
     *("gelu", "norm_epsilon", "pooler", "read_layers", "dropout", "family", "embedding_width"),
     *("shared_layers", "position_offset", "layer_kinds", "final_norm", "own_decoder"),
@@ -57,6 +56,7 @@ _SUPPORTED_INPUTS = {"segments", "positions", "starts"}
 def unsupported(config: EncoderConfig, kind: LayerKind, training: bool) -> list[str]:
     """The settings of a layer that are switched on, and that no kernel computes."""
     settings = vars(config) | vars(kind) | {"positions": kind.positions or config.positions}
+    settings["blocks"] = config.blocks.attention  # The others act outside a kernel.
     if not training:
         del settings["attention_dropout"]
     return [
@@ -68,12 +68,16 @@ def unsupported(config: EncoderConfig, kind: LayerKind, training: bool) -> list[
     ]
 
 
-def computes(config: EncoderConfig, kind: LayerKind, layout: Layout, training: bool) -> bool:
+def computes(
+    config: EncoderConfig, kind: LayerKind, layout: dict[str, Any], training: bool
+) -> bool:
     """Whether the config has a kernel, and it computes all of this layer's attention."""
     if not config.kernel or unsupported(config, kind, training):
         return False
-    inputs = {name for name, value in layout._asdict().items() if value is not None}
-    length = layout.segments.shape[1]
+    inputs = {name for name, value in layout.items() if value is not None}
+    if not kind.global_weights:
+        inputs.discard("global_places")
+    length = layout["segments"].shape[1]
     return inputs <= _SUPPORTED_INPUTS and length % KERNELS[config.kernel].tile == 0
 
 
@@ -86,8 +90,7 @@ def attend(
     visible_Bx1xLxL: jax.Array,
     window: int,
 ) -> jax.Array:
-    """The queries come scaled."""
-    inputs = q_BxLxHxK, k_BxLxHxK, v_BxLxHxK
+    inputs = q_BxLxHxK * q_BxLxHxK.shape[-1] ** -0.5, k_BxLxHxK, v_BxLxHxK
     if config.kernel == "cudnn":
         return jax.nn.dot_product_attention(
             *inputs, mask=visible_Bx1xLxL, scale=1.0, implementation="cudnn"

@@ -1,11 +1,10 @@
-"""Which keys a query reads: its example's, within a window, with global tokens, or by blocks.
+"""Which tokens of a row are global (Longformer), and which blocks are drawn at random (BigBird).
 
-Shapes: B rows, L row length, Q queries, E example slots in a row, G global tokens in a row,
-N blocks in a row, R random blocks.
+Shapes: B rows, L row length, R random blocks.
 """
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,70 +12,6 @@ import jax.numpy as jnp
 from bert_jax.model.config import EncoderConfig, LayerKind
 from bert_jax.model.dropout import Seeds, uniform
 from bert_jax.model.layers import gather
-
-
-class Layout(NamedTuple):
-    """What all layers know of a batch's rows."""
-
-    segments: jax.Array
-    positions: jax.Array
-    # [B, G] indices of the global tokens, with L in empty slots.
-    global_places: jax.Array | None = None
-    # [B, E] indices at which the examples start.
-    starts: jax.Array | None = None
-    # [buckets, heads] biases by distance.
-    bias_table: jax.Array | None = None
-
-
-class Side(NamedTuple):
-    """The queries, which come scaled, or the keys. In blocks, each has an axis N after B."""
-
-    vectors: jax.Array
-    segments: jax.Array
-    positions: jax.Array
-    # Keys only: whether it is seen from outside the window.
-    is_global: jax.Array | None = None
-    # Block-sparse queries only: the length of its example, and [B, Q, R] random blocks.
-    lengths: jax.Array | None = None
-    picks: jax.Array | None = None
-
-    def at(self, places: jax.Array | None) -> "Side":
-        """The tokens at [B or 1, ...] indices. Those outside the row belong to no segment."""
-        if places is None:
-            return self
-        flat = places.reshape(len(places), -1)
-        own = jax.tree.map(
-            lambda x: gather(x, flat).reshape(len(x), *places.shape[1:], *x.shape[2:]), self
-        )
-        inside = (places >= 0) & (places < self.segments.shape[1])
-        return own._replace(segments=jnp.where(inside, own.segments, -1))
-
-
-def ahead(queries: Side, keys: Side) -> jax.Array:
-    return keys.positions[..., None, None, :] - queries.positions[..., None, :, None]
-
-
-def readings(direction: str, kind: LayerKind, queries: Side, keys: Side) -> jax.Array:
-    """[B, 1, Q, L]: whether a query reads a key, or in a block-sparse layer how often.
-
-    Padding is a segment like any other, so no query lacks a key or gives NaN.
-    """
-    seen = queries.segments[..., None, :, None] == keys.segments[..., None, None, :]
-    distance = ahead(queries, keys)
-    if direction != "both":
-        seen &= distance <= 0 if direction == "left_to_right" else distance >= 0
-    if kind.window:
-        near = abs(distance) <= kind.window
-        seen &= near if keys.is_global is None else near | keys.is_global[..., None, None, :]
-    if queries.lengths is None or queries.picks is None:
-        return seen
-    own, block = queries.positions // kind.block, (keys.positions // kind.block)[..., None, :]
-    last = (queries.lengths - 1) // kind.block
-    count = (block == 0) | (block == last[..., None]) | (abs(block - own[..., None]) <= 1)
-    for pick in jnp.unstack(queries.picks, axis=-1):
-        count += (block == pick[..., None]).astype(jnp.int32)
-    reads_all = (own == 0) | (own == last) | (queries.lengths <= kind.dense_length)
-    return seen * jnp.where(reads_all[..., None], 1, count)[..., None, :, :]
 
 
 def example_lengths(segments_BxL: jax.Array, positions_BxL: jax.Array) -> jax.Array:

@@ -1,9 +1,12 @@
 """What each parameter is for. Whatever treats parameters differently asks here."""
 
 import dataclasses
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
+from flax import traverse_util
 
 from bert_jax.model.config import EncoderConfig
 from bert_jax.model.encoder import FINAL_NORMS, Params
@@ -46,7 +49,26 @@ def roles(params: Params, config: EncoderConfig) -> Any:
     return jax.tree.map_with_path(role, params)
 
 
-def trainable(params: Params, config: EncoderConfig) -> Params:
-    """The parts that have gradients and optimizer state."""
-    frozen = (TEACHER, "encoder") if config.frozen else (TEACHER,)
-    return {name: part for name, part in params.items() if name not in frozen}
+def trainable(
+    params: Params, config: EncoderConfig, is_wanted: Callable[[str], bool] | None = None
+) -> Params:
+    """The weights that have gradients and optimizer state. `is_wanted` is given each one's path."""
+    frozen_parts = (TEACHER, "encoder") if config.frozen else (TEACHER,)
+    trained_depth = math.inf
+    if config.frozen_layers is not None:
+        trained_depth = (1 if config.shared_layers else config.layers) - config.frozen_layers
+    by_path = traverse_util.flatten_dict(roles(params, config))
+    trained = {
+        path: leaf
+        for path, leaf in traverse_util.flatten_dict(params).items()
+        if path[0] not in frozen_parts
+        and by_path[path].depth <= max(trained_depth, 0)
+        and (not is_wanted or is_wanted("/".join(path)))
+    }
+    return traverse_util.unflatten_dict(trained)
+
+
+def merged(params: Params, trained: Params) -> Params:
+    """All the weights, with `trained` in place of those that it has."""
+    flat = traverse_util.flatten_dict(params) | traverse_util.flatten_dict(trained)
+    return traverse_util.unflatten_dict(flat)

@@ -3,7 +3,6 @@
 Shapes: B rows, L row length, P prediction slots in a row, D width, V vocabulary, N = B x L.
 """
 
-import dataclasses
 from typing import Any
 
 import flax.linen as nn
@@ -12,14 +11,14 @@ import jax.numpy as jnp
 import optax
 
 from bert_jax.errors import UserError
-from bert_jax.heads.head import ObjectiveState
+from bert_jax.heads.masked_lm import MaskedLMHead
 from bert_jax.model.config import EncoderConfig
 from bert_jax.model.dropout import Seeds
 from bert_jax.model.encoder import Batch, Encoder, Params
 from bert_jax.model.flops import model_flops
-from bert_jax.model.heads import MaskedLMHead
 from bert_jax.model.roles import TEACHER
-from bert_jax.objectives.objective import Objective, Setting, mlm_metrics
+from bert_jax.objectives.objective import Objective, ObjectiveInputs, mlm_metrics
+from bert_jax.storage.source import ObjectiveState
 from bert_jax.training.task import Metrics, weighted
 
 _LOSSES = ("distillation_loss", "mlm_loss", "cosine_loss")
@@ -51,15 +50,17 @@ class Distillation(nn.Module):
         return *_read(self.config, batch, seeds), *theirs
 
 
-def make(setting: Setting) -> Objective:
-    c, settings = setting.source.config, setting.options
-    if (shape := setting.source.objective.teacher) is None:
+def make(inputs: ObjectiveInputs) -> Objective:
+    c, settings = inputs.source.config, inputs.options
+    if (shape := inputs.source.objective.teacher) is None:
         raise UserError("There is no teacher. Name one with --config.objective.teacher=SOURCE.")
     if len(weights := settings.distil_weights) != 3 or not 0 <= min(weights) < sum(weights):
         raise UserError(f"objective.distil_weights is {weights}. Give three, as in 5,2,1.")
     losses = {name: weight for name, weight in zip(_LOSSES, weights, strict=True) if weight}
     # The teacher computes as the run does.
-    teacher = shape.with_compute(dataclasses.replace(c.compute, frozen=True, remat=False))
+    teacher = shape.with_compute(
+        dtype=c.dtype, scan=c.scan, kernel=c.kernel, platform=c.platform, frozen=True
+    )
     if "cosine_loss" in losses and teacher.width != c.width:
         raise UserError(
             f"The teacher is {teacher.width} wide and init {c.width}, so their states cannot be "
@@ -77,7 +78,7 @@ def make(setting: Setting) -> Objective:
         # The square keeps the gradient's size the same at any temperature.
         divergence_N = temperature**2 * jnp.sum(jnp.exp(theirs) * (theirs - ours), axis=0)
         places_BxP = batch["mlm_places"] + real_BxL.shape[1] * jnp.arange(len(real_BxL))[:, None]
-        found = mlm_metrics(setting, logits_VxN[:, places_BxP.ravel()], batch)
+        found = mlm_metrics(inputs, logits_VxN[:, places_BxP.ravel()], batch)
         if "cosine_loss" in losses:
             distance_BxL = optax.cosine_distance(x_BxLxD, their_x_BxLxD, epsilon=1e-12)
             found["cosine_loss"] = weighted(distance_BxL, real_BxL)

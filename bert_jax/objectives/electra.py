@@ -12,14 +12,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from bert_jax.heads.head import ObjectiveState
+from bert_jax.heads.masked_lm import MaskedLMHead
 from bert_jax.model.config import EncoderConfig
 from bert_jax.model.dropout import Seeds, fold, uniform
 from bert_jax.model.encoder import Batch, Encoder, Params
 from bert_jax.model.flops import model_flops
-from bert_jax.model.heads import MaskedLMHead
 from bert_jax.model.layers import dense, gelu
-from bert_jax.objectives.objective import Objective, Setting, filled_in, mlm_metrics
+from bert_jax.objectives.objective import Objective, ObjectiveInputs, filled_in, mlm_metrics
+from bert_jax.storage.source import ObjectiveState
 from bert_jax.training.task import Metrics, weighted
 
 _log = logging.getLogger(__name__)
@@ -77,10 +77,10 @@ class Electra(nn.Module):
         return logits_VxN, forged_BxL, Detector(self.config, name="detector")(states)
 
 
-def make(setting: Setting) -> Objective:
-    c, settings = setting.source.config, setting.options
+def make(inputs: ObjectiveInputs) -> Objective:
+    c, settings = inputs.source.config, inputs.options
     # A source that has a generator brings its size along.
-    share = setting.source.objective.generator_share or settings.generator_share
+    share = inputs.source.objective.generator_share or settings.generator_share
     if share != settings.generator_share:
         _log.warning("objective.generator_share is not used: init's generator has %.3g.", share)
     model = Electra(c, generator_config(c, share))
@@ -92,7 +92,7 @@ def make(setting: Setting) -> Objective:
         replaced_BxL = forged_BxL != filled_in(batch, batch["mlm_labels"])
         losses_BxL = optax.sigmoid_binary_cross_entropy(logits_BxL, replaced_BxL)
         real_BxL = (batch["segment_ids"] > 0).astype(jnp.float32)
-        return mlm_metrics(setting, logits_VxN, batch) | {
+        return mlm_metrics(inputs, logits_VxN, batch) | {
             "detection_loss": weighted(losses_BxL, real_BxL),
             "detection_accuracy": weighted(100 * ((logits_BxL > 0) == replaced_BxL), real_BxL),
             "replaced": weighted(100 * replaced_BxL, real_BxL),
@@ -104,4 +104,6 @@ def make(setting: Setting) -> Objective:
         return model_flops(model.small, batch, masks, masks) + model_flops(c, batch) + detector
 
     losses = {"mlm_loss": 1, "detection_loss": settings.detection_weight}
-    return Objective(model, metrics, losses, flops, ObjectiveState(generator_share=share), True)
+    return Objective(
+        model, metrics, losses, flops, ObjectiveState(generator_share=share), True, "detection_loss"
+    )

@@ -9,14 +9,14 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from bert_jax.heads.masked_lm import MaskedLMHead
 from bert_jax.model.config import EncoderConfig
 from bert_jax.model.dropout import Seeds
 from bert_jax.model.encoder import Batch, Encoder, Params
 from bert_jax.model.flops import model_flops
-from bert_jax.model.heads import MaskedLMHead
 from bert_jax.objectives.objective import (
     Objective,
-    Setting,
+    ObjectiveInputs,
     filled_in,
     token_metrics,
     unigram_metrics,
@@ -39,8 +39,8 @@ class LanguageModel(nn.Module):
         return MaskedLMHead(self.config, name="lm")(x_SBxLxD, encoder.token_table())
 
 
-def make(setting: Setting) -> Objective:
-    c = setting.source.config
+def make(inputs: ObjectiveInputs) -> Objective:
+    c = inputs.source.config
     model, steps = LanguageModel(c), [_AHEAD[direction] for direction in c.stacks]
 
     def metrics(params: Params, batch: Batch, seeds: Seeds) -> Metrics:
@@ -51,10 +51,10 @@ def make(setting: Setting) -> Objective:
         later_BxL = (batch["positions"] > 0).astype(jnp.float32)
         weights = jnp.stack([jnp.roll(later_BxL, -max(step, 0), 1) for step in steps])
         return token_metrics("lm", logits, labels, weights) | unigram_metrics(
-            setting, labels, weights
+            inputs, labels, weights
         )
 
     def flops(batch: Batch) -> jax.Array:
         return model_flops(c, batch, len(steps) * jnp.sum(batch["positions"] > 0))
 
-    return Objective(model, metrics, {"lm_loss": 1}, flops)
+    return Objective(model, metrics, {"lm_loss": 1}, flops, main_score="lm_loss")

@@ -7,11 +7,16 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from bert_jax.heads.head import ObjectiveState
 from bert_jax.model.dropout import Seeds
 from bert_jax.model.encoder import Batch, Params
-from bert_jax.storage.source import Source
+from bert_jax.storage.source import ObjectiveState, Source
 from bert_jax.training.task import Metrics, weighted
+
+# Each of these takes another pass over the logits, which a training step does without.
+EVALUATION_ONLY = (
+    *("mlm_accuracy", "lm_accuracy", "boundary_accuracy"),
+    *("mask_loss", "unigram_loss", "before_limit_loss", "past_limit_loss"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,27 +32,36 @@ class Options:
 
 
 @dataclasses.dataclass(frozen=True)
-class Setting:
+class ObjectiveInputs:
+    """What an objective is made from."""
+
+    # The keys under `objective`.
     options: Options
     source: Source
     # What the label of a pair says: "nsp" or "sop". Empty where there is none to learn.
     pairs: str
     # The log frequency of each token in the training text, where that is known.
     unigram: jax.Array | None
+    # Tells whether the source has a head for pairs.
     has_nsp_head: Callable[[], bool]
 
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
+    """What pre-training predicts: a model, and the metrics of a batch of records."""
+
     model: nn.Module
+    # Each is a (total, count). All are logged, and the seeds are None in evaluation.
     metrics: Callable[[Params, Batch, Seeds], Metrics]
     # The loss is the sum of these metrics' means, each times its coefficient.
     losses: Mapping[str, float]
     # As in `Task`.
-    flops: Callable[[Batch], jax.Array]
+    flops: Callable[[Batch], jax.Array] | None = None
     state: ObjectiveState = ObjectiveState()
     # Whether the held-out split needs the masks of training, in place of its stored ones.
     needs_own_masks: bool = False
+    # The metric that `sweep` and `report` rank runs by.
+    main_score: str = "mlm_loss"
 
 
 def token_metrics(
@@ -64,27 +78,30 @@ def token_metrics(
     }
 
 
-def unigram_metrics(setting: Setting, labels: jax.Array, weights: jax.Array) -> Metrics:
+def unigram_metrics(inputs: ObjectiveInputs, labels: jax.Array, weights: jax.Array) -> Metrics:
     """The loss of a model that knows only how common each token is."""
-    if setting.unigram is None:
+    if inputs.unigram is None:
         return {}
-    return {"unigram_loss": weighted(-setting.unigram[labels], weights)}
+    return {"unigram_loss": weighted(-inputs.unigram[labels], weights)}
 
 
-def mlm_metrics(setting: Setting, logits_VxN: jax.Array, batch: Batch) -> Metrics:
+def mlm_metrics(inputs: ObjectiveInputs, logits_VxN: jax.Array, batch: Batch) -> Metrics:
+    """`mlm_loss` and the other scores of [vocabulary, predictions] logits."""
     labels, weights = batch["mlm_labels"], batch["mlm_weights"]
     # Kept and random tokens can be copied or spotted. Only [MASK] shows use of the context.
     shown = jnp.take_along_axis(batch["token_ids"], batch["mlm_places"], 1)
-    masked = weights * (shown == setting.source.tokenizer.mask_id)
+    masked = weights * (shown == inputs.source.tokenizer.mask_id)
     by_place = {}
-    if limit := setting.source.objective.earlier_limit:
+    if limit := inputs.source.objective.earlier_limit:
         is_past = jnp.take_along_axis(batch["positions"], batch["mlm_places"], 1) >= limit
-        for name, own in ("before_limit", masked * ~is_past), ("past_limit", masked * is_past):
-            by_place[f"{name}_loss"] = token_metrics(name, logits_VxN, labels, own)[f"{name}_loss"]
+        for name, counted in ("before_limit", masked * ~is_past), ("past_limit", masked * is_past):
+            by_place[f"{name}_loss"] = token_metrics(name, logits_VxN, labels, counted)[
+                f"{name}_loss"
+            ]
     return by_place | {
         **token_metrics("mlm", logits_VxN, labels, weights),
         "mask_loss": token_metrics("mask", logits_VxN, labels, masked)["mask_loss"],
-        **unigram_metrics(setting, labels, masked),
+        **unigram_metrics(inputs, labels, masked),
     }
 
 

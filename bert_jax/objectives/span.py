@@ -9,13 +9,19 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from bert_jax.heads.masked_lm import MaskedLMHead
 from bert_jax.model.config import EncoderConfig
 from bert_jax.model.dropout import Seeds
 from bert_jax.model.encoder import Batch, Encoder, Params
 from bert_jax.model.flops import model_flops
-from bert_jax.model.heads import MaskedLMHead
 from bert_jax.model.layers import INIT, dense, gather, gelu, layer_norm
-from bert_jax.objectives.objective import Objective, Setting, filled_in, mlm_metrics, token_metrics
+from bert_jax.objectives.objective import (
+    Objective,
+    ObjectiveInputs,
+    filled_in,
+    mlm_metrics,
+    token_metrics,
+)
 from bert_jax.training.task import Metrics
 
 # Tokens further into a span share the last embedding.
@@ -66,13 +72,13 @@ class SpanModel(nn.Module):
         )
 
 
-def make(setting: Setting) -> Objective:
-    model = SpanModel(setting.source.config)
+def make(inputs: ObjectiveInputs) -> Objective:
+    model = SpanModel(inputs.source.config)
 
     def metrics(params: Params, batch: Batch, seeds: Seeds) -> Metrics:
         logits: Any = model.apply({"params": params}, batch, seeds)
         boundary = token_metrics("boundary", logits[1], batch["mlm_labels"], batch["mlm_weights"])
-        return mlm_metrics(setting, logits[0], batch) | boundary
+        return mlm_metrics(inputs, logits[0], batch) | boundary
 
     def flops(batch: Batch) -> jax.Array:
         masks = batch["mlm_weights"].sum()

@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 from jax.sharding import Mesh
-from ml_collections import ConfigDict
 
 from bert_jax.config import Draft
 from bert_jax.errors import UserError
@@ -32,13 +31,13 @@ def compile_config(draft: Draft, name: str, length: int = 0) -> dict[str, Any]:
     capacity = mesh.devices.flat[0].device_memory_bytes_limit
     source, _, _ = on_tpu(draft, fitting.Devices(mesh.size, mesh.shape["fsdp"], capacity))
     config = draft.locked()
-    task, batches = outline(config, source, mesh.size)
+    task, batches = outline(config, source, mesh.size, draft.code.build)
     by_length = {batch["token_ids"].shape[1]: batch for batch in batches}
     if length and length not in by_length:
         raise UserError(f"--length is {length}. Give one of {list(by_length)}, or none.")
     chosen = [by_length[length]] if length else batches
     with futures.ThreadPoolExecutor() as pool:
-        phases = list(pool.map(lambda batch: _compile(config, task, batch, mesh, tpu), chosen))
+        phases = list(pool.map(lambda batch: _compile(draft, task, batch, mesh, tpu), chosen))
     fits = all(phase["fits"] for phase in phases)
     most_rows = max(phase["rows"] for phase in phases) // mesh.size
     if not fits and fitting.shrink(draft, most_rows, "tpu"):  # As a run would.
@@ -49,9 +48,10 @@ def compile_config(draft: Draft, name: str, length: int = 0) -> dict[str, Any]:
 
 
 def _compile(
-    config: ConfigDict, task: Task, batch: Arrays, mesh: Mesh, tpu: hardware.Tpu
+    draft: Draft, task: Task, batch: Arrays, mesh: Mesh, tpu: hardware.Tpu
 ) -> dict[str, Any]:
-    optimizer = settings.optimizer(config, task)
+    config = draft.locked()
+    optimizer = settings.optimizer(config, task, draft.code.optimizer)
     state = step.abstract_state(task, optimizer)
     rows, length = batch["token_ids"].shape
     padded = chunks.padded_rows(rows, mesh.size, config.train.accumulation)

@@ -1,17 +1,21 @@
 """A config's task as it would be on a TPU slice, without the slice, the weights or the data."""
 
+import tempfile
+
 from ml_collections import ConfigDict
 
-from bert_jax import paths, tasks
+from bert_jax import paths
 from bert_jax.config import Draft
 from bert_jax.errors import UserError
 from bert_jax.model.config import EncoderConfig
 from bert_jax.runner import defaults, fitting, settings
-from bert_jax.runner.start import initial_source, with_run_settings
+from bert_jax.runner.start import with_run_settings
 from bert_jax.runtime import process
 from bert_jax.storage.locations import open_tokenizer
 from bert_jax.storage.source import Source
-from bert_jax.tasks import finetuning
+from bert_jax.tasks.common import finetuning
+from bert_jax.tasks.common.kind import Builder
+from bert_jax.tasks.registry import TASK_KINDS
 from bert_jax.text.files import has_tokenizer
 from bert_jax.text.tokenizer import Tokenizer
 from bert_jax.text.wordpiece import SPECIAL_TOKENS, WordPiece
@@ -25,14 +29,13 @@ def on_tpu(draft: Draft, devices: fitting.Devices) -> tuple[Source, Task, list[A
     """
     if draft["mode"] != "train":
         raise UserError(f"mode is {draft['mode']}, and only training is estimated. Remove it.")
-    settings.check(draft, custom_optimizer=False)
-    defaults.choose_window(draft)
-    found = initial_source(draft.locked(), stand_in_tokenizer(draft.locked()))
+    settings.check(draft)
+    found = TASK_KINDS[draft.task].open_model(draft, stand_in_tokenizer(draft.locked()))
     defaults.follow_model(draft, found)
     defaults.follow_texts(draft, found)
     while True:
         source = with_run_settings(found, draft.locked(), "tpu")
-        task, batches = outline(draft.locked(), source, 1)
+        task, batches = outline(draft.locked(), source, 1, draft.code.build)
         if not fitting.fit(draft, task, batches, devices):
             return source, task, batches
 
@@ -47,6 +50,13 @@ def stand_in_tokenizer(config: ConfigDict) -> Tokenizer:
     return WordPiece([*SPECIAL_TOKENS, *map(str, range(size - len(SPECIAL_TOKENS)))], True)
 
 
-def outline(config: ConfigDict, source: Source, device_count: int) -> Outline:
+def outline(
+    config: ConfigDict, source: Source, device_count: int, build: Builder | None = None
+) -> Outline:
+    """A task of the user's own is built on its data."""
     with process.quiet_logger(finetuning.__name__):  # It would count the stand-in examples.
-        return tasks.module_of(config.task).outline(config, source, device_count)
+        if not build:
+            return TASK_KINDS[config.task].outline(config, source, device_count)
+        with tempfile.TemporaryDirectory() as scratch:
+            task = build(config, source, paths.absolute(scratch))
+            return task, task.largest_batches() if task.largest_batches else [next(task.batches(0))]

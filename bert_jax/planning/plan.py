@@ -10,20 +10,22 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from bert_jax import paths, tasks
+from bert_jax import paths
 from bert_jax.config import Draft
 from bert_jax.corpus.recipe import Recipe
 from bert_jax.data import manifest
 from bert_jax.errors import UserError
 from bert_jax.model.encoder import Params
-from bert_jax.model.roles import roles, trainable
+from bert_jax.model.roles import roles
 from bert_jax.planning import rereading, topology
 from bert_jax.planning.outline import on_tpu, outline
 from bert_jax.runner import defaults, fitting, memory, settings
 from bert_jax.runtime import process
 from bert_jax.runtime.hardware import TPUS
 from bert_jax.storage.source import Source
-from bert_jax.tasks import finetuning, pretrain_records
+from bert_jax.tasks.common import finetuning
+from bert_jax.tasks.pretraining import pretrain_records
+from bert_jax.tasks.registry import builder_of
 from bert_jax.training.step import abstract_state
 from bert_jax.training.task import Arrays, Task
 
@@ -59,7 +61,7 @@ def plan(
     work = _work(draft, source, task, batches)
     config = draft.locked()
     chunks = config.train.accumulation
-    state = abstract_state(task, settings.optimizer(config, task))
+    state = abstract_state(task, settings.optimizer(config, task, draft.code.optimizer))
     muon = count * muon_flops(task, state.params, fsdp) if config.optimizer.name == "muon" else 0
     # A run's log has the model's FLOPs alone, so an MFU from there has Muon's time in it already.
     unseen = 0 if is_measured else muon
@@ -131,7 +133,7 @@ def muon_flops(task: Task, params: Params, fsdp: int) -> float:
     Each iteration on an m x n matrix has two products with it, which the devices of an fsdp group
     share, and one of m x m matrices, which each device may have to compute whole.
     """
-    trained = trainable(params, task.encoder)
+    trained = task.trained(params)
     pairs = zip(*map(jax.tree.leaves, (trained, roles(trained, task.encoder))), strict=True)
     shapes = [sorted(leaf.shape) for leaf, role in pairs if role.in_layer and role.is_matrix]
     return _MUON_ITERATIONS * sum(4 * m * m * n / fsdp + 2 * m**3 for m, n in shapes)
@@ -141,8 +143,8 @@ def _work(
     draft: Draft, source: Source, task: Task, batches: list[Arrays]
 ) -> list[tuple[int, float, float]]:
     """For each phase: its steps, and the tokens and the FLOPs of one."""
-    config, build = draft.locked(), tasks.module_of(draft.task).build
-    if not task.phase_ends and finetuning.names_files(config):  # Its examples give both.
+    config, build = draft.locked(), builder_of(draft)
+    if not task.phase_ends and (draft.code.build or finetuning.names_files(config)):
         with tempfile.TemporaryDirectory() as scratch:
             real = build(config, source, paths.absolute(scratch))
             if defaults.follow_size_of_data(draft, source, real):
@@ -158,7 +160,7 @@ def _work(
             "with data.dir or data.train, or set train.steps."
         )
     if task.phase_ends and defaults.follow_size_of_data(draft, source, task):
-        task, _ = outline(draft.locked(), source, 1)
+        task, _ = outline(draft.locked(), source, 1, draft.code.build)
     return [
         (len(steps), batch["token_ids"].size, full_row_flops(task, batch))
         for steps, batch in zip(task.phases(), batches, strict=True)

@@ -6,7 +6,7 @@ from ml_collections import ConfigDict
 
 from bert_jax import paths
 from bert_jax.data import manifest
-from bert_jax.tasks import pretrain_records
+from bert_jax.tasks.pretraining import pretrain_records
 
 # The paper read its corpus about 40 times.
 _MANY_PASSES = 50

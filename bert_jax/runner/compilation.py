@@ -16,7 +16,7 @@ from bert_jax.model.encoder import Params
 from bert_jax.runner import settings
 from bert_jax.runner.job import Job
 from bert_jax.runtime import devices, hardware, hosts
-from bert_jax.training import chunks, loop
+from bert_jax.training import chunks
 from bert_jax.training.evaluation import EvalStep, make_eval_step
 from bert_jax.training.optimizer import Optimizer
 from bert_jax.training.step import State, TrainStep, make_train_step
@@ -69,7 +69,7 @@ def largest_batch(job: Job, steps: range) -> tuple[Arrays, Iterator[Arrays]]:
     Reading it also shows that the phase's files can be read.
     """
     with hosts.together():
-        batches = loop.own_batches(job.task, job.mesh, steps.start)
+        batches = job.task.batches(steps.start)
         sample = [next(batches)]
         if not job.task.phase_ends:
             tokens = sample[0]["token_ids"].size

@@ -2,38 +2,18 @@
 
 import contextlib
 
-from bert_jax import tasks
 from bert_jax.config import Draft, rules
 from bert_jax.errors import UserError
-from bert_jax.runner import inherit
-from bert_jax.runner.lengthen import can_take_window, needs_window
+from bert_jax.runner import earlier_settings
 from bert_jax.runtime import process
-from bert_jax.storage.lookup import open_source
 from bert_jax.storage.source import Source
+from bert_jax.tasks.registry import TASK_KINDS
 from bert_jax.training.task import Task
 
 
 def budget_of(draft: Draft, source: Source) -> rules.Budget | None:
     """None for a benchmark, and for pre-training on records."""
-    budget = getattr(tasks.module_of(draft.task), "budget", None)
-    return budget(draft, source) if budget else None
-
-
-def choose_window(draft: Draft) -> None:
-    """It comes before the model is made longer."""
-    if not (draft["model.lengthen"] and draft["init"] and draft.is_unset("model.window")):
-        return
-    with process.quiet_logger("bert_jax"):
-        source = open_source(draft["init"], draft["lowercase"])
-    if can_take_window(source):
-        window = min(rules.WINDOW, source.config.max_positions // 2)
-        draft.choose("model.window", window, "a token sees no repeated position")
-    elif needs_window(source.config) and draft["mode"] == "train":
-        raise UserError(
-            f"{source.name} cannot be given a window, since its layers are not BERT's. Without "
-            "one, a longer table of positions undoes most of what it has learnt. Name another "
-            "init, or set model.window=0 and train for tens of thousands of steps."
-        )
+    return TASK_KINDS[draft.task].budget(draft, source)
 
 
 def follow_model(draft: Draft, source: Source) -> None:
@@ -47,11 +27,8 @@ def follow_model(draft: Draft, source: Source) -> None:
             draft.choose("model.dropout", encoder.dropout, "that of init")
             if encoder.attention_dropout != encoder.dropout:
                 draft.choose("model.attention_dropout", encoder.attention_dropout, "that of init")
-    elif draft.task == "pretrain":
-        if draft["model.lengthen"]:
-            draft.choose("data.max_length", encoder.max_positions)
-    else:
-        inherit.from_source(draft, source)
+    elif TASK_KINDS[draft.task].fine_tunes:
+        earlier_settings.from_source(draft, source)
         if not budget_of(draft, source):  # Any model may have been trained on a benchmark's rows.
             draft.choose("data.dev_share", 0)
     _check_lengths(draft, source)
@@ -59,7 +36,7 @@ def follow_model(draft: Draft, source: Source) -> None:
 
 def _check_lengths(draft: Draft, source: Source) -> None:
     length, positions = draft.given.get("data.max_length", 0), source.config.max_positions
-    if draft.task != "pretrain" and length > positions:
+    if TASK_KINDS[draft.task].fine_tunes and length > positions:
         raise UserError(
             f"data.max_length is {length}, and {source.name} has only {positions} positions. "
             "Lower it, or see docs/how-to/long-documents.md."
@@ -74,7 +51,7 @@ def chosen_rate(draft: Draft, source: Source) -> float | None:
         return rules.FROZEN_RATE
     if budget := budget_of(draft, source):
         return rules.learning_rate(source.config, budget.rate_factor)
-    if draft.task == "pretrain" or rules.has_papers_size(source.config):
+    if not TASK_KINDS[draft.task].fine_tunes or rules.has_papers_size(source.config):
         return None
     return rules.learning_rate(source.config)
 
@@ -87,10 +64,9 @@ def head_factor(draft: Draft, source: Source) -> float:
 
 def follow_texts(draft: Draft, source: Source) -> None:
     """A task may look at its data for this. If that cannot be read, building the task says so."""
-    if choose := getattr(tasks.module_of(draft.task), "choose", None):
-        with process.quiet_logger("bert_jax"), contextlib.suppress(UserError):
-            choose(draft, source)
-    if draft.task != "pretrain" and draft["data.max_length"]:
+    with process.quiet_logger("bert_jax"), contextlib.suppress(UserError):
+        TASK_KINDS[draft.task].choose(draft, source)
+    if TASK_KINDS[draft.task].fine_tunes and draft["data.max_length"]:
         # A question alone may be longer than the rows of a short pre-training.
         limit = source.config.max_positions if "data.stride" in draft.keys else source.limit
         if draft["data.max_length"] > limit:
@@ -100,7 +76,7 @@ def follow_texts(draft: Draft, source: Source) -> None:
 
 
 def follow_head(draft: Draft, source: Source, task: Task) -> None:
-    is_new = source.labels != task.labels or not task.labels
+    is_new = source.head.labels != task.head.labels or not task.head.labels
     if not (is_new and draft["mode"] == "train" and budget_of(draft, source)):
         return
     factor = head_factor(draft, source)
@@ -118,7 +94,7 @@ def follow_size_of_data(draft: Draft, source: Source, task: Task) -> bool:
     is_open = draft.is_unset("train.epochs") and draft.is_unset("train.steps")
     if not (budget and is_open and task.epoch_steps and draft["mode"] == "train"):
         return False
-    epochs = budget.epochs_for(task.epoch_steps, len(task.labels))
+    epochs = budget.epochs_for(task.epoch_steps, len(task.head.labels))
     reason = f"for {task.epoch_steps:,} steps in an epoch"
     if not draft["train.steps"]:
         is_other = epochs != draft["train.epochs"]

@@ -10,13 +10,12 @@ import jax
 
 from bert_jax.config import Draft
 from bert_jax.errors import UserError
-from bert_jax.model.layers import on_cpu
-from bert_jax.model.roles import trainable
+from bert_jax.model.tuning import on_cpu
 from bert_jax.runner import memory, settings
 from bert_jax.runner.compilation import DoesNotFit
 from bert_jax.runner.job import Job
 from bert_jax.runtime import hardware, hosts
-from bert_jax.tasks.pretrain_records import batch_misfit
+from bert_jax.tasks.pretraining.pretrain_records import batch_misfit
 from bert_jax.training import chunks
 from bert_jax.training.step import State, abstract_params
 from bert_jax.training.task import Arrays, Task
@@ -92,7 +91,7 @@ def _rows_that_fit(
     if devices.capacity is None:
         return [len(batch["token_ids"]) for batch in batches]
     params = abstract_params(task)
-    moments = (trainable(params, task.encoder),) * (2 if is_training else 0)  # As Adam's.
+    moments = (task.trained(params),) * (2 if is_training else 0)  # As Adam's.
     state = State(jax.ShapeDtypeStruct((), "int32"), params, moments)
     found = []
     for batch in batches:

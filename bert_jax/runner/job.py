@@ -8,8 +8,8 @@ from ml_collections import ConfigDict
 
 from bert_jax import paths
 from bert_jax.config import flatten
-from bert_jax.heads.embedding import KIND
-from bert_jax.heads.head import Pooling
+from bert_jax.config.loading import Code
+from bert_jax.heads.embedding import with_pooling_of
 from bert_jax.storage import workdir
 from bert_jax.storage.source import Source
 from bert_jax.training.task import Results, Task
@@ -27,6 +27,7 @@ class Job:
     # The keys that the user set, and why some of the others have their values.
     given: tuple[str, ...] = ()
     reasons: dict[str, str] = dataclasses.field(default_factory=dict)
+    code: Code = Code()
 
     @property
     def results_file(self) -> epath.Path:
@@ -43,35 +44,26 @@ class Job:
         self, origins: dict[str, str] | None = None, permanent: tuple[int, ...] = ()
     ) -> None:
         """The description of another run that was here is kept."""
-        task, config, head = self.task, self.config.to_dict(), self.task.head
-        # An embedding model stays one.
-        if (pooling := self.source.pooling) != Pooling() == head.pooling and head.kind != KIND:
-            if set(pooling.steps) - {"Normalize"}:
-                cause = (
-                    "Training left out the Dense layer of the embedding model that it began with."
-                )
-                pooling = Pooling(refusal=cause)
-            length = head.max_length or self.source.head.max_length
-            head = dataclasses.replace(head, pooling=pooling, max_length=length)
+        task, config = self.task, self.config.to_dict()
         if self.earlier:
             config["resume_from"] = self.earlier.config.get("resume_from", "")
         elif self.results_file.exists() or (self.folder / workdir.METRICS_FILE).exists():
             other = workdir.read_description(self.folder)
             if other and flatten(other.config) != flatten(config):
                 paths.keep_copy(self.folder / workdir.CONFIG_FILE)
-        longest_row = task.objective.longest_row or self.source.objective.longest_row
+        longest_row = task.about.objective.longest_row or self.source.objective.longest_row
         description = workdir.Description(
             config,
-            self.source.config,
-            head,
-            dataclasses.replace(task.objective, longest_row=longest_row),
-            {key: value for key, value in task.notes.items() if key not in task.head.notes()},
+            task.encoder,
+            with_pooling_of(task.head, self.source.head),
+            dataclasses.replace(task.about.objective, longest_row=longest_row),
+            dict(task.notes),
             task.fingerprint,
             origins or {},
             permanent,
             self.given,
             self.reasons,
-            task.best_by,
+            task.about.main_score or task.best_by,
         )
         workdir.write_description(self.folder, description, self.source.tokenizer)
-        workdir.write_trained_texts(self.folder, task.trained_texts)
+        workdir.write_trained_texts(self.folder, task.about.trained_texts)

@@ -9,9 +9,9 @@ import jax
 import jax.extend
 from jax.sharding import AbstractMesh
 
-from bert_jax.model import softmax_attention
-from bert_jax.model.layers import on_cpu
-from bert_jax.model.roles import roles, trainable
+from bert_jax.model import long_attention
+from bert_jax.model.roles import roles
+from bert_jax.model.tuning import on_cpu
 from bert_jax.runtime import devices
 from bert_jax.training.step import State
 from bert_jax.training.task import Arrays, Task
@@ -53,7 +53,7 @@ def chip_memory(
 
         return sum(jax.tree.leaves(jax.tree.map(each, params, roles(params, c))))
 
-    trained = trainable(state.params, c) if is_training else {}
+    trained = task.trained(state.params) if is_training else {}
     weights = in_use(state.params) * (1 + c.scan)
     # Unrolled, a layer's gradient is reduced as soon as it is there.
     gradients = in_use(trained) * (1 if c.scan else 0.25) + tree_bytes(trained) * (accumulation > 1)
@@ -64,14 +64,18 @@ def chip_memory(
     # A head that gives some tokens global attention has no kernel.
     fused = any(each.primitive.name.startswith(_KERNEL_CALLS) for each in operations)
     kinds = [c.kind_of(layer) for layer in range(c.layers)]
-    keys = statistics.fmean(softmax_attention.keys_held(kind, length) for kind in kinds)
+    keys = statistics.fmean(long_attention.keys_held(kind, length) for kind in kinds)
     of_score = _BYTES_OF_SCORE_ON_CPU if on_cpu(c) else _BYTES_OF_SCORE * size / 2
     scores = c.heads * (_BYTES_OF_SPLASH_SUM if fused else of_score * keys)
     mlp_width = c.mlp_width * statistics.fmean(1 + (kind.mlp == "gated") for kind in kinds)
     matmuls = size * (7 * c.width + mlp_width)
     whole_layer = size * (7 * c.width + 2 * mlp_width) + scores
     kept = size * c.width if c.remat else matmuls if c.scan else whole_layer
-    layers = c.layers * len(c.stacks) * kept if is_training and not c.frozen else 0
+    layers = (
+        (c.layers - (c.frozen_layers or 0)) * len(c.stacks) * kept
+        if is_training and not c.frozen
+        else 0
+    )
     if c.scan or c.remat or not layers:
         # The layer that is being differentiated has its values, and their gradients in float32.
         layers += 3 * whole_layer

@@ -6,57 +6,56 @@ model, the data, the devices, and the key's default.
 
 import dataclasses
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from etils import epath
 from jax.sharding import Mesh
-from ml_collections import ConfigDict
 
-from bert_jax import paths, tasks
+from bert_jax import paths
 from bert_jax.config import Draft
 from bert_jax.errors import UserError
-from bert_jax.readers.memory import write_examples
-from bert_jax.runner import defaults, fitting, inherit, resume
+from bert_jax.io.memory import write_examples
+from bert_jax.runner import defaults, earlier_settings, fitting, resume
 from bert_jax.runner.job import Job
-from bert_jax.runner.start import initial_source, warn_of_unused, with_run_settings
-from bert_jax.runner.train import Past, find_past
+from bert_jax.runner.start import with_run_settings
+from bert_jax.runner.state import ResumePoint, find_resume_point
 from bert_jax.runtime import process
 from bert_jax.storage import workdir
-from bert_jax.storage.huggingface_config import their_config
+from bert_jax.storage.huggingface_config import hf_config_of
 from bert_jax.storage.locations import settled
 from bert_jax.storage.lookup import open_source, training_data
-from bert_jax.storage.source import Source
-from bert_jax.tasks import adapt
-from bert_jax.text.tokenizer import Tokenizer
-from bert_jax.training.task import Task
-
-Builder = Callable[[ConfigDict, Source, epath.Path], Task]
+from bert_jax.storage.source import check_blocks
+from bert_jax.tasks.common.kind import Builder, LearnVocabulary
+from bert_jax.tasks.common.starting_model import warn_of_unused
+from bert_jax.tasks.registry import TASK_KINDS, builder_of
 
 _log = logging.getLogger(__name__)
 
 
 def locate(draft: Draft, folder: epath.Path, examples: Mapping[str, Any]) -> None:
     """Fills in the default data, and makes local paths absolute. It comes before `open_job`."""
+    kind = TASK_KINDS[draft.task]
     for split, given in examples.items():
         if f"data.{split}" not in draft.keys:
             raise UserError(f"{draft.task} takes no {split} examples. Leave them out.")
+        if not kind.in_memory:
+            raise UserError(f"{draft.task} reads only its own files. For examples, use classify.")
         if draft["data.raw_text"] is False:
             raise UserError(
                 "Texts in memory go with the adapt config. Use that, with vocab or init."
             )
-        file = write_examples(draft.task, split, given, folder / "examples")
+        file = write_examples(kind.in_memory, split, given, folder / "examples")
         draft.given[f"data.{split}"] = str(file)
     if draft["mode"] != "train" and (earlier := workdir.read_description(folder)):
-        inherit.data_settings(draft, training_data(folder, earlier))
+        earlier_settings.data_settings(draft, training_data(folder, earlier))
     for key in *resume.ORIGINS, "resume_from":
         if draft[key]:
             draft.change(key, settled(draft[key]))
     for key in "data.dir", "data.train", "data.dev", "data.test", "data.label_names":
         if (name := draft[key]) and "," not in name and not name.startswith("tfds:"):
             draft.change(key, str(paths.absolute(name)))
-    if locate_data := getattr(tasks.module_of(draft.task), "locate", None):
-        locate_data(draft)
+    kind.locate(draft)
 
 
 def open_job(
@@ -64,43 +63,43 @@ def open_job(
     folder: epath.Path,
     mesh: Mesh,
     build: Builder | None = None,
-    vocabulary: Callable[[ConfigDict, epath.Path], Tokenizer | None] = adapt.learnt_vocabulary,
-) -> tuple[Job, Past | None]:
+    learn_vocabulary: LearnVocabulary | None = None,
+) -> tuple[Job, ResumePoint | None]:
     """Finds the checkpoint to go on from, the model and the data, and chooses what is unset.
 
-    Only `build` and `vocabulary`, which gives a tokenizer if the config leads to none, may write.
-    `build` is called again if the size of the data or of the memory changes a setting.
+    `build` and `learn_vocabulary` take the place of the task's own, and nothing else here writes.
+    The task is built again if the size of the data or of the memory changes a setting.
     """
+    kind, build = TASK_KINDS[draft.task], build or builder_of(draft)
     earlier = resume.earlier_run(folder, draft)
-    past = find_past(folder, draft, earlier)
-    if past or earlier:
-        found = open_source(f"{past.folder}@{past.checkpoint.step}" if past else folder)
+    point = find_resume_point(folder, draft, earlier)
+    if point or earlier:
+        model = open_source(f"{point.folder}@{point.checkpoint.step}" if point else folder)
     else:
-        defaults.choose_window(draft)
-        learnt = vocabulary(draft.locked(), folder)
-        found = initial_source(draft.locked(), learnt)
-        warn_of_unused(draft, found, learnt is not None)
-    defaults.follow_model(draft, found)
-    defaults.follow_texts(draft, found)
-    if draft["checkpoint.export"] and draft["mode"] == "train":
-        their_config(found.config)  # It refuses an architecture that transformers lacks.
+        learnt = (learn_vocabulary or kind.learn_vocabulary)(draft.locked(), folder)
+        model = kind.open_model(draft, learnt)
+        warn_of_unused(draft, model, learnt is not None)
+    defaults.follow_model(draft, model)
+    defaults.follow_texts(draft, model)
 
     def built() -> Job:
         config = draft.locked()
-        source = with_run_settings(found, config)
-        task = (build or tasks.module_of(config.task).build)(config, source, folder)
-        return Job(config, folder, mesh, source, task, earlier)
+        source = with_run_settings(model, config)
+        return Job(config, folder, mesh, source, build(config, source, folder), earlier)
 
     job = built()
-    defaults.follow_head(draft, found, job.task)
+    check_blocks(job.task.encoder, "The task's encoder")
+    if draft["checkpoint.export"] and draft["mode"] == "train":
+        hf_config_of(job.task.encoder)  # It refuses an architecture that transformers lacks.
+    defaults.follow_head(draft, model, job.task)
     with process.quiet_logger("bert_jax"):  # The data has been described.
-        if defaults.follow_size_of_data(draft, found, job.task):
+        if defaults.follow_size_of_data(draft, model, job.task):
             job = built()
         if fitting.fit_to_devices(draft, job):
             job = built()
             fitting.fit_to_devices(draft, job)
     choices = {"config": draft.locked(), "given": tuple(draft.given), "reasons": {**draft.reasons}}
-    return dataclasses.replace(job, **choices), past
+    return dataclasses.replace(job, **choices, code=draft.code), point
 
 
 def log_choices(draft: Draft) -> None:

@@ -10,10 +10,10 @@ from ml_collections import ConfigDict
 from bert_jax import paths
 from bert_jax.config import Draft, flatten
 from bert_jax.config.key import Resume
-from bert_jax.config.tasks import as_it_ran, keys_of
+from bert_jax.config.tasks import as_it_ran, keys_of, resume_rule
 from bert_jax.errors import UserError
 from bert_jax.model.config import EncoderConfig
-from bert_jax.runner import inherit
+from bert_jax.runner import earlier_settings
 from bert_jax.storage import checkpoints, workdir
 from bert_jax.storage.locations import is_path, open_tokenizer, split_step
 from bert_jax.storage.lookup import checkpoint_steps, open_source
@@ -36,7 +36,7 @@ def earlier_run(folder: epath.Path, draft: Draft) -> Description | None:
         return None
     _check_same_task(folder, earlier, draft.task)
     if draft["mode"] == "train":
-        inherit.choices(draft, earlier)
+        earlier_settings.choices(draft, earlier)
     config = draft.locked()
     changes = _changes(earlier, config, draft.given, *_FREE)
     if not config.resume_from:  # It has done its work.
@@ -61,7 +61,7 @@ def earlier_run(folder: epath.Path, draft: Draft) -> Description | None:
         refuse(folder, changes.values())
     if config.mode == "train":
         check_origins(folder, earlier, config)
-        inherit.the_rest(draft, earlier, Resume.FIXED, Resume.BRANCH)
+        earlier_settings.the_rest(draft, earlier, Resume.FIXED, Resume.BRANCH)
     return earlier
 
 
@@ -75,7 +75,7 @@ def branch_point(draft: Draft) -> tuple[epath.Path, int, Description]:
         raise UserError(f"resume_from is {config.resume_from}, and {origin} is not a workdir.")
     steps = checkpoint_steps(origin, step)
     _check_same_task(origin, parent, draft.task)
-    inherit.choices(draft, parent)
+    earlier_settings.choices(draft, parent)
     changes = _changes(parent, draft.locked(), draft.given, *_FREE, Resume.BRANCH)
     for key in "resume_from", *_data_locations(config):
         changes.pop(key, None)
@@ -84,7 +84,7 @@ def branch_point(draft: Draft) -> tuple[epath.Path, int, Description]:
             f"resume_from names a different run:\n{_listed(changes.values())}Undo the change. "
             f"To take only its weights, use --config.init={config.resume_from} in its place."
         )
-    inherit.the_rest(draft, parent, Resume.FIXED)
+    earlier_settings.the_rest(draft, parent, Resume.FIXED)
     return origin, steps[-1] if step is None else step, parent
 
 
@@ -191,9 +191,9 @@ def _changes(
         if now.get(key) and str(paths.absolute(now[key])) == before[key]:
             now[key] = before[key]
     return {
-        key: f"{key} was {before[key]!r}, is now {repr(value) if key in given else 'unset'}"
-        for key, value in now.items()
-        if value != before[key] and keys_of(config.task)[key].resume not in allowed
+        key: f"{key} was {before.get(key)!r}, is now {repr(now[key]) if key in given else 'unset'}"
+        for key in now | before
+        if now.get(key) != before.get(key) and resume_rule(config.task, key) not in allowed
     }
 
 

@@ -5,37 +5,31 @@ from typing import Any
 
 from etils import epath
 from jax.sharding import Mesh
-from ml_collections import ConfigDict
 
 from bert_jax import paths
-from bert_jax.config import Draft, get_config
+from bert_jax.config import Draft
 from bert_jax.errors import Diverged
-from bert_jax.runner import fitting, inherit, resolve, resume, settings
+from bert_jax.runner import earlier_settings, fitting, resolve, resume, settings
 from bert_jax.runner.compilation import compile_evaluations, enough_memory
+from bert_jax.runner.divergence import after_divergence
 from bert_jax.runner.job import Job
-from bert_jax.runner.resolve import Builder as Builder
 from bert_jax.runner.start import starting_params
-from bert_jax.runner.train import after_divergence, starting_state, train
+from bert_jax.runner.state import starting_state
+from bert_jax.runner.train import train
 from bert_jax.runtime import devices, hosts, process
 from bert_jax.storage import workdir
 from bert_jax.training.evaluation import make_eval_step, make_evaluator
-from bert_jax.training.optimizer import MakeOptimizer
 from bert_jax.training.task import Results
 
 
 def run(
-    config: ConfigDict | str,
+    draft: Draft,
     workdir_path: paths.PathLike | None = None,
     examples: Mapping[str, Any] | None = None,
-    build: Builder | None = None,
-    optimizer: MakeOptimizer | None = None,
     arguments: Sequence[str] | None = None,
 ) -> Results:
     """See `bert_jax.run`. `arguments` are those of `main`, for a message that repeats them."""
-    draft = Draft(get_config(config) if isinstance(config, str) else config)
-    folder = checked_workdir(draft, workdir_path, custom_optimizer=optimizer is not None)
-    if optimizer:
-        _leave_decay_to_optimizer(draft, folder)
+    folder = checked_workdir(draft, workdir_path)
     process.tune(join_hosts=hosts.start)
     mesh = devices.make_mesh(draft["mesh.fsdp"])
     with hosts.first_then_others():
@@ -44,46 +38,38 @@ def run(
     def attempt() -> Results:
         try:
             with enough_memory(draft):
-                return _in_workdir(draft, folder, mesh, build, optimizer)
+                return _in_workdir(draft, folder, mesh)
         except Diverged as error:
             raise after_divergence(error, draft.locked(), folder, arguments) from None
 
+    # A step that does not fit in memory is tried again, in more chunks.
     with hosts.claim(folder):
         return fitting.until_it_fits(attempt, draft)
 
 
-def checked_workdir(
-    draft: Draft, path: paths.PathLike | None, custom_optimizer: bool
-) -> epath.Path:
-    """The run's folder, after the refusals that need no device and no file."""
-    folder = draft.workdir(path)
-    workdir.check_path(folder)
-    settings.check(draft, custom_optimizer)
-    resume.check_new_workdir(folder, draft.locked())
-    return folder
-
-
-def _leave_decay_to_optimizer(draft: Draft, folder: epath.Path) -> None:
-    """Unless the user asks for ours too, or the run that is resumed has had it from its start."""
-    draft.set_default("optimizer.weight_decay", 0.0)
-    if not workdir.read_description(folder):
-        draft.choose("optimizer.weight_decay", 0.0, inherit.OPTIMIZER_DECAYS)
-
-
-def _in_workdir(
-    draft: Draft,
-    folder: epath.Path,
-    mesh: Mesh,
-    build: Builder | None,
-    optimizer: MakeOptimizer | None,
-) -> Results:
-    job, past = resolve.open_job(draft, folder, mesh, build)
+def _in_workdir(draft: Draft, folder: epath.Path, mesh: Mesh) -> Results:
+    job, resume_point = resolve.open_job(draft, folder, mesh)
     resolve.log_choices(draft)
     if job.config.mode != "train":
         return _evaluate(job)
-    start = starting_state(job, past, optimizer)
-    del past  # The checkpoint's arrays are on the devices now.
+    start = starting_state(job, resume_point)
+    del resume_point  # The checkpoint's arrays are on the devices now.
     return train(job, start)
+
+
+def checked_workdir(draft: Draft, path: paths.PathLike | None) -> epath.Path:
+    """The run's folder, after the refusals that need no device."""
+    folder = draft.workdir(path)
+    workdir.check_path(folder)
+    settings.check(draft)
+    resume.check_new_workdir(folder, draft.locked())
+    # The user's own optimizer does its own weight decay, unless the user asks for ours too, or the
+    # run that is resumed has had ours from its start.
+    if draft.code.optimizer:
+        draft.set_default("optimizer.weight_decay", 0.0)
+        if not workdir.read_description(folder):
+            draft.choose("optimizer.weight_decay", 0.0, earlier_settings.OPTIMIZER_DECAYS)
+    return folder
 
 
 def _evaluate(job: Job) -> Results:

@@ -2,29 +2,29 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 from ml_collections import ConfigDict
 
 from bert_jax.config import Draft
 from bert_jax.errors import UserError
-from bert_jax.model.config import Compute
 from bert_jax.runtime import devices
 from bert_jax.training import named_optimizers
-from bert_jax.training.keeper import LoopSettings
 from bert_jax.training.named_optimizers import OptimizerSettings
 from bert_jax.training.optimizer import MakeOptimizer, Optimizer
 from bert_jax.training.schedule import Schedule
+from bert_jax.training.settings import LoopSettings, OnLog
 from bert_jax.training.task import Task
 
 _LONG_RUN = 5000  # Steps.
 
 
-def check(draft: Draft, custom_optimizer: bool) -> None:
+def check(draft: Draft) -> None:
     """Refuses a setting of the user's that the run would not follow."""
     own, given = draft.locked().optimizer, draft.given
-    names = [key.removeprefix("optimizer.") for key in given]
-    named_optimizers.check(_optimizer_settings(own), names, custom_optimizer)
+    names = [key.removeprefix("optimizer.") for key in given if key.startswith("optimizer.")]
+    named_optimizers.check(_optimizer_settings(own), names, bool(draft.code.optimizer))
     if own.schedule != "wsd" and "optimizer.decay_share" in given:
         raise UserError("optimizer.decay_share goes with optimizer.schedule=wsd. Set that too.")
     if own.warmup_steps and own.get("phase_warmups"):
@@ -39,7 +39,9 @@ def optimizer(config: ConfigDict, task: Task, custom: MakeOptimizer | None = Non
     return Optimizer(_optimizer_settings(config.optimizer), schedule, task.encoder, custom)
 
 
-def loop(config: ConfigDict, permanent_steps: tuple[int, ...]) -> LoopSettings:
+def loop(
+    config: ConfigDict, permanent_steps: tuple[int, ...], on_log: OnLog | None
+) -> LoopSettings:
     return LoopSettings(
         seed=config.seed,
         accumulation=config.train.accumulation,
@@ -52,19 +54,22 @@ def loop(config: ConfigDict, permanent_steps: tuple[int, ...]) -> LoopSettings:
         keep_every=config.checkpoint.keep_every,
         keep_best=config.checkpoint.keep_best,
         permanent_steps=permanent_steps,
+        on_log=on_log,
     )
 
 
-def compute(config: ConfigDict, platform: str = "") -> Compute:
-    """Without its kernel, which depends on the model. `platform` is for devices that are absent."""
+def compute(config: ConfigDict, platform: str = "") -> dict[str, Any]:
+    """The encoder's `COMPUTE_FIELDS` but for its kernel. `platform` is for absent devices."""
     train, on_cpu = config.train, (platform or jax.default_backend()) == "cpu"
-    return Compute(
-        dtype=devices.compute_dtype(train.dtype, platform),
-        remat=train.remat,
-        scan=not (on_cpu or may_need_scan(config, platform)) if train.scan is None else train.scan,
-        frozen=train.get("freeze_encoder", False),
-        platform=platform,
-    )
+    scan = not (on_cpu or may_need_scan(config, platform)) if train.scan is None else train.scan
+    return {
+        "dtype": devices.compute_dtype(train.dtype, platform),
+        "remat": train.remat,
+        "scan": scan,
+        "frozen": train.get("freeze_encoder", False),
+        "frozen_layers": train.freeze_layers,
+        "platform": platform,
+    }
 
 
 def may_need_scan(config: ConfigDict, platform: str = "") -> bool:

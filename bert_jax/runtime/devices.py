@@ -69,6 +69,13 @@ def own_rows(mesh: Mesh, rows: int) -> np.ndarray:
     return np.sort(np.concatenate([np.arange(rows)[index] for index in indices]))
 
 
+def host_rows(fsdp: int, batch_size: int) -> np.ndarray:
+    """The rows of a batch that this host's devices hold, in a run with this `mesh.fsdp`."""
+    if jax.process_count() == 1:
+        return np.arange(batch_size)
+    return own_rows(make_mesh(fsdp), batch_size)
+
+
 def put(tree: Any, shardings: Any) -> Any:
     """Each host puts its own devices' parts of arrays that it has whole. It reads no others."""
     if jax.process_count() == 1:

@@ -11,7 +11,7 @@ import numpy as np
 from etils import epath
 
 from bert_jax.errors import UserError
-from bert_jax.readers.labels import label_key
+from bert_jax.io.labels import label_key
 from bert_jax.scoring.entities import entities, tags_of_model
 from bert_jax.textfiles import read_lines
 

@@ -1,18 +1,42 @@
-"""Exact search, a block of queries and a block of documents at a time."""
+"""The similarity of vectors, and exact search, in blocks of queries and of documents."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from bert_jax.data.packing import power_of_two
-from bert_jax.heads.embedding import similarities
 
 _QUERIES, _DOCUMENTS = 512, 16_384
 
 # For each query, the indices of its best documents, the best first, and their scores.
 Hits = tuple[np.ndarray, np.ndarray]
+
+
+def normalized(x: jax.Array) -> jax.Array:
+    """A vector of zeros, as in an empty slot, stays one, and has a finite gradient."""
+    return x * jax.lax.rsqrt(jnp.maximum(jnp.sum(x * x, -1, keepdims=True), 1e-24))
+
+
+def similarity(kind: str, a: Any, b: Any) -> jax.Array:
+    """Of each vector with its counterpart. A distance is negative, so that higher is nearer."""
+    if kind in ("cosine", "dot"):
+        return jnp.sum(normalized(a) * normalized(b) if kind == "cosine" else a * b, -1)
+    if kind == "manhattan":
+        return -jnp.abs(a - b).sum(-1)
+    return -jnp.sqrt(jnp.maximum(jnp.square(a - b).sum(-1), 1e-24))
+
+
+def similarities(kind: str, queries_QxD: jax.Array, documents_NxD: jax.Array) -> jax.Array:
+    """[Q, N]: of each query with each document."""
+    if kind == "cosine":
+        queries_QxD, documents_NxD = normalized(queries_QxD), normalized(documents_NxD)
+    elif kind != "dot":
+        one = jax.checkpoint(lambda query_D: similarity(kind, query_D, documents_NxD))
+        return jax.lax.map(one, queries_QxD)
+    return jnp.einsum("qd,nd->qn", queries_QxD, documents_NxD, precision="highest")
 
 
 def nearest(

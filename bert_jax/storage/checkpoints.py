@@ -50,8 +50,8 @@ class Metadata:
     best: dict[str, Any] | None = None
     # The step at which the optimizer's state began.
     optimizer_start: int = 0
-    # Identifies an optimizer that was given as a function. Empty: the config names it.
-    optimizer_signature: Sequence[float] = ()
+    # Whether the optimizer was given as a function, and not named by the config.
+    custom_optimizer: bool = False
     # The state of the guard against divergence.
     guard: dict[str, Any] | None = None
 
@@ -91,6 +91,8 @@ def default_step(folder: epath.Path) -> int:
 def metadata(folder: epath.Path, step: int) -> Metadata:
     with _reading(folder / str(step)) as about:
         stored = about.custom_metadata
+        # Older checkpoints have a list of numbers for a custom optimizer.
+        stored = {"custom_optimizer": bool(stored.get("optimizer_signature")), **stored}
         return Metadata(**{key: stored[key] for key in vars(Metadata()) if key in stored})
 
 

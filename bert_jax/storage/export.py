@@ -11,11 +11,12 @@ from bert_jax import paths
 from bert_jax.errors import UserError
 from bert_jax.families import family_of
 from bert_jax.families.family import Exported
-from bert_jax.heads import classifier, embedding
+from bert_jax.heads import embedding
 from bert_jax.heads.head import ANSWER_LENGTHS, LONG_TEXTS, Head, Pooling
+from bert_jax.heads.registry import HEADS
 from bert_jax.model.roles import TEACHER
 from bert_jax.storage import huggingface, sentence_transformers
-from bert_jax.storage.huggingface_config import their_config
+from bert_jax.storage.huggingface_config import hf_config_of
 from bert_jax.storage.locations import WEIGHTS_FILE
 from bert_jax.storage.source import Source, checked_params
 from bert_jax.storage.tensor_names import Names
@@ -23,7 +24,7 @@ from bert_jax.text.settings import REWRITTEN
 from bert_jax.text.subwords import JSON_FILE, SPECIAL
 from bert_jax.text.wordpiece import SPECIAL_TOKENS, WordPiece
 
-_KEPT_NOTES = ("max_length", "context", "text_columns")
+_NOTES = ("max_length", "context", "text_columns")
 # Keys under `data` that belong to the files of one machine.
 _FILES = ("dir", "train", "dev", "test", "label_names", "first_stage", "group")
 # Parts that only help pre-training along.
@@ -35,7 +36,7 @@ _log = logging.getLogger(__name__)
 def export(source: Source, output: paths.PathLike, encoder_only: bool = False) -> str:
     """Gives the name of the class in transformers that it is for."""
     folder, config = paths.absolute(output), source.config
-    theirs, found = their_config(config), checked_params(source)
+    theirs, found = hf_config_of(config), checked_params(source)
     family = family_of(config)
     kind, parts = class_for(source, found, encoder_only)
     if source.given.unused and not encoder_only:
@@ -58,15 +59,14 @@ def export(source: Source, output: paths.PathLike, encoder_only: bool = False) -
     if caveat := family.caveat(exported):
         _log.warning(caveat)
     params = {part: found[part] for part in ("encoder", *parts)}
-    if "classifier" in params and source.head.target == "number":
-        # A number is learnt standardised, and transformers would not undo that.
-        params["classifier"] = classifier.in_units(params["classifier"], source.head, Head())
+    for name in params.keys() & HEADS.keys():  # transformers has none of a head's settings.
+        params[name] = HEADS[name].converted(params[name], source.head, Head())
     tensors = Names(family, parts).theirs(params, prefixed=kind != "Model")
     if kind in family.idle_poolers:  # Without it, transformers would report missing weights.
         idle = {"kernel": np.eye(config.width), "bias": np.zeros(config.width)}
         tensors |= Names(family, ()).theirs({"pooler": idle}, prefixed=True)
 
-    is_embedding = source.pooling != Pooling() or source.head.kind == embedding.KIND
+    is_embedding = source.head.pooling != Pooling() or source.head.kind == embedding.NAME
     with paths.exclusive(folder), paths.writing(folder):
         if any(not path.name.startswith(".") for path in folder.iterdir()):
             raise UserError(f"{folder} is not empty. Name a new folder as --output.")
@@ -86,12 +86,12 @@ def export(source: Source, output: paths.PathLike, encoder_only: bool = False) -
         for name, file in source.given.files.items():
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(file.read_bytes())
-        if source.pooling.refusal and not source.given.files:
-            _log.warning("The export is no embedding model. %s", source.pooling.refusal)
+        if source.head.pooling.refusal and not source.given.files:
+            _log.warning("The export is no embedding model. %s", source.head.pooling.refusal)
         elif is_embedding and not source.given.files:
             length = min(source.head.max_length or config.max_positions, config.max_positions)
             layers = found.get("projection", {})
-            sentence_transformers.write(folder, source.pooling, layers, config.width, length)
+            sentence_transformers.write(folder, source.head.pooling, layers, config.width, length)
         paths.write_json(folder / "config.json", _described(source, theirs, kind))
     if kind == "Model" and (kind, parts) not in family.classes and not is_embedding:
         _log.warning("It has no pooler. In transformers, load it with add_pooling_layer=False.")
@@ -129,14 +129,14 @@ def _described(source: Source, theirs: dict[str, Any], kind: str) -> dict[str, A
         ids["sep_token_id"] = source.tokenizer.sep_id
     described = {**ids, **given, **own, "dtype": "float32"}
     described["architectures"] = [family.class_name + kind]
-    if kind.endswith("Classification") and source.labels and not given:
-        described["id2label"] = dict(enumerate(source.labels))
-        described["label2id"] = {label: i for i, label in enumerate(source.labels)}
+    if kind.endswith("Classification") and source.head.labels and not given:
+        described["id2label"] = dict(enumerate(source.head.labels))
+        described["label2id"] = {label: i for i, label in enumerate(source.head.labels)}
         if head.target != "class":
             described["problem_type"] = {v: k for k, v in huggingface.TARGETS.items()}[head.target]
     ours: dict[str, Any] = {"format_version": huggingface.FORMAT_VERSION, "notes": {}}
     if kind != "Model":
-        notes = {key: source.notes[key] for key in _KEPT_NOTES if key in source.notes}
+        notes = {key: value for key in _NOTES if (value := getattr(head, key)) not in (None, ())}
         settings = {k: v for k, v in source.data.settings.items() if k not in _FILES}
         ours["notes"] = notes | source.thresholds.as_scores()
         ours["head"] = {

@@ -12,12 +12,12 @@ from etils import epath
 from bert_jax import paths
 from bert_jax.errors import UserError
 from bert_jax.families import family_of
-from bert_jax.heads.head import Head, ObjectiveState, Pooling, Thresholds
+from bert_jax.heads.head import Head, Pooling, Thresholds
 from bert_jax.model.encoder import Params
 from bert_jax.storage import sentence_transformers
 from bert_jax.storage.huggingface_config import encoder_config, unknown_keys
 from bert_jax.storage.locations import WEIGHTS_FILE, is_path
-from bert_jax.storage.source import Given, Source, TrainingData
+from bert_jax.storage.source import HfExtras, ObjectiveState, Source, TrainingData, head_from_notes
 from bert_jax.storage.tensor_files import read_tensors, tensor_names
 from bert_jax.storage.tensor_names import Names
 from bert_jax.text.files import read_tokenizer
@@ -90,19 +90,19 @@ def read_source(name: str, folder: epath.Path, lowercase: bool | None) -> Source
         config,
         tokenizer,
         read_params,
-        spell=names.their_name,
-        head=head.with_notes((), exported["notes"]),
+        spell=names.hf_name,
+        head=head_from_notes(head, exported["notes"]),
         thresholds=Thresholds.among(exported["notes"]),
         objective=ObjectiveState(longest_row=exported.get("longest_row")),
         data=TrainingData(**exported.get("data", {})),
-        given=Given(theirs, settings, pipeline.files, unused),
+        given=HfExtras(theirs, settings, pipeline.files, unused),
     )
 
 
 def _unused(name: str, stored: Sequence[str], names: Names) -> tuple[str, ...]:
     """A head with a layer that bert_jax lacks would give wrong results, so all of it is unused."""
     unknown = [
-        x for x in stored if not (names.our_path(x) or names.is_idle(x) or _BUFFERS.search(x))
+        x for x in stored if not (names.param_path(x) or names.is_idle(x) or _BUFFERS.search(x))
     ]
     if inside := list(filter(names.is_in_encoder, unknown)):
         raise UserError(
@@ -114,7 +114,7 @@ def _unused(name: str, stored: Sequence[str], names: Names) -> tuple[str, ...]:
     heads = ("classifier/", "tagger/", "chooser/", "span/")
     unused = (
         *unknown,
-        *(each for each in stored if (names.our_path(each) or "").startswith(heads)),
+        *(each for each in stored if (names.param_path(each) or "").startswith(heads)),
     )
     _log.warning("%s has a head that bert_jax lacks. Not used: %s.", name, ", ".join(unused[:9]))
     return unused
@@ -122,7 +122,9 @@ def _unused(name: str, stored: Sequence[str], names: Names) -> tuple[str, ...]:
 
 def _has_own_decoder(files: Sequence[epath.Path], stored: Sequence[str], names: Names) -> bool:
     """As in transformers, one that differs from the embeddings is used, tied or not."""
-    wanted = [x for x in stored if names.our_path(x) in ("mlm/decoder", "encoder/tokens/embedding")]
+    wanted = [
+        x for x in stored if names.param_path(x) in ("mlm/decoder", "encoder/tokens/embedding")
+    ]
     if len(wanted) != 2:
         return False
     one, other = (x for file in files for x in read_tensors(file, wanted).values())

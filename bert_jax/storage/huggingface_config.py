@@ -7,7 +7,7 @@ from etils import epath
 
 from bert_jax.errors import UserError
 from bert_jax.families import FAMILIES, family_of
-from bert_jax.model.config import EncoderConfig
+from bert_jax.model.config import Blocks, EncoderConfig
 
 _DROPOUTS = ("dropout", "attention_dropout")
 # In any family, these would change the model in a way that bert_jax does not have.
@@ -63,7 +63,7 @@ def encoder_config(theirs: dict[str, Any], file: epath.Path | str) -> EncoderCon
         raise UserError(f"{file} does not describe a model that bert_jax has: {error!r}.") from None
 
 
-def their_config(config: EncoderConfig) -> dict[str, Any]:
+def hf_config_of(config: EncoderConfig) -> dict[str, Any]:
     """The other way round. It refuses a model that its family in transformers cannot hold."""
     family = family_of(config)
     if config.direction != "both" or not family.class_name:
@@ -73,6 +73,11 @@ def their_config(config: EncoderConfig) -> dict[str, Any]:
         raise UserError(
             f"This model {cause}, for which transformers has no encoder, so it cannot be "
             "exported. Use its workdir as init, or in load."
+        )
+    if config.blocks.name != family.fields.get("blocks", Blocks()).name:
+        raise UserError(
+            f"This model has the blocks {config.blocks.name!r}, which {family.class_name} lacks, "
+            "so it cannot be exported. Use its workdir as init, or in load."
         )
     names = [name for name, gelu in family.activations.items() if gelu == config.gelu]
     theirs = {"model_type": family.name, **family.write_config(config)}

@@ -6,8 +6,8 @@ from etils import epath
 
 from bert_jax import paths
 from bert_jax.errors import UserError
-from bert_jax.heads import classifier
 from bert_jax.heads.head import Thresholds
+from bert_jax.heads.registry import HEADS
 from bert_jax.model.encoder import Params
 from bert_jax.storage import checkpoints, huggingface, tensorflow1, workdir
 from bert_jax.storage.locations import locate, split_step
@@ -39,8 +39,8 @@ def open_source(name: paths.PathLike, lowercase: bool | None = None) -> Source:
 
     def read_params() -> Params:
         params = checkpoints.load_params(saved, step)
-        if "classifier" in params and (temperature := scores.get(classifier.TEMPERATURE)):
-            params["classifier"] = classifier.calibrated(params["classifier"], temperature)
+        for name in params.keys() & HEADS.keys():
+            params[name] = HEADS[name].tuned(params[name], scores)
         return params
 
     return Source(

@@ -1,6 +1,7 @@
 """A model to start from, and the strict check of its weights against what a task expects."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,10 +12,10 @@ from etils import epath
 from flax import traverse_util
 
 from bert_jax.errors import UserError
-from bert_jax.heads.head import Head, ObjectiveState, Pooling, Thresholds
-from bert_jax.model.config import EncoderConfig
+from bert_jax.heads.head import Head, Thresholds
+from bert_jax.heads.masked_lm import MaskedLM
+from bert_jax.model.config import BLOCKS, EncoderConfig
 from bert_jax.model.encoder import Params
-from bert_jax.model.heads import MaskedLM
 from bert_jax.text.tokenizer import Tokenizer
 
 
@@ -30,7 +31,29 @@ class TrainingData:
 
 
 @dataclasses.dataclass(frozen=True)
-class Given:
+class ObjectiveState:
+    """What pre-training keeps beside the encoder, such as the shapes of its other networks."""
+
+    teacher: EncoderConfig | None = None
+    generator_share: float | None = None
+    # The positions that the model had before this run gave it more.
+    earlier_limit: int | None = None
+    # Of all its pre-training, if that began here. The position table is untrained past it.
+    longest_row: int | None = None
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "ObjectiveState":
+        teacher = stored.get("teacher")
+        rest = map(stored.get, ("generator_share", "earlier_limit", "longest_row"))
+        return cls(EncoderConfig(**teacher) if teacher else None, *rest)
+
+    def to_json(self) -> dict[str, Any]:
+        values = vars(self) | {"teacher": self.teacher and self.teacher.architecture()}
+        return {key: value for key, value in values.items() if value is not None}
+
+
+@dataclasses.dataclass(frozen=True)
+class HfExtras:
     """What a Hugging Face folder holds beside what bert_jax computes with, for an export of it."""
 
     config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -50,29 +73,19 @@ class Source:
     tokenizer: Tokenizer
     # Reads all the weights it has, as NumPy arrays. Random weights have none.
     read_params: Callable[[], Params] = dict
-    # The same as `head.labels`: "0", "1" and so on if its outputs have no names.
-    labels: tuple[str, ...] = ()
-    # Its task's `Task.notes` and its dev scores, with the three records below in the same form.
+    # Its task's `Task.notes`, and its dev scores.
     notes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     # Spells a parameter's path as the source does, for messages.
     spell: Callable[[str], str] = str
-    # The same as `head.pooling`.
-    pooling: Pooling = Pooling()
+    # Outputs that have no names have the labels "0", "1" and so on.
     head: Head = Head()
     thresholds: Thresholds = Thresholds()
     objective: ObjectiveState = ObjectiveState()
     data: TrainingData = TrainingData()
-    given: Given = Given()
-    # By this, a copy from `dataclasses.replace` knows which form of the head was changed.
-    _head_before: Head | None = dataclasses.field(default=None, repr=False, compare=False)
+    given: HfExtras = HfExtras()
 
     def __post_init__(self) -> None:
-        head, notes = self.head.reconciled(self._head_before, self.labels, self.notes)
-        if self.pooling != (self._head_before or Head()).pooling:
-            head = dataclasses.replace(head, pooling=self.pooling)
-        notes |= self.thresholds.as_scores()
-        vars(self).update(head=head, _head_before=head, labels=head.labels, pooling=head.pooling)
-        vars(self).update(notes=notes | self.objective.to_json())
+        check_blocks(self.config, self.name)
         if len(self.tokenizer) > self.config.vocab_size:
             raise UserError(
                 f"{self.name}: the vocabulary has {len(self.tokenizer):,} tokens, and the "
@@ -85,6 +98,21 @@ class Source:
         """The longest input that it has trained positions for."""
         trained = self.objective.longest_row if self.config.position_table else None
         return min(trained or self.config.max_positions, self.config.max_positions)
+
+
+def check_blocks(config: EncoderConfig, owner: str) -> None:
+    if config.blocks.name not in BLOCKS:
+        raise UserError(
+            f"{owner} has the blocks {config.blocks.name!r}, which are defined outside bert_jax. "
+            "Name the file that calls core.register_blocks for them with --config, or in Python "
+            "make that call first."
+        )
+
+
+def head_from_notes(head: Head, notes: Mapping[str, Any]) -> Head:
+    """Exports, and workdirs of format 1, keep these fields of the head among their notes."""
+    fields = "max_length", "context", "text_columns", "target_mean", "target_spread"
+    return dataclasses.replace(head, **{key: notes[key] for key in fields if key in notes})
 
 
 def layer_numbers(config: EncoderConfig, chosen: Sequence[float], name: str) -> tuple[int, ...]:
@@ -101,6 +129,15 @@ def layer_numbers(config: EncoderConfig, chosen: Sequence[float], name: str) -> 
 def checked_params(source: Source) -> Params:
     """All its weights, with those of the encoder and of any MLM head checked against its config."""
     found = source.read_params()
+    for name, part in found.items():
+        paths = traverse_util.flatten_dict({name: part}, sep="/")
+        is_encoder = any(path.endswith("embedding_norm/scale") for path in paths)
+        inside = [path for path in paths if re.search(r"layer_\d.*(attention|mlp_)", path)]
+        if inside and not is_encoder and name != "encoder":
+            raise UserError(
+                f"{source.name} has the weight {inside[0]}, which is for a layer of the encoder "
+                "and lies outside it, so it would be skipped. Train such weights as core.Blocks."
+            )
     model = MaskedLM(dataclasses.replace(source.config, read_layers=(), kernel=""))
     return found | take_params(source, found, expected_params(model))[0]
 
@@ -114,16 +151,21 @@ def expected_params(model: nn.Module) -> Params:
     return jax.eval_shape(model.init, jax.random.key(0), batch)["params"]
 
 
-def take_params(source: Source, found: Params, expected: Params) -> tuple[Params, list[str]]:
+def take_params(
+    source: Source, found: Params, expected: Params, may_lack: bool = False
+) -> tuple[Params, list[str]]:
     """The parts of `expected` that `found` has, and the names of the heads that it lacks.
 
-    A head is there whole or not at all. Any other missing or misshapen weight is an error.
+    A head is there whole or not at all. Any other missing or misshapen weight is an error, but
+    with `may_lack` one that is missing is left out.
     """
     absent = [name for name in expected if name not in found and name != "encoder"]
     have = traverse_util.flatten_dict(found, sep="/")
     wanted = traverse_util.flatten_dict(
         {name: part for name, part in expected.items() if name not in absent}, sep="/"
     )
+    if may_lack:
+        wanted = {path: leaf for path, leaf in wanted.items() if path in have}
     for path, leaf in wanted.items():
         if path not in have:
             raise UserError(

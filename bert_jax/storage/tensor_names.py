@@ -9,7 +9,8 @@ from flax import traverse_util
 from bert_jax.families.family import Family
 from bert_jax.model.encoder import Params
 
-_TABLES = ("encoder/tokens", "encoder/types", "encoder/positions", "encoder/relative_bias")
+# Any other module that lies right under the encoder is a table.
+_NOT_TABLE = re.compile(r"(?!encoder/\w+$)|.*(norm|projection)$")
 
 
 class Names:
@@ -36,7 +37,7 @@ class Names:
                 tensors |= zip(parts, np.array_split(tensors.pop(name), len(parts)), strict=True)
         # Of a head's two biases the decoder's is in use, but in ALBERT's release it is all zeros.
         for name, tensor in sorted(tensors.items(), key=lambda item: item[0] == self._decoder_bias):
-            if (path := self.our_path(name)) and (path not in params or tensor.any()):
+            if (path := self.param_path(name)) and (path not in params or tensor.any()):
                 # torch keeps a kernel as [out, in].
                 params[path] = tensor.T if path.endswith("kernel") else tensor
         return traverse_util.unflatten_dict(params, sep="/")
@@ -45,7 +46,7 @@ class Names:
         """A model with a head keeps its encoder under a prefix, and that encoder's pooler too."""
         tensors = {}
         for path, leaf in traverse_util.flatten_dict(params, sep="/").items():
-            name = self.their_name(path)
+            name = self.hf_name(path)
             if prefixed and (path.startswith("encoder/") or name.startswith("pooler.")):
                 name = self._prefix + name
             tensors[name] = np.ascontiguousarray(
@@ -55,7 +56,7 @@ class Names:
             for name in [x.replace(f"{first}.", f"{whole}.") for x in tensors if f"{first}." in x]:
                 tensors[name] = np.concatenate([tensors.pop(part) for part in self._parts(name)])
         if "decoder" in params.get("mlm", {}):
-            tensors[self._decoder_bias] = tensors[self.their_name("mlm/bias")].copy()
+            tensors[self._decoder_bias] = tensors[self.hf_name("mlm/bias")].copy()
         return tensors
 
     def _parts(self, name: str) -> list[str]:
@@ -74,7 +75,7 @@ class Names:
         }
         return name.removeprefix(self._prefix).split(".")[0] in own
 
-    def our_path(self, name: str) -> str | None:
+    def param_path(self, name: str) -> str | None:
         """None for a tensor that is no parameter of ours, such as a buffer."""
         if name in (self.decoder, self._decoder_bias):
             return "mlm/decoder" if name == self.decoder else "mlm/bias"
@@ -85,11 +86,11 @@ class Names:
             return f"{path}/bias"
         if path is None or path == "mlm" or leaf not in ("weight", "gamma"):
             return None
-        if path in _TABLES:
+        if not _NOT_TABLE.match(path):
             return f"{path}/embedding"
         return f"{path}/scale" if path.endswith("norm") else f"{path}/kernel"
 
-    def their_name(self, path: str) -> str:
+    def hf_name(self, path: str) -> str:
         if path == "mlm/decoder":
             return self.decoder
         module, _, leaf = path.rpartition("/")

@@ -13,6 +13,7 @@ from etils import epath
 from bert_jax import paths
 from bert_jax.errors import UserError
 from bert_jax.families.bert import BERT
+from bert_jax.heads.head import Head
 from bert_jax.runtime.process import import_tensorflow
 from bert_jax.storage.huggingface_config import encoder_config
 from bert_jax.storage.source import Source
@@ -52,8 +53,9 @@ def read_source(name: str, prefix: epath.Path, lowercase: bool | None) -> Source
     names = Names(BERT, ["classifier"])
     labels = tuple(map(str, range(len(tensors.get("classifier.bias", ())))))
     tokenizer = read_tokenizer(folder, lowercase)
+    head = Head().with_labels(labels)
     return Source(
-        name, config, tokenizer, lambda: names.ours(tensors), labels, spell=names.their_name
+        name, config, tokenizer, lambda: names.ours(tensors), spell=names.hf_name, head=head
     )
 
 

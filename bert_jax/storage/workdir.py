@@ -1,6 +1,7 @@
 """A run's folder, and the `config.json` by which it describes itself."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,9 @@ from etils import epath
 
 from bert_jax import paths
 from bert_jax.errors import UserError
-from bert_jax.heads.head import ANSWER_LENGTHS, Head, ObjectiveState
-from bert_jax.model.config import Compute, EncoderConfig
+from bert_jax.heads.head import ANSWER_LENGTHS, Head
+from bert_jax.model.config import EncoderConfig
+from bert_jax.storage.source import ObjectiveState, head_from_notes
 from bert_jax.text import files
 from bert_jax.text.subwords import JSON_FILE
 from bert_jax.text.tokenizer import Tokenizer
@@ -44,7 +46,7 @@ class Description:
     # older than these three fields have them empty.
     given: tuple[str, ...] = ()
     reasons: dict[str, str] = dataclasses.field(default_factory=dict)
-    best_by: str = ""
+    main_score: str = ""
 
 
 def read_description(folder: epath.Path) -> Description | None:
@@ -57,7 +59,7 @@ def read_description(folder: epath.Path) -> Description | None:
         stored = _from_version_1(stored) if stored["format_version"] == 1 else stored
         return Description(
             stored["config"],
-            EncoderConfig(**stored["encoder"]).with_compute(Compute()),
+            EncoderConfig(**stored["encoder"]).with_compute(),
             Head(**stored["head"]),
             ObjectiveState.from_json(stored["objective"]),
             stored["notes"],
@@ -66,7 +68,7 @@ def read_description(folder: epath.Path) -> Description | None:
             tuple(stored["permanent_steps"]),
             tuple(stored.get("given", ())),
             stored.get("reasons", {}),
-            stored.get("best_by", ""),
+            stored.get("main_score", ""),
         )
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"{file} is damaged ({error!r}). Restore it from a copy.") from None
@@ -77,7 +79,7 @@ def _from_version_1(stored: dict[str, Any]) -> dict[str, Any]:
     notes, encoder, data = stored["notes"], stored["encoder"], stored["config"]["data"]
     head = Head(**{key: data[key] for key in ANSWER_LENGTHS if key in data})
     head = dataclasses.replace(head, label_columns=(data["label"],) if data.get("label") else ())
-    head = head.with_notes(tuple(stored["labels"]), notes)
+    head = head_from_notes(head, notes).with_labels(tuple(stored["labels"]))
     if not encoder.get("type_count", 2):  # The earliest DistilBERTs have no `family`.
         encoder = encoder | {"family": "distilbert"}
     state = notes if "objective" in stored["config"] else {}
@@ -85,9 +87,24 @@ def _from_version_1(stored: dict[str, Any]) -> dict[str, Any]:
     return stored | migrated | {"origins": {}, "permanent_steps": ()}
 
 
+def main_score(description: Description, scores: Mapping[str, float]) -> str:
+    """The name of the score that a run is ranked by. Older workdirs do not record it."""
+    task = description.config["task"]
+    if description.main_score:
+        return description.main_score
+    if task == "glue":
+        others = {"cola": "matthews", "mrpc": "f1", "qqp": "f1", "stsb": "spearman"}
+        return others.get(description.config["data"]["name"], "accuracy")
+    names = ["ndcg_at_10", "f1", "pearson", "accuracy", "detection_loss", "mlm_loss", "lm_loss"]
+    if task in ("embedding", "reranker"):
+        names.insert(1, "spearman")
+    return next((name for name in names if name in scores), "loss")
+
+
 def write_description(folder: epath.Path, description: Description, tokenizer: Tokenizer) -> None:
-    stored = {"format_version": FORMAT_VERSION, **dataclasses.asdict(description)}
+    stored = {"format_version": FORMAT_VERSION, **vars(description)}
     stored["encoder"] = description.encoder.architecture()
+    stored["head"] = dataclasses.asdict(description.head)
     stored |= {"objective": description.objective.to_json(), "labels": description.head.labels}
     paths.write_json(folder / CONFIG_FILE, stored)
     # That of an earlier start that saved nothing might be read.

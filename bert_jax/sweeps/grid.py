@@ -17,7 +17,8 @@ from bert_jax.runner import resume
 from bert_jax.storage import checkpoints, workdir
 from bert_jax.sweeps.processes import LOG_FILE, Processes
 from bert_jax.sweeps.trials import read_trial
-from bert_jax.tasks import finetuning, glue
+from bert_jax.tasks import glue
+from bert_jax.tasks.common import finetuning
 
 FORMAT_VERSION = 1
 
@@ -161,10 +162,12 @@ def _note_settings(folder: epath.Path, arguments: Sequence[str], keep: str) -> N
     compared = named.intersection(draft.given).union(earlier.given if earlier else ())
     compared -= incidental_keys(draft.task)
     for key, before in as_it_ran(draft.task, stored["config"]).items():
-        if key in compared and config[key] != before:
+        if before is None and earlier:  # It was left to the run.
+            before = flatten(earlier.config).get(key)
+        if key in compared and config.get(key) != before:
             raise UserError(
                 f"{folder} is from another sweep: {key} was {before!r}, is now "
-                f"{config[key]!r}. Name another --output."
+                f"{config.get(key)!r}. Name another --output."
             )
     if earlier:
         resume.check_origins(folder, earlier, draft.locked())

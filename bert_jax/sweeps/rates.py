@@ -7,15 +7,15 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from bert_jax import paths
-from bert_jax.config import Draft, checked, flatten
+from bert_jax.config import Draft, flatten
 from bert_jax.config.tasks import as_it_ran
 from bert_jax.planning.outline import stand_in_tokenizer
 from bert_jax.runner import defaults
-from bert_jax.runner.start import initial_source
 from bert_jax.runtime import process
 from bert_jax.storage import workdir
 from bert_jax.storage.source import Source
 from bert_jax.sweeps import grid
+from bert_jax.tasks.registry import TASK_KINDS
 
 PAPER = (5e-5, 4e-5, 3e-5, 2e-5)
 
@@ -79,8 +79,8 @@ class Rates:
 
     def _source(self, task: Draft) -> Source:
         if self.pretraining:
-            start = checked(grid.config_of(self.pretraining))
+            start = Draft(grid.config_of(self.pretraining))
         else:
-            start = ConfigDict(task.locked().to_dict() | {"init": self.init})
+            start = Draft(ConfigDict(task.locked().to_dict() | {"init": self.init}))
         with process.quiet_logger("bert_jax"):
-            return initial_source(start, stand_in_tokenizer(start))
+            return TASK_KINDS[start.task].open_model(start, stand_in_tokenizer(start.locked()))

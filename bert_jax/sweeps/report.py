@@ -13,6 +13,7 @@ from typing import Any
 from etils import epath
 
 from bert_jax.config.tasks import incidental_keys
+from bert_jax.io.table_writers import without_formula
 from bert_jax.sweeps.trials import Trial
 
 # It marks a plot as one that may be drawn again.
@@ -144,8 +145,8 @@ def glue_averages(found: Sequence[Setting]) -> list[str]:
 
 
 def as_csv(found: Sequence[Setting]) -> str:
-    def cell(value: Any) -> Any:  # A spreadsheet would run text that starts like a formula.
-        return f"'{value}" if isinstance(value, str) and value[:1] in tuple("=+-@\t\r") else value
+    def cell(value: Any) -> Any:
+        return without_formula(value) if isinstance(value, str) else value
 
     rows = [setting.columns() | setting.all_means() for setting in found]
     names = list(dict.fromkeys(name for row in rows for name in row))
@@ -167,7 +168,7 @@ def is_table(file: epath.Path) -> bool:
 
 
 def is_plot(file: epath.Path) -> bool:
-    return b"atplotlib" in file.read_bytes()
+    return MARK.encode() in file.read_bytes()
 
 
 def plot(found: Sequence[Setting], kind: str) -> bytes:

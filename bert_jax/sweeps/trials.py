@@ -13,11 +13,8 @@ from bert_jax.config import flatten
 from bert_jax.config.tasks import TASKS, as_it_ran
 from bert_jax.errors import UserError
 from bert_jax.storage import workdir
-from bert_jax.tasks import glue
 from bert_jax.training.task import merit
 
-# For a run that names no score of its own: the first of these that it has.
-_SCORES = ("ndcg_at_10", "f1", "pearson", "accuracy", "mlm_accuracy", "lm_accuracy")
 _DEEPEST = 4
 
 
@@ -28,8 +25,8 @@ class Trial:
     config: dict[str, Any]
     # Empty until it has finished.
     results: dict[str, dict[str, float]]
-    # The dev score that chose its checkpoint, if that is recorded.
-    best_by: str = ""
+    # The name of the score that it is ranked by.
+    metric: str
 
     @property
     def finished(self) -> bool:
@@ -52,14 +49,7 @@ class Trial:
         if self._is_multilingual:
             names = [name for name in self.results if name.startswith("dev")]
             return [name for name in names if not name.endswith(("_last", "_at_start"))]
-        return [name for name in ("dev", "dev_mismatched") if name in self.results]
-
-    @property
-    def metric(self) -> str:
-        if self.config["task"] == "glue":
-            return glue.TASKS[self.task].reported
-        names, scores = (self.best_by, *_SCORES), self.results[self.splits[0]]
-        return next((name for name in names if name in scores), "loss")
+        return [x for x in ("dev", "dev_mismatched") if self.metric in self.results.get(x, ())]
 
     @property
     def scores(self) -> list[float]:
@@ -83,9 +73,11 @@ def read_trial(folder: epath.Path) -> Trial | None:
         return None
     file = folder / workdir.RESULTS_FILE
     config = as_it_ran(description.config["task"], flatten(description.config))
-    return Trial(
-        folder, config, paths.read_json(file) if file.exists() else {}, description.best_by
+    results = paths.read_json(file) if file.exists() else {}
+    dev: dict[str, float] = next(
+        (scores for name, scores in results.items() if name.startswith("dev")), {}
     )
+    return Trial(folder, config, results, workdir.main_score(description, dev))
 
 
 def find_trials(places: Sequence[paths.PathLike]) -> list[Trial]:

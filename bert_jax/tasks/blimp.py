@@ -19,13 +19,14 @@ from bert_jax.config import Draft
 from bert_jax.data.batching import Batcher
 from bert_jax.data.packing import Example, join, row_length
 from bert_jax.errors import UserError
+from bert_jax.heads.masked_lm import MaskedLM
+from bert_jax.io.datasets.minimal_pairs import COLUMNS, read_pairs
+from bert_jax.io.rows import Row
 from bert_jax.model.dropout import Seeds
 from bert_jax.model.encoder import Batch, Params
-from bert_jax.model.heads import MaskedLM
-from bert_jax.readers.minimal_pairs import COLUMNS, read_pairs
-from bert_jax.readers.rows import Row
 from bert_jax.storage.source import Source
-from bert_jax.tasks import finetuning
+from bert_jax.tasks.common import finetuning
+from bert_jax.tasks.common.kind import TaskKind
 from bert_jax.training.task import Arrays, Evaluation, Task
 
 _log = logging.getLogger(__name__)
@@ -121,3 +122,6 @@ def _sentences(source: Source, pairs: Sequence[Row]) -> list[Example]:
                 f"a sentence has {len(ids)} tokens, not 1 to {most}. Correct or remove the line."
             )
     return [join(source.tokenizer, ids) for ids in pieces]
+
+
+TASK = TaskKind(build, outline, locate)

@@ -12,22 +12,22 @@ from bert_jax import paths
 from bert_jax.errors import UserError
 from bert_jax.heads import classifier
 from bert_jax.heads.head import Head
-from bert_jax.heads.kinds import model_of
-from bert_jax.readers import tfds
-from bert_jax.readers.labels import class_ids, label_key
-from bert_jax.readers.numbers import numbers
-from bert_jax.readers.rows import Row
-from bert_jax.readers.tables import File, open_table
+from bert_jax.heads.registry import model_of
+from bert_jax.io.datasets import tfds
+from bert_jax.io.labels import class_ids, label_key
+from bert_jax.io.numbers import numbers
+from bert_jax.io.rows import Row
+from bert_jax.io.tables import File, open_table
 from bert_jax.scoring.classification import class_scores, regression_scores
 from bert_jax.storage.source import Source
-from bert_jax.tasks import classify, finetuning, held_out, losses
-from bert_jax.tasks.class_weights import class_weights
-from bert_jax.tasks.temperature import Temperature
+from bert_jax.tasks.classification import classify
+from bert_jax.tasks.common import finetuning, held_out, losses
+from bert_jax.tasks.common.class_weights import class_weights
+from bert_jax.tasks.common.kind import TaskKind
+from bert_jax.tasks.common.temperature import Temperature
 from bert_jax.training.task import Task
 
 _log = logging.getLogger(__name__)
-
-outline = classify.outline
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,7 +148,10 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
         splits,
         glue.metrics[0],
         head=head,
-        trivial_loss=0 if train is None else losses.trivial(train, weights),
+        trivial_loss=0 if train is None else losses.baseline(train, weights),
+    )
+    task = dataclasses.replace(
+        task, about=dataclasses.replace(task.about, main_score=glue.reported)
     )
     return held_out.with_overlap(task, source, identities)
 
@@ -213,3 +216,6 @@ def _submission(glue: GlueTask, predicted: np.ndarray) -> str:
     spelled = list(glue.classes)
     values = [spelled[p] if spelled else f"{np.clip(p, 0, 5):.3f}" for p in predicted]
     return "index\tprediction\n" + "".join(f"{i}\t{v}\n" for i, v in enumerate(values))
+
+
+TASK = TaskKind(build, classify.outline)

@@ -3,9 +3,11 @@
 import dataclasses
 import functools
 import itertools
+import json
 import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,16 +20,18 @@ from scipy.special import softmax
 from bert_jax import paths
 from bert_jax.data import splitting
 from bert_jax.errors import UserError
-from bert_jax.heads import span as spans
+from bert_jax.heads import question_answering as spans
 from bert_jax.heads.head import Head, Thresholds
-from bert_jax.heads.kinds import model_of
+from bert_jax.heads.registry import model_of
+from bert_jax.io.datasets.squad import Question, read_questions, read_tfds_questions
+from bert_jax.io.memory import InMemory
+from bert_jax.io.rows import Unlabelled
 from bert_jax.model.encoder import Batch
-from bert_jax.model.heads import by_example
-from bert_jax.readers.rows import Unlabelled
-from bert_jax.readers.squad import Question, read_questions, read_tfds_questions
+from bert_jax.model.pooling import by_example
 from bert_jax.scoring.squad import best_threshold, squad_scores
 from bert_jax.storage.source import Source
-from bert_jax.tasks import finetuning, held_out, losses
+from bert_jax.tasks.common import finetuning, held_out, losses
+from bert_jax.tasks.common.kind import TaskKind
 from bert_jax.training.task import Outline, Task, weighted
 
 _log = logging.getLogger(__name__)
@@ -220,3 +224,21 @@ def _decide(
 def _listed(candidates: Sequence[spans.Span]) -> list[dict[str, object]]:
     shares = softmax([span.logit for span in candidates]).tolist()
     return [vars(span) | {"probability": p} for span, p in zip(candidates, shares, strict=True)]
+
+
+def _entry(fields: list[Any], labelled: bool) -> str:
+    question, context, answer = fields if labelled else [*fields, ""]
+    answers = [{"text": answer, "answer_start": context.index(answer)}] if answer else []
+    return json.dumps([context, {"question": question, "answers": answers}])
+
+
+def _joined(entries: list[str]) -> str:
+    paragraphs = [
+        {"context": context, "qas": [{"id": str(number), **question}]}
+        for number, (context, question) in enumerate(map(json.loads, entries), 1)
+    ]
+    return json.dumps({"data": [{"paragraphs": paragraphs}]})
+
+
+_EXAMPLE = "(question, context, answer), with an empty answer for none"
+TASK = TaskKind(build, outline, in_memory=InMemory(_EXAMPLE, _entry, "json", _joined))

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +13,15 @@ from ml_collections import ConfigDict
 
 from bert_jax.data import splitting
 from bert_jax.heads.head import Head
-from bert_jax.heads.kinds import model_of
+from bert_jax.heads.registry import model_of
+from bert_jax.io.datasets.choices import CHOICES, LABELS, read_choices
+from bert_jax.io.labels import class_ids
+from bert_jax.io.memory import InMemory, json_line
+from bert_jax.io.rows import Row
 from bert_jax.model.encoder import Batch
-from bert_jax.readers.choices import CHOICES, LABELS, read_choices
-from bert_jax.readers.labels import class_ids
-from bert_jax.readers.rows import Row
 from bert_jax.storage.source import Source
-from bert_jax.tasks import finetuning, held_out, losses
+from bert_jax.tasks.common import finetuning, held_out, losses
+from bert_jax.tasks.common.kind import TaskKind
 from bert_jax.training.task import Outline, Task, weighted
 
 
@@ -95,3 +98,11 @@ def _loss(logits: jax.Array, batch: Batch) -> losses.Loss:
     each = optax.softmax_cross_entropy_with_integer_labels(logits, batch["labels"][:, ::CHOICES])
     chosen = jnp.repeat(logits.argmax(-1), CHOICES, axis=1)
     return weighted(each, batch["example_weights"][:, ::CHOICES]), chosen
+
+
+def _entry(fields: list[Any], labelled: bool) -> str:
+    return json_line(["startphrase", "choices", "answer"][: 2 + labelled], fields)
+
+
+_EXAMPLE = "(start, [four endings], number of the right one) or a dict"
+TASK = TaskKind(build, outline, in_memory=InMemory(_EXAMPLE, _entry))

@@ -7,17 +7,17 @@ from etils import epath
 from ml_collections import ConfigDict
 
 from bert_jax.heads.head import Head
-from bert_jax.heads.kinds import model_of
-from bert_jax.readers.labels import class_ids, label_key
-from bert_jax.readers.nli import CLASSES, read_nli
-from bert_jax.readers.rows import Row
+from bert_jax.heads.registry import model_of
+from bert_jax.io.datasets.nli import CLASSES, read_nli
+from bert_jax.io.labels import class_ids, label_key
+from bert_jax.io.rows import Row
 from bert_jax.storage.source import Source
-from bert_jax.tasks import classify, finetuning, held_out, languages, losses
-from bert_jax.tasks.class_weights import class_weights
-from bert_jax.tasks.temperature import Temperature
+from bert_jax.tasks.classification import classify
+from bert_jax.tasks.common import finetuning, held_out, languages, losses
+from bert_jax.tasks.common.class_weights import class_weights
+from bert_jax.tasks.common.kind import TaskKind
+from bert_jax.tasks.common.temperature import Temperature
 from bert_jax.training.task import Task
-
-outline = classify.outline
 
 
 def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
@@ -48,3 +48,6 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
     task = finetuning.make_task(config, model, loss, splits, "accuracy", head=head)
     identities = {name: classify.identities_of(rows) for name, rows in found.items()}
     return held_out.with_overlap(task, source, identities)
+
+
+TASK = TaskKind(build, classify.outline)

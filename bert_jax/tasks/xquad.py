@@ -5,13 +5,13 @@ import dataclasses
 from etils import epath
 from ml_collections import ConfigDict
 
-from bert_jax.readers.nli import language_of
-from bert_jax.readers.squad import read_questions
+from bert_jax.io.datasets.nli import language_of
+from bert_jax.io.datasets.squad import read_questions
 from bert_jax.storage.source import Source
-from bert_jax.tasks import held_out, languages, squad
+from bert_jax.tasks import squad
+from bert_jax.tasks.common import held_out, languages
+from bert_jax.tasks.common.kind import TaskKind
 from bert_jax.training.task import Task
-
-outline = squad.outline
 
 
 def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
@@ -30,3 +30,6 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
         splits[name] = dataclasses.replace(split, is_scored_test=name.startswith("test"))
     identities = {name: squad.identities_of(questions) for name, questions in found.items()}
     return held_out.with_overlap(squad.make_task(config, source, splits), source, identities)
+
+
+TASK = TaskKind(build, squad.outline)

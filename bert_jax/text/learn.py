@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 import sentencepiece
 
 from bert_jax.errors import UserError
-from bert_jax.text import scripts
+from bert_jax.text import writing_systems
 from bert_jax.text.tokenizer import UNSPACED
 from bert_jax.text.word_counts import check_size, mixed_counts, too_few_pieces
 from bert_jax.text.wordpiece import SPECIAL_TOKENS, WordPiece
@@ -48,7 +48,11 @@ def learn_mixture(
                 yield word[start : start + _MAX_WORD_CHARACTERS]
 
     words = mixed_counts(sources, weight, split)
-    if strip_accents is None and (strip_accents := lowercase) and scripts.needs_marks(words):
+    if (
+        strip_accents is None
+        and (strip_accents := lowercase)
+        and writing_systems.needs_marks(words)
+    ):
         strip_accents = False
         _log.info(
             "The words are spelt with marks such as vowel signs, so accents are not stripped."

@@ -13,7 +13,6 @@ from etils import epath
 from bert_jax import paths
 from bert_jax.errors import UserError
 from bert_jax.text.tokenizer import SETTINGS_FILE, Tokenizer
-from bert_jax.text.tokenizer import Tokens as Tokens  # Programs import it from here.
 
 SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 VOCAB_FILE = "vocab.txt"

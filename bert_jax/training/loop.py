@@ -1,7 +1,6 @@
 """The training loop of every task."""
 
 import contextlib
-import functools
 import math
 from collections.abc import Callable, Iterator
 
@@ -12,11 +11,12 @@ from jax.sharding import Mesh
 
 from bert_jax.errors import Diverged, Stopped
 from bert_jax.model.encoder import Params
-from bert_jax.runtime import devices, signals
+from bert_jax.runtime import signals
 from bert_jax.storage.checkpoints import Metadata, compile_checksum
-from bert_jax.training.keeper import Keeper, LoopSettings, saved_moments
+from bert_jax.training.checkpoint_keeper import CheckpointKeeper, saved_moments
 from bert_jax.training.prefetch import on_devices
 from bert_jax.training.progress import Progress
+from bert_jax.training.settings import LoopSettings
 from bert_jax.training.step import State, TrainStep
 from bert_jax.training.task import Arrays, Results, Task
 
@@ -37,7 +37,7 @@ def train(
 ) -> Results:
     """Runs from the state's step to the task's last, and gives the last evaluation.
 
-    `batches` are `own_batches` from that step on. `metadata` is that of the checkpoint that the
+    `batches` are the task's from that step on. `metadata` is that of the checkpoint that the
     state came from. With `save_first`, the folder does not have that checkpoint yet.
     """
     start = int(state.step)
@@ -48,17 +48,19 @@ def train(
 
     with contextlib.ExitStack() as stack:
         requests = stack.enter_context(signals.noted(mesh))
-        keeper = stack.enter_context(contextlib.closing(Keeper(folder, task, settings, metadata)))
+        keeper = stack.enter_context(
+            contextlib.closing(CheckpointKeeper(folder, task, settings, metadata))
+        )
         if save_first:
             keeper.save(start, state, {"dev": metadata.dev} if metadata.dev else {})
         if start == task.steps:
             return evaluate(state.params)
         _compile_saving(state)
-        progress = Progress(folder, task, start, settings.log_every)
+        progress = Progress(folder, task, start, settings)
         stack.callback(progress.close)
         ready = stack.enter_context(on_devices(batches, mesh, settings.accumulation))
 
-        late = None  # Values are fetched a step late, so that the device never waits for them.
+        pending = None  # Values are fetched a step late, so that the device never waits for them.
         for step in range(start + 1, task.steps + 1):
             if requests.profile or step == settings.profile_at:
                 requests.profile = False
@@ -66,20 +68,21 @@ def train(
             with progress.waiting_for_input():
                 batch = next(ready)
             state, values = train_step(state, batch)
-            if late is not None:
-                progress.advance(step - 1, keeper.observe(step - 1, late), {})
-            late = values
+            if pending is not None:
+                progress.advance(step - 1, keeper.observe(step - 1, pending), {})
+            pending = values
 
+            # The number of a signal that any host got, such as the notice of a pre-emption.
             stop = requests.agreed_stop() if step < task.steps else 0
             save = stop or due(step, settings.checkpoint_every, settings.keep_every)
             # A stop is in a hurry, but must not change which checkpoint is the best.
-            test = due(step, eval_every) and (keeper.best_by or not stop)
-            if not (save or test):
+            is_evaluated = due(step, eval_every) and (keeper.best_by or not stop)
+            if not (save or is_evaluated):
                 continue
-            fetched, late, results = keeper.observe(step, values), None, {}
+            fetched, pending, results = keeper.observe(step, values), None, {}
             if not _all_finite(state.params):
                 raise keeper.diverged(step, "a weight is not finite")
-            if test:
+            if is_evaluated:
                 with progress.paused():
                     try:
                         results = evaluate(state.params)
@@ -100,13 +103,6 @@ def evaluation_interval(task: Task, asked: int) -> int:
     if asked or task.phase_ends or not task.epoch_steps:
         return asked
     return task.epoch_steps * math.ceil(task.steps / task.epoch_steps / _MOST_DEFAULT_EVALUATIONS)
-
-
-def own_batches(task: Task, mesh: Mesh, start: int) -> Iterator[Arrays]:
-    """The training batches from a step on. The rows of other hosts may be left empty."""
-    if task.host_batches and jax.process_count() > 1:
-        return task.host_batches(start, functools.partial(devices.own_rows, mesh))
-    return task.batches(start)
 
 
 def _compile_saving(state: State) -> None:

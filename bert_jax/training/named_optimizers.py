@@ -15,6 +15,9 @@ from bert_jax.errors import UserError
 OURS = ("adamw", "lamb")
 # The settings that an optimizer may or may not have.
 ARGUMENTS = ("beta1", "beta2", "epsilon", "momentum")
+# optax's names for those.
+_OPTAX_NAMES = ("b1", "b2", "eps", "momentum")
+_MUON_NAMES = ("adam_b1", "adam_b2", "eps", "beta")
 
 _UNSUITABLE = {
     "rprop": "it follows no schedule",
@@ -46,8 +49,11 @@ def make(
     matrices = jax.tree.map(lambda role: role.is_matrix, roles)
     if settings.name in OURS:
         return _as_in_bert(settings, rate, matrices), True
-    constructor = _constructor(settings.name)
-    accepted, arguments = inspect.signature(constructor).parameters, _arguments(settings)
+    constructor, accepted = _from_optax(settings.name)
+    values = {name: getattr(settings, key) for key, name in _names(settings.name).items()}
+    arguments: dict[Any, Any] = {name: x for name, x in values.items() if x is not None}
+    if "betas" in accepted:  # A few take both as a pair.
+        arguments["betas"] = settings.beta1 or 0.9, settings.beta2 or 0.999
     if settings.name == "muon":  # optax would also orthogonalise the embeddings and the heads.
         hidden = optax.contrib.MuonDimensionNumbers()
         arguments["muon_weight_dimension_numbers"] = lambda params: jax.tree.map(
@@ -75,7 +81,7 @@ def check(settings: OptimizerSettings, given: Collection[str], custom: bool) -> 
     elif settings.name in OURS:
         followed, name = {"beta1", "beta2", "epsilon"}, f"optimizer.name={settings.name}"
     else:
-        followed, name = set(_translation(settings.name)), f"optimizer.name={settings.name}"
+        followed, name = set(_names(settings.name)), f"optimizer.name={settings.name}"
     idle = [key for key in ARGUMENTS if key in given and key not in followed]
     if custom and "name" in given and settings.name != "adamw":
         idle.append("name")
@@ -91,43 +97,30 @@ def check(settings: OptimizerSettings, given: Collection[str], custom: bool) -> 
         )
 
 
-def _constructor(name: str) -> Callable[..., Any]:
-    known = {
-        found: function
-        for module in (optax.contrib, optax)
-        for found, function in vars(module).items()
-        if inspect.isfunction(function)
-        and "learning_rate" in inspect.signature(function).parameters
-        and not found.startswith(("_", "scale_by"))
-    }
+def _from_optax(name: str) -> tuple[Callable[..., Any], Collection[str]]:
+    """Its constructor, and the names of that one's arguments."""
     if name in _UNSUITABLE:
         raise UserError(f"optimizer.name is {name}, which cannot be used: {_UNSUITABLE[name]}.")
-    if name not in known:
-        names = ", ".join(sorted(known.keys() - _UNSUITABLE.keys()))
-        raise UserError(f"optimizer.name is {name!r}. It must be one of: {names}.")
-    return known[name]
+    constructor: Any = getattr(optax, name, None) or getattr(optax.contrib, name, None)
+    accepted = inspect.signature(constructor).parameters if inspect.isfunction(constructor) else ()
+    if "learning_rate" not in accepted or name.startswith("scale_by"):
+        raise UserError(
+            f"optimizer.name is {name!r}. It must be an optimizer of optax or optax.contrib, such "
+            "as adamw, lamb, adafactor, lion, muon or sgd."
+        )
+    return constructor, accepted
 
 
-def _translation(name: str) -> dict[str, str]:
+def _names(optimizer: str) -> dict[str, str]:
     """The optimizer's argument for each of our keys that it has one for."""
-    accepted = inspect.signature(_constructor(name)).parameters
-    spellings: dict[str, tuple[str, ...]] = {
-        "beta1": ("b1", "adam_b1", "betas"),
-        "beta2": ("b2", "adam_b2", "betas"),
-    }
-    spellings["momentum"] = ("beta",) if name == "muon" else ("momentum",)
-    found = {key: own for key, names in spellings.items() for own in names if own in accepted}
-    # Elsewhere, as in Adafactor, `eps` means something else.
-    return found | ({"epsilon": "eps"} if "beta2" in found and "eps" in accepted else {})
-
-
-def _arguments(settings: OptimizerSettings) -> dict[Any, Any]:
-    arguments = {own: getattr(settings, key) for key, own in _translation(settings.name).items()}
-    arguments = {name: value for name, value in arguments.items() if value is not None}
-    if betas := inspect.signature(_constructor(settings.name)).parameters.get("betas"):
-        pairs = zip((settings.beta1, settings.beta2), betas.default, strict=True)
-        arguments["betas"] = tuple(default if beta is None else beta for beta, default in pairs)
-    return arguments
+    accepted = _from_optax(optimizer)[1]
+    pairs = zip(ARGUMENTS, _MUON_NAMES if optimizer == "muon" else _OPTAX_NAMES, strict=True)
+    names = {key: name for key, name in pairs if name in accepted}
+    if "betas" in accepted:
+        names |= dict.fromkeys(("beta1", "beta2"), "betas")
+    if "beta2" not in names:  # There, as in Adafactor, `eps` means something else.
+        names.pop("epsilon", None)
+    return names
 
 
 def _as_in_bert(

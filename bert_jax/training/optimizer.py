@@ -20,6 +20,8 @@ from bert_jax.training.schedule import Schedule
 
 # From the schedule, as in `lambda schedule: optax.lion(schedule)`.
 MakeOptimizer = Callable[[optax.Schedule], optax.GradientTransformation]
+# Orbax refuses an empty tree, which is the state of plain SGD. A checkpoint then has this leaf.
+NO_STATE = "step"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Optimizer:
     def update(
         self, step: jax.Array, params: Params, state: optax.OptState, grads: Params, loss: jax.Array
     ) -> tuple[Params, optax.OptState]:
-        """The parameters and the state after one update."""
+        """The trained weights and the optimizer's state after one update."""
         settings, rate = self.settings, self.schedule(step)
         if settings.clip_norm:
             scale = settings.clip_norm / jnp.maximum(optax.tree.norm(grads), settings.clip_norm)
@@ -83,33 +85,6 @@ class Optimizer:
                     "how to give one with arguments of your own."
                 ) from error
 
-    def signature(self, params: Params) -> list[float]:
-        """Tells one custom optimizer from another by what it does to some fixed gradients.
-
-        A function has no name that would, and different optimizers may have states alike.
-        """
-        if not self.custom:
-            return []
-        transformation = optax.with_extra_args_support(self.custom(lambda _: jnp.float32(0.1)))
-
-        def waves(number: Any) -> Params:
-            def leaf(like: Any) -> jax.Array:
-                shape = [min(side, 3) for side in like.shape]
-                return jnp.sin(number * (1.0 + np.arange(np.prod(shape)))).reshape(shape)
-
-            return jax.tree.map(leaf, params)
-
-        def one(state: Any, number: jax.Array) -> Any:
-            grads = optax.tree.scale(0.9**number, waves(number))  # Shrinking, so momentum shows.
-            updates, state = transformation.update(grads, state, waves(1), value=1 / number)
-            return state, optax.tree.norm(optax.tree.add_scale(updates, 0.1, waves(1)))
-
-        def probe() -> jax.Array:
-            return jax.lax.scan(one, transformation.init(waves(1)), 2.0 + jnp.arange(32))[1]
-
-        with jax.default_matmul_precision("highest"):  # So that it is the same on any device.
-            return np.nan_to_num(jax.jit(probe)()).tolist()
-
 
 def flat_state(state: optax.OptState) -> dict[str, Any]:
     """The leaves by path, as checkpoints hold them: optax changes its trees between versions."""
@@ -120,7 +95,8 @@ def flat_state(state: optax.OptState) -> dict[str, Any]:
 def state_from(stored: dict[str, Any], like: optax.OptState) -> optax.OptState | None:
     """The stored leaves in the tree of `like`, or None if they are those of another optimizer."""
     wanted = jax.eval_shape(flat_state, like)
-    if any(k not in stored or np.shape(stored[k]) != leaf.shape for k, leaf in wanted.items()):
+    shapes = {name: np.shape(leaf) for name, leaf in stored.items() if name != NO_STATE}
+    if shapes != {name: leaf.shape for name, leaf in wanted.items()}:
         return None
 
     def leaf(path: Any, shape: Any) -> Any:

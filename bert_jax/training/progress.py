@@ -14,6 +14,7 @@ from etils import epath
 from bert_jax.runtime import hardware, hosts
 from bert_jax.storage.log_folder import LogFolder
 from bert_jax.storage.workdir import METRICS_FILE
+from bert_jax.training.settings import LoopSettings
 from bert_jax.training.task import Results, Task
 
 FORMAT_VERSION = 1
@@ -44,8 +45,12 @@ def log_results(step: int, results: Results) -> None:
 class Progress:
     """Only the first host writes anything."""
 
-    def __init__(self, folder: epath.Path, task: Task, start: int, every: int) -> None:
-        self._task, self._every = task, every
+    def __init__(self, folder: epath.Path, task: Task, start: int, settings: LoopSettings) -> None:
+        self._task, self._every, self._on_log = task, settings.log_every, settings.on_log
+        # What a step of each phase costs beside those of the others, for the time that is left.
+        self._costs = [1] * len(task.phases())
+        if self._costs[1:] and task.largest_batches:
+            self._costs = [batch["token_ids"].size for batch in task.largest_batches()]
         self._files = _Files(folder, start) if hosts.is_first() else None
         self._peak = hardware.peak(task.encoder.dtype)
         self._peak.flops()  # A GPU is measured now, while it is idle.
@@ -59,6 +64,10 @@ class Progress:
         )
         self._first_step = start + 1
         self._restart_clock(start)
+
+    def _work_until(self, step: int) -> int:
+        phases = zip(self._task.phases(), self._costs, strict=True)
+        return sum(cost * len(range(steps.start, min(step, steps.stop))) for steps, cost in phases)
 
     def _restart_clock(self, step: int) -> None:
         self._since, self._since_step = time.perf_counter(), step
@@ -82,7 +91,7 @@ class Progress:
 
     def advance(self, step: int, values: dict[str, float], results: Results) -> None:
         """Call it as each step's values arrive. `results` are those of an evaluation at it."""
-        steps, work = self._task.steps, self._task.work
+        steps, work = self._task.steps, self._work_until
         seconds = time.perf_counter() - self._since
         values = dict(values)
         self._tokens += values["tokens"]
@@ -100,6 +109,9 @@ class Progress:
             scores = {f"{s}/{k}": v for s in results for k, v in overall(results[s]).items()}
             pacing = {"tokens_per_second": speed, "mfu": mfu, "input_wait": wait}
             self._files.write(step, values | pacing | scores)
+            if self._on_log:
+                with self.paused():
+                    self._on_log(step, values | pacing | scores)
         if self._files and log and self._bar.disable:
             _log.info(
                 f"step {step}/{steps}, loss {values['loss']:.4f}, {values['examples']} examples, "

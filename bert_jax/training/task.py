@@ -11,11 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from bert_jax.data.packing import Arrays as Arrays
-from bert_jax.heads.head import Head, ObjectiveState
+from bert_jax.heads.head import Head
+from bert_jax.model import roles
 from bert_jax.model.config import EncoderConfig
 from bert_jax.model.dropout import Seeds
 from bert_jax.model.encoder import Batch, Params
 from bert_jax.model.flops import model_flops
+from bert_jax.storage.source import ObjectiveState
 
 # (total, count) by name. Totals and counts add up over rows, devices and batches, so a mean is
 # exact however the examples were split. A count may depend on the batch, not on the parameters.
@@ -41,61 +43,63 @@ class Evaluation:
 
 
 @dataclasses.dataclass(frozen=True)
+class About:
+    """What a run stores or reports of its task, and the loop never reads."""
+
+    # The dev score that `sweep` and `report` rank runs by. Empty: `Task.best_by`, or else the loss.
+    main_score: str = ""
+    # The loss of a model that ignores the text. A run that ends near it gets a warning.
+    baseline_loss: float = 0.0
+    # A digest of each training text, so that a later evaluation can leave those out.
+    trained_texts: np.ndarray | None = None
+    # What pre-training keeps beside the encoder.
+    objective: ObjectiveState = ObjectiveState()
+
+
+@dataclasses.dataclass(frozen=True)
 class Task:
     """All that the training loop needs: a model, its losses, its batches and its evaluations."""
 
     model: nn.Module
     # Any batch, to initialise the model with.
     sample: Arrays
-    # Gives the metrics, and outputs of shape [rows, slots, ...] for `Evaluation.score`.
+    # Gives metrics, which are all logged, and [rows, slots, ...] outputs for `Evaluation.score`.
     apply: Callable[[Params, Batch, Seeds], tuple[Metrics, dict[str, jax.Array]]]
     # The loss is the sum of these metrics' means, each times its coefficient.
     losses: Mapping[str, float]
     steps: int
-    # The training batches from a step on.
+    # The training batches from a step on. A host need fill only the rows of `host_rows`.
     batches: Callable[[int], Iterator[Arrays]]
     evaluations: Mapping[str, Evaluation]
     # Identifies the data, so that a run does not resume on other data.
     fingerprint: str
-    # The same as `head.labels`.
-    labels: tuple[str, ...] = ()
     # JSON values of your own, which a later run finds as `Source.notes`.
     notes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     # The steps of an epoch. Without phases, a run evaluates after each unless `eval.every` is set.
     epoch_steps: int = 0
     # The dev score that marks the best checkpoint: its highest, or the lowest of a `*loss`.
     best_by: str = ""
-    # The cost of the steps up to one, in any unit, to estimate the time left by.
-    work: Callable[[int], float] = float
     # Adjusts freshly drawn parameters.
     initialise: Callable[[Params], Params] = lambda params: params
     # The step at which each phase ends, for `optimizer.phase_rates`.
     phase_ends: tuple[int, ...] = ()
     # The FLOPs of training on a batch. By default, those of the encoder at every position.
     flops: Callable[[Batch], jax.Array] | None = None
+    # It is stored with the weights.
     head: Head = Head()
-    objective: ObjectiveState = ObjectiveState()
     # A loss that couples the examples, as in-batch negatives do. It takes the outputs of `apply`
     # and the batch, both of all devices and chunks, to further metrics and the outputs to score.
     batch_loss: (
         Callable[[Params, dict[str, jax.Array], Batch], tuple[Metrics, dict[str, jax.Array]]] | None
     ) = None
-    # In place of `batches`, for several hosts. Its second argument takes a batch's size to the rows
-    # that this host's devices hold. The other rows need not be read.
-    host_batches: Callable[[int, Callable[[int], np.ndarray]], Iterator[Arrays]] | None = None
-    # The loss of a model that ignores the text, by which an underfit run is told. 0: not known.
-    trivial_loss: float = 0.0
-    # A digest of each training text, so that a later evaluation can leave those out.
-    trained_texts: np.ndarray | None = None
     # A batch of each phase's largest shape, by which a run estimates the memory before it compiles.
     largest_batches: Callable[[], list[Arrays]] | None = None
+    # From a weight's path, such as "encoder/layer_0/mlp_in/kernel", to whether it is trained.
+    trainable: Callable[[str], bool] | None = None
+    about: About = About()
 
-    # By this, a copy from `dataclasses.replace` knows which form of the head was changed.
-    _head_before: Head | None = dataclasses.field(default=None, repr=False, compare=False)
-
-    def __post_init__(self) -> None:
-        head, notes = self.head.reconciled(self._head_before, self.labels, self.notes)
-        vars(self).update(head=head, _head_before=head, labels=head.labels, notes=notes)
+    def trained(self, params: Params) -> Params:
+        return roles.trainable(params, self.encoder, self.trainable)
 
     def phases(self) -> list[range]:
         """The steps, counted from 0, of each phase that has any."""

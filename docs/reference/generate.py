@@ -14,8 +14,9 @@ from bert_jax import cli, core, main
 from bert_jax.config.key import Resume
 from bert_jax.config.keys import COMMON
 from bert_jax.config.tasks import TASKS
-from bert_jax.heads import results
+from bert_jax.heads.kind import Result
 from bert_jax.inference.bert import Bert
+from bert_jax.text.tokenizer import Tokenizer, Tokens
 
 NOTICE = "<!-- Generated from the code by docs/reference/generate.py. Do not edit. -->"
 
@@ -96,6 +97,8 @@ def config_page():
             yield allowed
             yield f"- {codes(sorted({k.name for k in (*COMMON, *owners) if k.resume is rule}))}"
     yield (
+        "Only a branch may change a key under `custom`, which is [a config file's own]"
+        "(../extending.md#a-config-file). "
         "A change to any other key is refused by name. In the tables, *May change* repeats these "
         "rules as `resume`, `branch`, `move` or `no`."
     )
@@ -145,20 +148,20 @@ def command(parser):
 def commands_page():
     yield "# Commands"
     yield (
-        "`python -m bert_jax.main` trains and evaluates. Everything else is a verb of `bert-jax`, "
-        "which can also be run as `python -m bert_jax`. See also the [config keys](config.md) and "
-        "the [exit statuses](environment.md#exit-statuses)."
+        "`python -m bert_jax.main` trains and evaluates. Everything else is a subcommand of "
+        "`bert-jax`, which can also be run as `python -m bert_jax`. See also the "
+        "[config keys](config.md) and the [exit statuses](environment.md#exit-statuses)."
     )
     yield from command(main.make_parser())
     # The default of --workers depends on the machine. On a large one, it shows its upper limit.
     with mock.patch("os.cpu_count", return_value=10**6):
         parser = cli.make_parser()
-    (verbs,) = (a for a in parser._actions if isinstance(a, argparse._SubParsersAction))
-    for verb in verbs.choices.values():
-        for action in verb._actions:
+    (subparsers,) = (a for a in parser._actions if isinstance(a, argparse._SubParsersAction))
+    for subparser in subparsers.choices.values():
+        for action in subparser._actions:
             if action.dest == "workers":
                 action.default = f"one for each core, up to {action.default}"
-        yield from command(verb)
+        yield from command(subparser)
 
 
 def function(name, node):
@@ -203,7 +206,7 @@ def definition(name, value):
 def api_page():
     yield "# Python API"
     yield (
-        "[Use a model](../how-to/use-and-export.md) and [A task of your own](../extending.md) have "
+        "[Use a model](../how-to/use-and-export.md) and [Extend bert_jax](../extending.md) have "
         "examples."
     )
     yield "## `bert_jax`"
@@ -215,9 +218,19 @@ def api_page():
         if inspect.isfunction(method) and not name.startswith("_"):
             yield from definition(f"Bert.{name}", method)
     yield "## Results of its methods"
-    for name, value in vars(results).items():
-        if inspect.isclass(value) and not name.startswith("_"):
-            yield from definition(name, value)
+    results = Result.__subclasses__()
+    results += [kind for result in results for kind in result.__subclasses__()]
+    for value in sorted(results, key=lambda value: value.__name__):
+        yield from definition(value.__name__, value)
+    yield "## A tokenizer"
+    yield (
+        "`Bert.tokenizer` and `Source.tokenizer` are one. `len` gives the size of its vocabulary, "
+        "and `vocab` lists the tokens. The special tokens are `pad_id`, `unk_id`, `cls_id`, "
+        "`sep_id` and `mask_id`."
+    )
+    for name in "piece_ids", "tokenize":
+        yield from definition(f"Tokenizer.{name}", getattr(Tokenizer, name))
+    yield from definition("Tokens", Tokens)
     yield "## `bert_jax.core`"
     aliases = [name for name in core.__all__ if name in ("Batch", "Params", "Seeds")]
     yield f"{codes(aliases)} are type aliases. See [batches](../concepts.md#batches-and-packing)."

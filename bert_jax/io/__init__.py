@@ -1,0 +1,1 @@
+"""Users' files, read and written: tables, their columns and labels, and outputs."""

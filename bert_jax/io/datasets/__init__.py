@@ -1,0 +1,1 @@
+"""The layouts of known data sets and annotation tools."""

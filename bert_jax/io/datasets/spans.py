@@ -1,0 +1,81 @@
+"""Reads entities as character spans, as Prodigy and doccano export them."""
+
+import dataclasses
+import json
+import logging
+from typing import Any
+
+from bert_jax.io.rows import Row, as_text
+from bert_jax.io.tables import Table
+
+# Its type, its first character, and the character after its last.
+Span = tuple[str, int, int]
+
+TEXT_COLUMNS = ("text", "data", "document", "sentence", "content")
+SPAN_COLUMNS = ("spans", "entities", "label", "labels", "annotations")
+_FORMS = '{"start": 0, "end": 3, "label": "PER"} or [0, 3, "PER"]'
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Annotated:
+    # Its one field is the text, exactly as it was.
+    row: Row
+    spans: tuple[Span, ...]
+
+
+def read_spans(table: Table, text: str, spans: str | None) -> list[Annotated]:
+    """`text` and `spans` name columns. A text that its annotator did not accept is left out."""
+    has_answer = bool(spans) and table.has("answer", "inputhash")
+    columns = [text, *([spans] if spans else []), *["answer"] * has_answer]
+    found, unaccepted = [], 0
+    for row, cells in table.cells(columns):
+        if has_answer and cells[2] in ("reject", "ignore"):
+            unaccepted += 1
+            continue
+        if isinstance(cells[0], list | dict) or not (content := as_text(cells[0])).strip():
+            raise row.error(f"has no text in {text}. Correct or remove the line.")
+        row.fields.append(content)
+        own = {_span(row, item) for item in _items(row, cells[1])} if spans else set()
+        found.append(Annotated(row, tuple(sorted(own, key=lambda span: (span[1:], span)))))
+    if unaccepted:
+        about = "%s: %d text(s) have the answer reject or ignore, and are left out."
+        _log.warning(about, table.path, unaccepted)
+    if table.has("relations"):
+        _log.info("%s: reading the entities, and leaving out their relations.", table.path)
+    return found
+
+
+def _items(row: Row, cell: Any) -> list[Any]:
+    try:
+        items = json.loads(cell or "[]") if isinstance(cell, str) else cell or []
+    except (ValueError, RecursionError):
+        items = None
+    if not isinstance(items, list):
+        raise row.error(f"{cell!r:.80} is no list of spans. Write each as {_FORMS}.")
+    return items
+
+
+def _span(row: Row, item: Any) -> Span:
+    text, quoted = row.fields[0], None
+    try:
+        if isinstance(item, dict):
+            offsets = [item.get(key, item.get(f"{key}_offset")) for key in ("start", "end")]
+            label, quoted = item.get("label", item.get("type")), item.get("text")
+        else:
+            *offsets, label = item
+        # pandas writes 3.0, and some tools write "3".
+        start, end = (int(as_text(offset).removesuffix(".0")) for offset in offsets)
+    except (ValueError, TypeError):
+        label = None
+    if not (isinstance(label, str | int) and str(label).strip()):
+        raise row.error(f"{item!r:.80} is no span. Write it as {_FORMS}.")
+    covered = text[start:end]
+    if not (0 <= start < end <= len(text) and covered.strip()) or quoted not in (None, covered):
+        raise row.error(
+            f"the span {item!r:.100} covers {covered!r:.50} of a text of {len(text)} characters. "
+            "Count Unicode characters from 0, with the end after the last one."
+        )
+    start += len(covered) - len(covered.lstrip())  # A selection often takes in a space.
+    return str(label).strip(), start, start + len(covered.strip())

@@ -1,0 +1,1 @@
+"""One file format in each file, from bytes to rows of cells."""

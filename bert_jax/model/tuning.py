@@ -1,0 +1,142 @@
+"""Faster ways to write a few operations. Each gives what the plain one gives."""
+
+import functools
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.ad_checkpoint import checkpoint_name
+
+from bert_jax.model.config import EncoderConfig
+
+# Marks the values, beside the dense layers' results, that a scanned layer keeps for its gradient.
+KEPT = "kept"
+_FEW_ROWS = 64
+_MASKED = np.float32(-1e30)
+
+
+def precision(config: EncoderConfig) -> str | None:
+    """Accelerators round the inputs of a float32 matmul unless they are told not to."""
+    return "highest" if config.dtype == "float32" else None
+
+
+def on_cpu(config: EncoderConfig) -> bool:
+    return (config.platform or jax.default_backend()) == "cpu"
+
+
+def flat_matmul(x: jax.Array, kernel: jax.Array, _: Any, precision: Any) -> jax.Array:
+    """With one leading axis, a CPU takes the kernel's gradient without transposing a copy first.
+
+    A TPU does better without: it cannot fuse across the reshapes.
+    """
+    rows = x.reshape(-1, x.shape[-1])
+    if x.dtype == jnp.bfloat16:
+        flat = checkpoint_name(_narrow_matmul(rows, kernel), KEPT)
+    elif len(rows) <= _FEW_ROWS:
+        # Each call copies the right side into the processor's order, so that is the small one.
+        flat = jax.lax.optimization_barrier(jnp.dot(kernel.T, rows.T, precision=precision)).T
+    else:
+        flat = jnp.dot(rows, kernel, precision=precision)
+    return flat.reshape(*x.shape[:-1], kernel.shape[-1])
+
+
+@jax.custom_vjp
+def _narrow_matmul(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """A CPU's bfloat16 instructions are at their fastest with a float32 result.
+
+    JAX's own gradient of this would multiply in float32.
+    """
+    return jnp.dot(x, kernel, preferred_element_type=jnp.float32).astype(x.dtype)
+
+
+def _narrow_gradients(inputs: tuple[jax.Array, jax.Array], gradient: jax.Array) -> Any:
+    x, kernel = inputs
+    return _narrow_matmul(gradient, kernel.T), _narrow_matmul(x.T, gradient)
+
+
+_narrow_matmul.defvjp(lambda *inputs: (_narrow_matmul(*inputs), inputs), _narrow_gradients)
+
+
+class LayerNorm(nn.LayerNorm):
+    """Flax's, with a gradient that takes fewer passes over the states."""
+
+    @nn.compact
+    def __call__(self, x: jax.Array, *, mask: Any = None) -> jax.Array:
+        if mask is not None:
+            return super().__call__(x, mask=mask)
+
+        # Broadcast implicitly, its gradient would be a sum that is 20 times slower on a CPU.
+        def weights(name: str, init: Any) -> jax.Array:
+            return jax.lax.broadcast(self.param(name, init, x.shape[-1:]), x.shape[:-1])
+
+        y = _standardised(jnp.astype(x, jnp.float32), self.epsilon)
+        y *= weights("scale", self.scale_init)
+        return (y + weights("bias", self.bias_init) if self.use_bias else y).astype(self.dtype)
+
+
+def _moments(x: jax.Array, epsilon: float) -> tuple[jax.Array, jax.Array]:
+    """In two passes. The one-pass variance cancels to nothing on a large, nearly constant input."""
+    mean = x.mean(-1, keepdims=True)
+    return mean, jax.lax.rsqrt(jnp.square(x - mean).mean(-1, keepdims=True) + epsilon)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _standardised(x: jax.Array, epsilon: float) -> jax.Array:
+    mean, factor = _moments(x, epsilon)
+    return (x - mean) * factor
+
+
+@_standardised.defjvp
+def _standardised_jvp(epsilon: float, primals: Any, tangents: Any) -> Any:
+    (x,), (tangent,) = primals, tangents
+    # A GPU would compute the moments again going backwards, in kernels that nothing fuses with.
+    mean, factor = jax.lax.platform_dependent(
+        _moments(x, epsilon), cuda=jax.lax.optimization_barrier, default=lambda both: both
+    )
+    y, tangent = (x - mean) * factor, tangent * factor
+    return y, tangent - tangent.mean(-1, keepdims=True) - y * (y * tangent).mean(-1, keepdims=True)
+
+
+def _product(config: EncoderConfig, table_VxD: Any, x_NxD: Any, dtype: Any = None) -> jax.Array:
+    # With the vocabulary first, the backward pass transposes nothing of the logits' size.
+    return jnp.einsum(
+        "vd,nd->vn", table_VxD, x_NxD, precision=precision(config), preferred_element_type=dtype
+    )
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def vocabulary_logits(config: EncoderConfig, table_VxD: jax.Array, x_NxD: jax.Array) -> jax.Array:
+    """In float32, with a gradient that is multiplied in the model's own precision."""
+    return _product(config, table_VxD, x_NxD, jnp.float32)
+
+
+@vocabulary_logits.defjvp
+def vocabulary_logits_jvp(config: EncoderConfig, primals: Any, tangents: Any) -> Any:
+    tangent = jax.jvp(functools.partial(_product, config), primals, tangents)[1]
+    return vocabulary_logits(config, *primals), tangent.astype(jnp.float32)
+
+
+def length_last(config: EncoderConfig, x_BxLxHxK: jax.Array) -> jax.Array:
+    x_BxHxKxL = jnp.moveaxis(x_BxLxHxK, -3, -1)
+    # Or a CPU would take its gradient from a transposed copy of all the attention weights.
+    return jax.lax.optimization_barrier(x_BxHxKxL) if on_cpu(config) else x_BxHxKxL
+
+
+def masked(config: EncoderConfig, scores: jax.Array, mask: jax.Array) -> jax.Array:
+    # On a CPU, a sum with a whole array joins the kernel of the softmax, and `where` does not.
+    if on_cpu(config):
+        return scores + jax.lax.optimization_barrier(jnp.where(mask, 0, _MASKED))
+    return jnp.where(mask, scores, _MASKED)
+
+
+def softmax_terms(scores: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The numerators of the softmax over the last axis, and their sum."""
+    top = checkpoint_name(jax.lax.stop_gradient(scores).max(-1), KEPT)
+    # The TPU compiler (libtpu 0.0.42) can crash where it fuses the scores' matmul with the next.
+    scores = jax.lax.platform_dependent(
+        scores, tpu=jax.lax.optimization_barrier, default=lambda x: x
+    )
+    numerators = jnp.exp(scores - top[..., None])
+    return numerators, checkpoint_name(numerators.sum(-1), KEPT)[..., None]

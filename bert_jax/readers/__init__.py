@@ -1,1 +1,0 @@
-"""Readers of labelled data: tables, SQuAD, CoNLL and tensorflow-datasets."""

@@ -1,0 +1,115 @@
+"""The tables of `classify`: their columns, the kind of their target, and its values."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from bert_jax.errors import UserError
+from bert_jax.heads.head import Head
+from bert_jax.io import label_sets, labels, numbers
+from bert_jax.io.columns import Columns, ColumnSpec, read_labelled_table
+from bert_jax.io.rows import Row
+from bert_jax.storage.source import Source
+from bert_jax.tasks.common import finetuning
+
+_MARKS = {"point": ".", "comma": ","}
+
+_log = logging.getLogger(__name__)
+
+
+class Tables:
+    """The first file, or the data that the model was trained on, sets the columns of the rest."""
+
+    def __init__(self, config: ConfigDict, source: Source) -> None:
+        self._config, self._source, data = config, source, config.data
+        self._trained = Head() if config.mode == "train" else source.head
+        self.texts, self.labels = self._trained.text_columns, self._trained.label_columns
+        self._delimiters: dict[str, str] = {}
+        self._mark = ""
+        self._names = labels.read_names(data.label_names, data.encoding)
+
+    def read(self, split: str, labelled: bool = True, required: bool = True) -> list[Row]:
+        data, rows = self._config.data, []
+        for file in finetuning.split_files(self._config, split, required=required):
+            several = "labels" in (data.target, self._trained.target)
+            label, usual = data.label if labelled else None, Columns(self.texts, self.labels)
+            wanted = ColumnSpec(data.text, data.pair, label, usual, several, guess=split != "test")
+            own, columns, table = read_labelled_table(file, wanted)
+            if self.texts and len(self.texts) != len(columns.texts):
+                raise UserError(
+                    f"{file} gives the texts {list(columns.texts)}, and the training data has "
+                    f"{list(self.texts)}. Set data.text and data.pair."
+                )
+            if split == "test" and labelled and not any(row.fields[-1] for row in own):
+                raise table.lacks("labels below it", "Its label column is empty.")
+            self.texts, self.labels = self.texts or columns.texts, self.labels or columns.labels
+            self._delimiters[str(file)] = table.delimiter
+            is_whole = not labelled or several or self._config.mode == "predict"
+            rows += own if is_whole else numbers.without_total(own)
+        return rows
+
+    def head(self, train: Sequence[Row]) -> Head:
+        """A new one for the training rows. Any other mode has the model's own."""
+        config, data = self._config, self._config.data
+        if config.mode != "train":
+            if data.target not in ("auto", self._trained.target):
+                raise UserError(
+                    f"data.target is {data.target}, and that of {self._source.name} is "
+                    f"{self._trained.target}. Leave it out."
+                )
+            if self._trained.target == "number" and len(self._trained.labels) > 1:
+                raise UserError(
+                    f"{self._source.name} gives several numbers (problem_type is regression), and "
+                    "classify reads one. Use bert-jax predict."
+                )
+            return dataclasses.replace(self._trained, kind="classifier")
+        target = self._target(train)
+        for key, own in ("separator", "labels"), ("decimal", "number"):
+            if data[key] not in ("", "auto") and target != own:
+                raise UserError(f"data.{key} goes with data.target={own}. Set that, or remove it.")
+        if target == "number":
+            if self._names:
+                raise UserError("data.label_names names classes, and data.target is number.")
+            _log.info("The target is a number. If its values are classes, set data.target=class.")
+            return Head("classifier", ("value",), target)
+        names = self._names or self.labels * (len(self.labels) > 1)
+        if not names and target == "labels":
+            names = label_sets.find_labels(train, data.separator)
+        names = finetuning.labels_in_use(config, self._source, names or labels.find_classes(train))
+        noun = "classes" if target == "class" else "labels, any number for each text"
+        _log.info("%d %s: %s", len(names), noun, ", ".join(names[:20]))
+        return Head("classifier", names, target)
+
+    def _target(self, train: Sequence[Row]) -> str:
+        target, lists = (
+            self._config.data.target,
+            len(self.labels) > 1 or label_sets.are_lists(train),
+        )
+        if target == "labels" or (lists and target == "auto"):
+            return "labels"
+        if len(self.labels) > 1:
+            raise UserError(f"data.label names several columns, and data.target is {target}.")
+        labels.check_present(train)
+        if target == "auto":
+            label_sets.warn_of_lists(train)
+            return "number" if not self._names and numbers.looks_numeric(train) else "class"
+        return target
+
+    def gold(self, rows: Sequence[Row], head: Head) -> np.ndarray:
+        """Each row's number, its class, or its flag for every label."""
+        data = self._config.data
+        if head.target == "number":
+            delimiter = self._delimiters[rows[0].origin]
+            mark = _MARKS.get(data.decimal) or numbers.decimal_mark(rows, delimiter, self._mark)
+            self._mark = self._mark or mark
+            return numbers.numbers(rows, mark)
+        ids = {name: i for i, name in enumerate(head.labels)}
+        keys = {labels.label_key(name): i for name, i in ids.items()}
+        named = {str(n): labels.label_key(name) for n, name in enumerate(self._names)}
+        ids |= {n: keys[key] for n, key in named.items() if key in keys and n not in ids}
+        if head.target == "labels":
+            return label_sets.label_matrix(rows, ids, data.separator)
+        return labels.class_ids(rows, ids)

@@ -1,0 +1,1 @@
+"""The task `pretrain`: its records, and the model that it starts from."""

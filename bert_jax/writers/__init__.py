@@ -1,1 +1,0 @@
-"""Writers of the files that go back to the user."""
