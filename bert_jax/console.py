@@ -4,7 +4,7 @@ import contextlib
 import io
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import tqdm
 
@@ -26,6 +26,12 @@ def show_messages() -> None:
         logger.addHandler(_AboveBar())
         logger.setLevel(logger.level or logging.INFO)
         logger.propagate = False
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The lines of a table."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def exit_status(command: Callable[[], object]) -> int:

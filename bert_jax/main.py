@@ -16,7 +16,8 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "python -m bert_jax.main",
         description="Trains or evaluates BERT. With no arguments, pre-trains a tiny one.",
-        epilog="--config.KEY=VALUE sets any key, as in --config.optimizer.learning_rate=3e-5.",
+        epilog="--config.KEY=VALUE sets any key, as in --config.optimizer.learning_rate=3e-5. "
+        "--register FILE runs a file of yours, for an init that has blocks of its own.",
         allow_abbrev=False,
     )
     parser.add_argument("--config", default="tiny_cpu", help="FILE.py or a name, as in glue:mrpc")

@@ -10,6 +10,7 @@ import flax.linen as nn
 import jax
 import jax.extend
 import numpy as np
+import optax
 import pytest
 from jax.sharding import AbstractMesh, AxisType
 from pod import pod
@@ -29,7 +30,7 @@ from support import (
 
 import bert_jax
 from bert_jax import UserError, cli, core
-from bert_jax.config import checked
+from bert_jax.config import checked, with_flags
 from bert_jax.families import FAMILIES
 from bert_jax.heads.registry import HEADS
 from bert_jax.inference.bert import Bert
@@ -40,6 +41,7 @@ from bert_jax.runner import settings
 from bert_jax.runtime import devices
 from bert_jax.storage.lookup import open_source
 from bert_jax.training import step
+from bert_jax.training.optimizer import flat_state, state_from
 
 DOCS = pathlib.Path(__file__).parent.parent / "docs"
 MODEL = REFERENCE / "pretraining"
@@ -98,7 +100,7 @@ def test_an_attention_with_a_table_of_its_own_trains_and_reloads(pretraining, tm
     assert np.abs(tables[0]["embedding"] - tables[1]["embedding"]).max() > 0.01
 
     forget()
-    with pytest.raises(UserError, match="has the blocks 'relative'.*--config"):
+    with pytest.raises(UserError, match="has the blocks 'relative'.*--register"):
         bert_jax.load(tmp_path)
     bert_jax.get_config(example("relative_attention"))
     bert = bert_jax.load(tmp_path)
@@ -165,8 +167,8 @@ def test_a_head_with_its_own_columns_is_swept_reported_and_predicts(tmp_path, ca
     forget()
     model = tmp_path / "sweep" / "interval" / "lr0.003_batch32_seed0"
     predict = ["predict", str(model), str(file), f"--output={tmp_path / 'out.csv'}"]
-    assert cli.main(predict) == 1 and "--config" in capsys.readouterr().err
-    assert cli.main([*predict, f"--config={example('interval')}"]) == 0
+    assert cli.main(predict) == 1 and "--register" in capsys.readouterr().err
+    assert cli.main([*predict, f"--register={example('interval')}"]) == 0
     predicted = list(csv.DictReader((tmp_path / "out.csv").open()))
     assert list(predicted[0]) == ["text", "value", "estimate", "low", "high"]
     inside = [float(x["low"]) <= float(x["value"]) <= float(x["high"]) for x in predicted]
@@ -246,6 +248,42 @@ def test_lora_trains_and_load_uses_it(table, tmp_path):
     assert np.abs(states - unadapted).max() > 0.1
     with pytest.raises(UserError, match="has the blocks 'lora', which Bert lacks"):
         bert_jax.export(tmp_path, tmp_path / "export")
+
+
+def test_blocks_need_a_name_and_say_which_weights_they_replace(table, tmp_path, messages):
+    class Nothing(nn.Module):
+        config: core.EncoderConfig
+
+        def __call__(self, x):
+            return x
+
+    def run(blocks):
+        def build(config, source, workdir):
+            encoder = dataclasses.replace(source.config, blocks=blocks)
+            return core.build_task(config, dataclasses.replace(source, config=encoder), workdir)
+
+        keys = {"init": MODEL, "data.train": table, "train.steps": 1}
+        bert_jax.run(configure("classify", keys), tmp_path, build=build)
+
+    with pytest.raises(UserError, match="blocks without a name"):
+        run(core.Blocks(mlp=Nothing))
+    run(core.register_blocks(core.Blocks("nothing", mlp=Nothing)))
+    assert "no place for 8 weights" in messages.text
+
+
+def test_a_sweep_tells_its_trials_of_the_file_that_it_pretrains(capsys):
+    file = example("relative_attention")
+    assert cli.main(["sweep", f"--pretrain={file}", "--tasks=rte", "--dry-run"]) == 0
+    *_, trial = capsys.readouterr().out.splitlines()
+    forget()
+    with_flags(bert_jax.get_config("glue:rte"), [x for x in trial.split() if "register" in x])
+    assert "relative" in BLOCKS
+
+
+def test_an_optimizers_state_may_have_a_field_named_step():
+    state = {"step": np.int32(3), "mu": np.ones(2, np.float32)}
+    assert state_from(flat_state(state), jax.eval_shape(lambda: state))["step"] == 3
+    assert state_from(flat_state(state), optax.EmptyState()) is None
 
 
 def test_weights_for_the_encoder_that_lie_outside_it_are_refused():

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from bert_jax import __version__, get_config
+from bert_jax import __version__
 from bert_jax.cli import (
     check,
     compile,
@@ -21,6 +21,7 @@ from bert_jax.cli import (
     sweep,
     vocab,
 )  # fmt: skip
+from bert_jax.config.loading import register
 from bert_jax.console import exit_status
 
 _COMMANDS = (
@@ -42,8 +43,8 @@ def make_parser() -> argparse.ArgumentParser:
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
         if command in _OPENING_MODELS:
-            about = "the config file that defines the model's own head or blocks, which is run"
-            subparser.add_argument("--config", dest="own_code", metavar="FILE", help=about)
+            about = "runs this file of yours, which registers the model's own head or blocks"
+            subparser.add_argument("--register", metavar="FILE", help=about)
     return parser
 
 
@@ -56,8 +57,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args.keys = rest
 
     def run() -> None:
-        if getattr(args, "own_code", None):
-            get_config(args.own_code)
+        if getattr(args, "register", None):
+            register(args.register)
         args.run(args)
 
     return exit_status(run)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from bert_jax import paths
+from bert_jax.console import aligned
 from bert_jax.errors import UserError
 from bert_jax.scoring.mistakes import NONE, Mistakes, read_mistakes
 
@@ -89,8 +90,7 @@ def _short(text: str) -> str:
 
 def _table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     lines = [list(header), *([_short(str(cell)) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    text = "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    text = "\n".join(aligned(lines))
     print(f"{title}\n{textwrap.indent(text if lines[1:] else 'There are none.', '  ')}\n")
 
 
@@ -121,7 +121,7 @@ def _plot(found: Mistakes, kind: str) -> bytes:
     shown = [_short(name)[:30].replace("$", r"\$") for name in names]
     axes[0].set_xticks(range(len(names)), shown, rotation=90, size=8)
     axes[0].set_yticks(range(len(names)), shown, size=8)
-    part = f": the {len(names)} most confused of {len(every)}" * (len(every) > len(names))
+    part = f": the {len(names)} most confused of {len(every)}" if len(every) > len(names) else ""
     axes[0].set(xlabel="predicted", ylabel="true", title=f"Confusion matrix{part}")
     if found.texts:
         axes[1].plot(*found.coverage()[1:])

@@ -1,6 +1,7 @@
 """Fine-tune over tasks x learning rates x batch sizes x seeds."""
 
 import argparse
+import os
 import re
 import shlex
 from collections.abc import Sequence
@@ -73,7 +74,7 @@ def run(args: argparse.Namespace) -> None:
     output = paths.absolute(args.output) if args.output else paths.root() / "runs" / "sweep"
     workdir.check_path(output)
     index, count = int(shard[1]), int(shard[2])
-    data = [f"--config.data.dir={paths.absolute(args.data)}"] * bool(args.data)
+    data = [f"--config.data.dir={paths.absolute(args.data)}"] if args.data else []
     flags, failed = [*args.keys, *data], list[str]()
     between = _intermediate(args, data, count)
 
@@ -87,13 +88,16 @@ def run(args: argparse.Namespace) -> None:
 
     def fine_tune(init: str, folder: epath.Path, index: int, count: int, start: list[str]) -> None:
         """`start` has the arguments of any pre-training that `init` comes from."""
-
+        file = start[0].removeprefix("--config=").partition(":")[0] if start else ""
+        registered = [f"--register={file}"] if os.path.isfile(file) else []  # It may have blocks.
         chosen = rates.Rates(args.rates, init, start, folder, may_write=not args.dry_run)
         if between:
-            if not is_trained(folder / "intermediate", [*between, f"--config.init={init}"]):
+            if not is_trained(
+                folder / "intermediate", [*between, f"--config.init={init}", *registered]
+            ):
                 return
             init = str(folder / "intermediate")
-        own = [f"--config.init={init}", *flags]
+        own = [f"--config.init={init}", *flags, *registered]
         whole = grid.Grid(args.tasks, chosen.of, args.batch_sizes, args.seeds, own)
         if args.dry_run:
             for name, arguments in list(whole.trials().items())[index::count]:

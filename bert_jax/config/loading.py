@@ -113,10 +113,16 @@ def flatten(config: ConfigDict | dict[str, Any]) -> dict[str, Any]:
 
 
 def with_flags(config: ConfigDict, flags: Sequence[str]) -> ConfigDict:
-    """Applies `--config.KEY=VALUE`, `--config.KEY VALUE`, and a bare `--config.KEY` for true."""
+    """Applies `--config.KEY=VALUE`, `--config.KEY VALUE`, and a bare `--config.KEY` for true.
+
+    It also follows `--register FILE`.
+    """
     rest = list(flags)
     while rest:
         flag, has_value, value = rest.pop(0).partition("=")
+        if flag == "--register" and (has_value or rest):
+            register(value if has_value else rest.pop(0))
+            continue
         if not flag.startswith("--config."):
             raise UserError(f"{flag} is not a flag. Set a key with --config.KEY=VALUE.")
         key = flag.removeprefix("--config.")
@@ -128,6 +134,13 @@ def with_flags(config: ConfigDict, flags: Sequence[str]) -> ConfigDict:
             value = "true" if bare else rest.pop(0)
         override(config, key, value)
     return config
+
+
+def register(name: str) -> None:
+    """Runs a file of the user's for the heads, blocks and families that it registers."""
+    if not (file := pathlib.Path(name).expanduser()).is_file():
+        raise UserError(f"--register is {name}, which is not there. Name a Python file.")
+    runpy.run_path(str(file))
 
 
 def override(config: ConfigDict, key: str, text: str) -> None:

@@ -74,7 +74,9 @@ def prepare(
         shutil.rmtree(scratch / "chunks", ignore_errors=True)
 
         writer = Writer(str(folder), names, tokenizer, recipe, plan)
-        buckets = [*range(plan.buckets), *[HELD_OUT_BUCKET] * bool(plan.held_out)]
+        buckets = (
+            [*range(plan.buckets), HELD_OUT_BUCKET] if plan.held_out else [*range(plan.buckets)]
+        )
         jobs = [job for bucket in buckets for job in jobs_of(bucket, recipe)]
         left = [job for job in jobs if not (work / f"{job.name}.json").exists()]
         with _bar("Writing", total=len(jobs), initial=len(jobs) - len(left), unit="shard") as bar:

@@ -59,7 +59,7 @@ class Recipe:
     @property
     def pairs(self) -> str:
         """What the label of a pair says. Empty without pairs."""
-        return "sop" if self.sentence_order else "nsp" * self.nsp
+        return "sop" if self.sentence_order else "nsp" if self.nsp else ""
 
     def __post_init__(self) -> None:
         if self.sentence_order and not self.nsp:

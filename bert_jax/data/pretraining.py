@@ -1,4 +1,9 @@
-"""Pre-training's batches: records in phases, with their stored masks or with new ones."""
+"""Pre-training's batches: records in phases, with their stored masks or with new ones.
+
+Beside the encoder's four inputs, a batch has `mlm_places`, `mlm_labels` and `mlm_weights`, each
+[rows, predictions], and `cls_places`, `nsp_labels` and `example_weights`, each [rows, examples].
+A weight of 0 marks an entry that is not in use.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
@@ -42,8 +47,8 @@ class Reader:
     smoothing: float
     seed: int
     rate_schedule: MaskRateSchedule | None = None
-    # Spares the slots that no row can fill. That would move the random draws that go by slot.
-    fewest_slots: bool = False
+    # Leaves no room for more predictions than a row can have. That would move dropout's draws.
+    fewest_predictions: bool = False
 
     def masking_at(self, step: int) -> Masking:
         if not (schedule := self.rate_schedule) or step <= schedule.first:
@@ -60,11 +65,11 @@ class Reader:
         if scheme.rate == self.records.masking.rate:
             return stored
         # Rounding may give each example of a row one more prediction than its share.
-        slots = scheme.predictions(stored.length) + stored.slots
-        if self.fewest_slots:
+        predictions = scheme.predictions(stored.length) + stored.slots
+        if self.fewest_predictions:
             most = stored.length * scheme.rate + stored.slots * max(0.5, 1 - 2 * scheme.rate)
-            slots = min(slots, int(most + 1e-6))
-        return dataclasses.replace(stored, predictions=slots)
+            predictions = min(predictions, int(most + 1e-6))
+        return dataclasses.replace(stored, predictions=predictions)
 
     def training(
         self, phases: Sequence[Phase], start: int, own_rows: Callable[[int], np.ndarray] = np.arange
@@ -81,25 +86,31 @@ class Reader:
         )
         for phase in (phase for phase in phases if max(start, phase.first) < phase.last):
             split, size, first = phase.split, phase.batch_size, max(start, phase.first)
-            rows, slots = own_rows(size), self.shape(phase).predictions
+            rows, predictions = own_rows(size), self.shape(phase).predictions
             span = first - phase.first, phase.last - phase.first
             read = stream.training_batches(split, size, self.seed, *span, rows)
             for step, batch in enumerate(read, first):
                 if redraw:
                     clean, seed = masking.unmask(batch), [self.seed, step]
                     batch = masking.mask(
-                        clean, self.tokenizer, self.masking_at(step), slots, seed, rows, weights
+                        clean,
+                        self.tokenizer,
+                        self.masking_at(step),
+                        predictions,
+                        seed,
+                        rows,
+                        weights,
                     )
                 yield batch if len(rows) == size else _among_zeros(batch, rows, size)
 
     def held_out(self, split: Split, size: int, remask: bool) -> Iterator[Arrays]:
         """With the stored masks, so that runs compare, unless the objective must `remask`."""
-        slots, done = self._shape(split.shape, self.masking).predictions, 0
+        predictions, done = self._shape(split.shape, self.masking).predictions, 0
         for batch in every_row(split, size):
             if remask and self.masking != self.records.masking:
                 rows, clean = done + np.arange(size), masking.unmask(batch)
                 done += int(batch["segment_ids"].any(1).sum())
-                batch = masking.mask(clean, self.tokenizer, self.masking, slots, [0], rows)
+                batch = masking.mask(clean, self.tokenizer, self.masking, predictions, [0], rows)
             yield batch
 
 

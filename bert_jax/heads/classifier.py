@@ -130,8 +130,9 @@ def _as_json(request: Request, one: Prediction) -> dict[str, Any]:
 
 
 def _calibrated(layer: Params, dev_scores: Mapping[str, float]) -> Params:
-    temperature = np.float32(dev_scores.get(TEMPERATURE, 1))
-    return {name: weights / temperature for name, weights in layer.items()}
+    if TEMPERATURE not in dev_scores:
+        return layer
+    return {name: weights / np.float32(dev_scores[TEMPERATURE]) for name, weights in layer.items()}
 
 
 def _in_units(layer: Params, trained: Head, wanted: Head) -> Params:

@@ -81,7 +81,7 @@ class Head:
     max_question_length: int = 64
     max_answer_length: int = 30
     # JSON values that a head of your own needs to be built and decoded.
-    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         # JSON gives lists and dicts.

@@ -173,7 +173,7 @@ class Engine:
     def _warn(self, count: int, max_length: int, head: Head) -> None:
         if count:
             self.truncated += count
-            size = f"{head.max_windows} windows of " * (head.long_texts == "windows")
+            size = f"{head.max_windows} windows of " if head.long_texts == "windows" else ""
             message = f"{count} text(s) were truncated to {size}{max_length} tokens."
             names = (
                 f.f_globals.get("__name__", "") for f, _ in traceback.walk_stack(sys._getframe())

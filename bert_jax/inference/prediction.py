@@ -14,7 +14,7 @@ def main_kind(engine: Engine, text_count: int = 0) -> HeadKind:
     if (own := engine.source.head.kind) in engine.heads and own not in HEADS:
         raise UserError(
             f"{engine.source.name} has the head {own!r}, which is defined outside bert_jax. "
-            "Name the file that calls core.register_head for it with --config, or in Python "
+            "Name the file that calls core.register_head for it with --register, or in Python "
             "make that call first."
         )
     usable = [HEADS[name] for name in engine.heads if HEADS[name].predict or HEADS[name].decode]

@@ -84,7 +84,7 @@ def read_labelled_table(file: File, wanted: ColumnSpec) -> tuple[list[Row], Colu
         columns = _join_flags(rows, columns, is_sure)
     read = (*columns.texts, *columns.labels)
     others = [name for name in table.names if name not in map(plain, read)]
-    left_out = f", and leaving out {others[:9]}" * bool(others)
+    left_out = f", and leaving out {others[:9]}" if others else ""
     _log.info("%s: reading %s%s.", file, ", ".join(read), left_out)
     return rows, columns, table
 

@@ -23,7 +23,7 @@ def label_key(label: str) -> str:
     """Equal for spellings of one label: "Good", "good" and "good."; "1", "01" and "+1.0"."""
     key = " ".join(unicodedata.normalize("NFKC", label).split()).casefold()
     if whole := re.fullmatch(r"(?:\+|([-−]))?0*(\d+)(\.0+|,0{1,2})?", key):
-        return "-" * bool(whole[1]) + whole[2]
+        return f"-{whole[2]}" if whole[1] else whole[2]
     return re.sub(r"(?<=\w\w)\.$", "", key)
 
 

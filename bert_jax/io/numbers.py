@@ -57,7 +57,7 @@ def _written(text: str) -> _Written | None:
     )
     if not found or (found["before"] == "(") != bool(found["closed"]):
         return None
-    sign = "-" * ((found["before"] or found["sign"]) in ("-", "("))
+    sign = "-" if (found["before"] or found["sign"]) in ("-", "(") else ""
     unit = found["unit"] or found["after"] or ""
     return _Written(sign, found["digits"], found["exponent"] or "", unit)
 

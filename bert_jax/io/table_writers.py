@@ -56,7 +56,7 @@ def _tsv(stream: Any, table: Table, added: Added, rows: Rows) -> None:
 
 
 def _with_header(table: Table, added: Added, rows: Rows) -> Rows:
-    return itertools.chain([[*table.header, *added]] * table.has_header, rows)
+    return itertools.chain([[*table.header, *added]], rows) if table.has_header else rows
 
 
 def _delimited(stream: Any, table: Table, added: Added, rows: Rows, delimiter: str = "") -> None:

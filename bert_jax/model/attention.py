@@ -92,12 +92,12 @@ class Attention(nn.Module):
     def __call__(
         self, x_BxLxD: jax.Array, layout: Layout, places_BxQ: jax.Array | None, seeds: Seeds
     ) -> jax.Array:
-        y_BxQxHxK = self.heads(x_BxLxD, layout, places_BxQ, seeds)
+        y_BxQxHxK = self.attend_by_head(x_BxLxD, layout, places_BxQ, seeds)
         y_BxQxD = y_BxQxHxK.reshape(*y_BxQxHxK.shape[:2], self.config.width)
         return layer_dense(self.config, self.config.width, "output")(y_BxQxD)
 
     @nn.nowrap
-    def heads(
+    def attend_by_head(
         self, x_BxLxD: jax.Array, layout: Layout, places_BxQ: jax.Array | None, seeds: Seeds
     ) -> jax.Array:
         c, kind, queries = self.config, self.kind, layout.at(places_BxQ)

@@ -1,6 +1,7 @@
 """The Transformer encoder of the paper's section 3, and of every family since.
 
 Shapes: B rows, L row length, Q places (indices in a row) that a head reads, D width.
+`Seeds` has a dropout seed for each row, and `fold` derives others from them.
 """
 
 import dataclasses
@@ -158,8 +159,8 @@ class Encoder(nn.Module):
                 layer_places = places if i == c.layers - 1 else None
                 states.append(modules[names[i]](states[-1], layout, layer_places, seeds[i]))
 
-        # With `scan`, the frozen layers are one loop and the others another. A loop never takes the
-        # last layer, nor a first one that has fewer weights than the rest.
+        # Without `scan`, what follows is only `unroll(c.layers)`. With it, the frozen layers are
+        # one loop and the others another, but for the last, and a first one with fewer weights.
         period = len(c.layer_kinds)
         for stop in min(c.frozen_layers or 0, c.layers - 1), c.layers - 1:
             first = max(len(states) - 1, int(not c.first_norm))

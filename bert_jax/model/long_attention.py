@@ -69,7 +69,7 @@ def is_needed(kind: LayerKind, length: int) -> bool:
 
 class LongAttention(Attention):
     @nn.nowrap
-    def heads(
+    def attend_by_head(
         self, x_BxLxD: jax.Array, layout: Layout, places_BxQ: jax.Array | None, seeds: Seeds
     ) -> jax.Array:
         c, kind, length = self.config, self.kind, x_BxLxD.shape[1]
@@ -90,7 +90,7 @@ class LongAttention(Attention):
 
         is_fused = computed is None and self.is_fused(layout, seeds)
         if is_fused and (not in_blocks or kernels.KERNELS[c.kernel].skips_outside_window):
-            return gather(super().heads(x_BxLxD, layout, None, seeds), picked)
+            return gather(super().attend_by_head(x_BxLxD, layout, None, seeds), picked)
 
         context = Context(c, kind, layout, seeds, jnp.arange(c.heads))
         queries, keys, v_BxLxHxK = self._tokens(x_BxLxD, layout, computed)

@@ -34,12 +34,12 @@ def roles(params: Params, config: EncoderConfig) -> Any:
     stacks = [list(dict.fromkeys(names)) for names in config.stacks.values()]
     depths = {name: len(names) - i for names in stacks for i, name in enumerate(names)}
 
-    def role(path: Any, _: Any) -> Role:
+    def role(path: Any, weight: Any) -> Role:
         part, leaf = path[0].key, path[-1].key
         module = path[1].key if part == "encoder" else None
         is_head = module is None or module in FINAL_NORMS
         return Role(
-            is_matrix=leaf not in ("bias", "scale"),
+            is_matrix=leaf not in ("bias", "scale") and getattr(weight, "ndim", 2) > 1,
             is_encoder_kernel=part == "encoder" and leaf == "kernel",
             in_layer=module in depths,
             depth=0 if is_head else depths.get(module or "", len(stacks[0]) + 1),

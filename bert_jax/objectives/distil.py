@@ -88,4 +88,6 @@ def make(inputs: ObjectiveInputs) -> Objective:
         tokens = jnp.sum(batch["segment_ids"] > 0)
         return model_flops(c, batch, tokens) + model_flops(teacher, batch, tokens)
 
-    return Objective(model, metrics, losses, flops, ObjectiveState(teacher=shape))
+    return Objective(
+        model, metrics, losses, flops, ObjectiveState(teacher=shape), main_score="mlm_loss"
+    )

@@ -20,8 +20,9 @@ _PASSING = 0.7
 
 def with_biases(params: Params, unigram: jax.Array) -> Params:
     """Every head over the vocabulary starts at the tokens' log frequencies."""
-    # Only such a head has a bias and no kernel beside it: it is tied to the embeddings.
-    tied = {name for name, part in params.items() if "bias" in part and "kernel" not in part}
+    # Such a head has no kernel beside its bias: it is tied to the embeddings.
+    heads = {k: v for k, v in params.items() if isinstance(v, dict) and "kernel" not in v}
+    tied = {name for name, part in heads.items() if np.shape(part.get("bias", 0)) == unigram.shape}
     return {k: v | {"bias": unigram} if k in tied else v for k, v in params.items()}
 
 

@@ -57,4 +57,4 @@ def make(inputs: ObjectiveInputs) -> Objective:
     def flops(batch: Batch) -> jax.Array:
         return model_flops(c, batch, len(steps) * jnp.sum(batch["positions"] > 0))
 
-    return Objective(model, metrics, {"lm_loss": 1}, flops, main_score="lm_loss")
+    return Objective(model, metrics, {"lm_loss": 1}, flops)

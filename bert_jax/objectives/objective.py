@@ -60,14 +60,17 @@ class Objective:
     state: ObjectiveState = ObjectiveState()
     # Whether the held-out split needs the masks of training, in place of its stored ones.
     needs_own_masks: bool = False
-    # The metric that `sweep` and `report` rank runs by.
-    main_score: str = "mlm_loss"
+    # The metric that `sweep` and `report` rank runs by. Empty: the first of `losses`.
+    main_score: str = ""
 
 
 def token_metrics(
     name: str, logits_VxN: jax.Array, labels: jax.Array, weights: jax.Array
 ) -> Metrics:
-    """The loss and the accuracy of predictions, which the rows hold one after another."""
+    """The loss and the accuracy of predictions, which the rows hold one after another.
+
+    The logits have the vocabulary first, which is faster. N is the rows times their predictions.
+    """
     labels, weights = labels.ravel(), weights.ravel()
     # The gradient of a gather would be scattered into a second array of the logits' size.
     is_label_VxN = jnp.arange(len(logits_VxN))[:, None] == labels

@@ -30,6 +30,8 @@ def on_tpu(draft: Draft, devices: fitting.Devices) -> tuple[Source, Task, list[A
     if draft["mode"] != "train":
         raise UserError(f"mode is {draft['mode']}, and only training is estimated. Remove it.")
     settings.check(draft)
+    if draft.code.build:  # It is built on its data.
+        TASK_KINDS[draft.task].locate(draft)
     found = TASK_KINDS[draft.task].open_model(draft, stand_in_tokenizer(draft.locked()))
     defaults.follow_model(draft, found)
     defaults.follow_texts(draft, found)

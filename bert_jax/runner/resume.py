@@ -96,7 +96,7 @@ def check_new_workdir(folder: epath.Path, config: ConfigDict) -> None:
 def check_same_data(
     folder: epath.Path, earlier: Description, config: ConfigDict, task: Task
 ) -> None:
-    if task.fingerprint != earlier.data_fingerprint:
+    if sorted(task.fingerprint.split()) != sorted(earlier.data_fingerprint.split()):
         keys = _data_locations(config)
         changes = _changes(earlier, config, keys)
         named = ", ".join(key for key in keys if flatten(config)[key])

@@ -48,6 +48,7 @@ def run(
 
 
 def _in_workdir(draft: Draft, folder: epath.Path, mesh: Mesh) -> Results:
+    # This calls the task's `build`, which for pre-training is in tasks/pretraining/pretrain.py.
     job, resume_point = resolve.open_job(draft, folder, mesh)
     resolve.log_choices(draft)
     if job.config.mode != "train":

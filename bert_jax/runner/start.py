@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 
+from flax.traverse_util import flatten_dict
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
@@ -41,7 +42,7 @@ def with_run_settings(source: Source, config: ConfigDict, platform: str = "") ->
     kernel = kernel_check.kernel_for(encoder) if config.train.fused_attention else ""
     encoder = dataclasses.replace(encoder, kernel=kernel)
     encoder = encoder if platform else kernel_check.checked(encoder)
-    if read_layers == stored.read_layers or source.read_params is dict:
+    if read_layers == stored.read_layers or source.is_random:
         return dataclasses.replace(source, config=encoder)
 
     def encoder_alone() -> Params:  # The source's heads were trained on other layers.
@@ -68,7 +69,7 @@ def starting_params(
     expected = shapes or abstract_params(task)
     given: Params = {}
     absent = list(expected)
-    if source.read_params is not dict:
+    if not source.is_random:
         has_new_blocks = task.encoder.blocks.name != source.config.blocks.name
         given, absent = given_params(
             source, expected, task.head.labels, config.mode, has_new_blocks
@@ -110,6 +111,12 @@ def given_params(
     given, absent = take_params(source, found, expected, may_lack=has_new_blocks)
     lacking = list(absent)
     if has_new_blocks:
+        before, kept = (flatten_dict(x["encoder"], sep="/") for x in (found, given))
+        if lost := before.keys() - kept.keys():
+            _log.warning(
+                f"The new blocks have no place for {len(lost)} weights of {source.name}, such as "
+                f"{min(lost)}, so what those had learnt is lost."
+            )
         absent += given
         lacking.append("any weights that the blocks add")
     if absent and mode != "train":

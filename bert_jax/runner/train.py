@@ -30,6 +30,7 @@ _log = logging.getLogger(__name__)
 
 def train(job: Job, start: Start) -> Results:
     config, task, state, metadata = job.config, job.task, start.state, start.metadata
+    # The step is that of `step.make_train_step`, and the batches are those of `task.batches`.
     train_step, eval_step, batches = compile_run(job, start.optimizer, state)
     evaluate = make_evaluator(task, job.mesh, eval_step, config.train.accumulation)
 

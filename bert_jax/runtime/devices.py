@@ -25,7 +25,7 @@ def make_mesh(fsdp: int = 1, devices: Sequence[Any] | None = None) -> Mesh:
     sizes = [len(members) for members in slices.values()]
     fsdp = int(np.gcd.reduce(sizes)) if fsdp == -1 else fsdp
     if fsdp < 1 or any(size % fsdp for size in sizes):
-        where = " of a slice or node" * (len(sizes) > 1)
+        where = " of a slice or node" if len(sizes) > 1 else ""
         raise UserError(
             f"mesh.fsdp is {fsdp}, which does not divide the "
             f"{' or '.join(map(str, sorted(set(sizes))))} device(s){where}. "

@@ -1,6 +1,6 @@
 """Every setting that applies to the whole process. Nothing else in the package makes one.
 
-`main`, the verbs and `bert_jax.run` call `tune`. `load` and `import bert_jax` change nothing.
+`main`, the subcommands and `bert_jax.run` call `tune`. `load` and `import bert_jax` change nothing.
 """
 
 import contextlib
@@ -78,7 +78,7 @@ def _keep_freed_memory() -> None:
 
 
 def leave_accelerators_alone() -> None:
-    """For a verb that needs JAX and no device: a TPU serves one process at a time."""
+    """For a subcommand that needs JAX and no device: a TPU serves one process at a time."""
     import jax
 
     jax.config.update("jax_platforms", "cpu")

@@ -14,7 +14,7 @@ from flax import traverse_util
 from bert_jax.errors import UserError
 from bert_jax.heads.head import Head, Thresholds
 from bert_jax.heads.masked_lm import MaskedLM
-from bert_jax.model.config import BLOCKS, EncoderConfig
+from bert_jax.model.config import BLOCKS, Blocks, EncoderConfig
 from bert_jax.model.encoder import Params
 from bert_jax.text.tokenizer import Tokenizer
 
@@ -85,13 +85,18 @@ class Source:
     given: HfExtras = HfExtras()
 
     def __post_init__(self) -> None:
-        check_blocks(self.config, self.name)
+        for config in filter(None, [self.config, self.objective.teacher]):
+            check_blocks(config, self.name)
         if len(self.tokenizer) > self.config.vocab_size:
             raise UserError(
                 f"{self.name}: the vocabulary has {len(self.tokenizer):,} tokens, and the "
                 f"embedding table only {self.config.vocab_size:,} rows. Use the vocab.txt that "
                 "the model was trained with."
             )
+
+    @property
+    def is_random(self) -> bool:
+        return self.read_params is dict
 
     @property
     def limit(self) -> int:
@@ -101,10 +106,12 @@ class Source:
 
 
 def check_blocks(config: EncoderConfig, owner: str) -> None:
+    if not config.blocks.name and config.blocks != Blocks():
+        raise UserError(f"{owner} has blocks without a name. Name them for core.register_blocks.")
     if config.blocks.name not in BLOCKS:
         raise UserError(
             f"{owner} has the blocks {config.blocks.name!r}, which are defined outside bert_jax. "
-            "Name the file that calls core.register_blocks for them with --config, or in Python "
+            "Name the file that calls core.register_blocks for them with --register, or in Python "
             "make that call first."
         )
 
@@ -133,7 +140,7 @@ def checked_params(source: Source) -> Params:
         paths = traverse_util.flatten_dict({name: part}, sep="/")
         is_encoder = any(path.endswith("embedding_norm/scale") for path in paths)
         inside = [path for path in paths if re.search(r"layer_\d.*(attention|mlp_)", path)]
-        if inside and not is_encoder and name != "encoder":
+        if inside and not is_encoder and name not in ("encoder", source.head.kind):
             raise UserError(
                 f"{source.name} has the weight {inside[0]}, which is for a layer of the encoder "
                 "and lies outside it, so it would be skipped. Train such weights as core.Blocks."
@@ -157,7 +164,7 @@ def take_params(
     """The parts of `expected` that `found` has, and the names of the heads that it lacks.
 
     A head is there whole or not at all. Any other missing or misshapen weight is an error, but
-    with `may_lack` one that is missing is left out.
+    with `may_lack` one that either side lacks is left out.
     """
     absent = [name for name in expected if name not in found and name != "encoder"]
     have = traverse_util.flatten_dict(found, sep="/")
@@ -177,7 +184,8 @@ def take_params(
                 f"{source.name}: the weight {source.spell(path)} has shape {have[path].shape}, "
                 f"and the model needs {leaf.shape}. Check that its config belongs to its weights."
             )
-    if extra := [path for path in have if path.startswith("encoder/") and path not in wanted]:
+    extra = [path for path in have if path.startswith("encoder/") and path not in wanted]
+    if extra and not may_lack:
         raise UserError(
             f"{source.name} has the weight {source.spell(extra[0])}, for which its config has no "
             "place. Check that its config belongs to its weights."

@@ -161,7 +161,7 @@ def _note_settings(folder: epath.Path, arguments: Sequence[str], keep: str) -> N
     named = {key for key, value in flatten(config_of(arguments)).items() if value is not None}
     compared = named.intersection(draft.given).union(earlier.given if earlier else ())
     compared -= incidental_keys(draft.task)
-    for key, before in as_it_ran(draft.task, stored["config"]).items():
+    for key, before in (dict.fromkeys(config) | as_it_ran(draft.task, stored["config"])).items():
         if before is None and earlier:  # It was left to the run.
             before = flatten(earlier.config).get(key)
         if key in compared and config.get(key) != before:

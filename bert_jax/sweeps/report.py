@@ -13,6 +13,7 @@ from typing import Any
 from etils import epath
 
 from bert_jax.config.tasks import incidental_keys
+from bert_jax.console import aligned
 from bert_jax.io.table_writers import without_formula
 from bert_jax.sweeps.trials import Trial
 
@@ -92,12 +93,7 @@ def table(found: Sequence[Setting]) -> str:
 
     rows = [[cell(*each) for each in setting.columns().items()] for setting in found]
     rows.insert(0, [name.rpartition(".")[2] for name in found[0].columns()])
-    return "\n".join([*_aligned(rows), *glue_averages(found), *by_model(found)])
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return "\n".join([*aligned(rows), *glue_averages(found), *by_model(found)])
 
 
 def by_model(found: Sequence[Setting]) -> list[str]:
@@ -124,7 +120,7 @@ def by_model(found: Sequence[Setting]) -> list[str]:
         + [cell(own.get(task)) for task in tasks]
         for init, own in sorted(best.items())
     ]
-    return ["", *_aligned([["model", *tasks], *rows])]
+    return ["", *aligned([["model", *tasks], *rows])]
 
 
 def glue_averages(found: Sequence[Setting]) -> list[str]:

@@ -109,7 +109,8 @@ def _pairs(config: ConfigDict) -> list[Row]:
     for path in paths.find_files(config.data.dev):
         for pair in read_pairs(path, config.data.encoding):
             seen[pair.fields[-1]] += 1
-            kept += [pair] * (not most or seen[pair.fields[-1]] <= most)
+            if not most or seen[pair.fields[-1]] <= most:
+                kept.append(pair)
     return kept
 
 

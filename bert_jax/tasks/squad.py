@@ -97,7 +97,7 @@ def _loss(logits: jax.Array, batch: Batch) -> losses.Loss:
 def _read(config: ConfigDict, split: str, required: bool = True) -> list[Question]:
     if not finetuning.names_files(config):  # The test set is not public.
         return read_tfds_questions(config.data.name, "train" if split == "train" else "validation")
-    stems = finetuning.STEMS[split] + ("dev",) * (split == "test")
+    stems = ("test", "dev") if split == "test" else finetuning.STEMS[split]
     patterns = [p for stem in stems for p in (f"{stem}-{config.data.name}*.json", f"{stem}.json")]
     patterns += [f"{stem}{end}" for stem in stems for end in (".jsonl", "*.parquet")]
     files = finetuning.split_files(config, split, patterns, required)
@@ -142,7 +142,7 @@ def make_split(
         nulls = list(map(spans.null_span, own))
         threshold = _threshold(config, source, questions, best, nulls, split, tuned)
         # Beside dev's files, a test split's need names of their own.
-        prefix = "test_" * (split == "test" and config.mode != "predict")
+        prefix = "test_" if split == "test" and config.mode != "predict" else ""
         answers = _decide(config, folder, prefix, questions, best, nulls, threshold)
         scores = squad_scores(questions, answers) if labelled else {}
         return scores | {"examples": len(questions)} | Thresholds(threshold).as_scores()

@@ -55,7 +55,7 @@ def accumulated_gradient(
 
     `feature_gradients` are those of a further loss at the outputs of `task.apply`.
     """
-    # Counts do not depend on the model, whose pass here is never compiled.
+    # Only the counts are used, so XLA removes this forward pass.
     counts, trained = _counts(task, task.apply(params, batch, None)[0]), task.trained(params)
 
     def loss(trained: Params, rows: Batch, seeds: jax.Array, cotangents: Values) -> Any:

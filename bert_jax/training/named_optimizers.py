@@ -53,7 +53,8 @@ def make(
     values = {name: getattr(settings, key) for key, name in _names(settings.name).items()}
     arguments: dict[Any, Any] = {name: x for name, x in values.items() if x is not None}
     if "betas" in accepted:  # A few take both as a pair.
-        arguments["betas"] = settings.beta1 or 0.9, settings.beta2 or 0.999
+        both = (settings.beta1, 0.9), (settings.beta2, 0.999)
+        arguments["betas"] = tuple(usual if beta is None else beta for beta, usual in both)
     if settings.name == "muon":  # optax would also orthogonalise the embeddings and the heads.
         hidden = optax.contrib.MuonDimensionNumbers()
         arguments["muon_weight_dimension_numbers"] = lambda params: jax.tree.map(

@@ -95,8 +95,8 @@ def flat_state(state: optax.OptState) -> dict[str, Any]:
 def state_from(stored: dict[str, Any], like: optax.OptState) -> optax.OptState | None:
     """The stored leaves in the tree of `like`, or None if they are those of another optimizer."""
     wanted = jax.eval_shape(flat_state, like)
-    shapes = {name: np.shape(leaf) for name, leaf in stored.items() if name != NO_STATE}
-    if shapes != {name: leaf.shape for name, leaf in wanted.items()}:
+    shapes = {name: leaf.shape for name, leaf in wanted.items()} or {NO_STATE: ()}
+    if shapes != {name: np.shape(leaf) for name, leaf in (stored or {NO_STATE: 0}).items()}:
         return None
 
     def leaf(path: Any, shape: Any) -> Any:

@@ -58,9 +58,11 @@ def read(file):
 
 
 def build(config, source, workdir):
-    tables = {"train": read(config.data.train), "dev": read(config.data.dev)}
-    mean, std = float(tables["train"][1].mean()), float(tables["train"][1].std())
-    head = core.Head("interval", settings={"mean": mean, "std": std})
+    tables, head = {"dev": read(config.data.dev)}, source.head
+    if config.mode == "train":
+        tables["train"] = _, values = read(config.data.train)
+        settings = {"mean": float(values.mean()), "std": float(values.std())}
+        head = core.Head("interval", settings=settings)
 
     def split(texts, values):
         def score(outputs):
@@ -72,7 +74,7 @@ def build(config, source, workdir):
 
         room, tokenizer = config.data.max_length - 2, source.tokenizer
         examples = [core.join(tokenizer, ids[:room]) for ids in tokenizer.piece_ids(texts)]
-        return core.Split(examples, (values - mean) / std, score)
+        return core.Split(examples, (values - head.settings["mean"]) / head.settings["std"], score)
 
     splits = {name: split(*table) for name, table in tables.items()}
     return core.make_task(config, Interval(source.config), loss, splits, "loss", head=head)

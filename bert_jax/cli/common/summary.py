@@ -43,7 +43,12 @@ def show(config: ConfigDict, workdir: paths.PathLike, results: Results) -> None:
         print(f"To see its mistakes: bert-jax errors {shlex.quote(str(workdir))}")
     data = config.data
     embedded = data.get("embedded") and not (data.dir or data.train or data.dev)
-    if embedded and config.mode == "train" and config.objective.name == "mlm":
+    if (
+        embedded
+        and config.mode == "train"
+        and config.objective.name == "mlm"
+        and "mask_loss" in results["dev"]
+    ):
         _tour(str(workdir), results)
 
 

@@ -73,8 +73,8 @@ def read_texts(file: File, what: str) -> Texts:
         _log.info("%s: each %s is read from the column %s.", file, what, text)
     own = [name for name in _IDS if name.startswith("q") == (what == "query")]
     key = column_of(table, ["_id", *own])
-    title = ["title"] * (what == "document" and table.has("title"))
-    columns = [*[key] * bool(key), *title, text]
+    title = ["title"] if what == "document" and table.has("title") else []
+    columns = [key, *title, text] if key else [*title, text]
     texts: Texts = {}
     lines_of: dict[str, int] = {}
     for row in table.read(columns, loose=columns if title else ()):

@@ -120,7 +120,7 @@ def _read(file: File) -> Pairs:
         return _single(table) if column_of(table, TEXTS) else _headless(table)
     negatives = [name for name in table.names if _NEGATIVE.fullmatch(name)]
     score, symmetric = column_of(table, _SCORES), texts[0] not in _QUERIES
-    columns = [*texts, *negatives, *[score] * bool(score)]
+    columns = [*texts, *negatives, score] if score else [*texts, *negatives]
     if idle := [name for name in table.header if name and not _is_among(table, name, columns)]:
         _log.info("%s: these columns are not used: %s.", file, ", ".join(idle))
     if score and not negatives:

@@ -258,11 +258,10 @@ def make_task(
         model,
         sample,
         apply,
-        **training_fields(config, model, batchers.get("train"), evaluations, best_by),
+        **training_fields(config, model, batchers.get("train"), evaluations, best_by, trivial_loss),
         head=with_lengths(config, head or Head()),
         batch_loss=scored if whole_batch else None,
         flops=flops,
-        about=About(best_by, baseline_loss=trivial_loss),
     )
 
 
@@ -272,10 +271,13 @@ def training_fields(
     train: Batcher | None,
     evaluations: Mapping[str, Evaluation],
     best_by: str,
+    baseline_loss: float = 0.0,
 ) -> dict[str, Any]:
     """The fields of a `Task` that follow from its training examples. An evaluation has none."""
     fingerprints = [each.fingerprint for each in evaluations.values() if not each.at_end]
-    fields = {"losses": {"loss": 1}, "evaluations": evaluations}
+    keeps_best = train is not None and "dev" in evaluations
+    about = About("" if keeps_best else best_by, baseline_loss)
+    fields = {"losses": {"loss": 1}, "evaluations": evaluations, "about": about}
     if train is None:
         no_steps = {"steps": 0, "batches": lambda start: iter(())}
         return {**fields, **no_steps, "fingerprint": " ".join(fingerprints)}
@@ -288,7 +290,7 @@ def training_fields(
         "fingerprint": " ".join([train.fingerprint(), *fingerprints]),
         "largest_batches": lambda: [train.largest()],
         "epoch_steps": math.ceil(epoch),
-        "best_by": best_by if "dev" in evaluations else "",
+        "best_by": best_by if keeps_best else "",
     }
 
 

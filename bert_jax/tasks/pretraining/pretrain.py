@@ -50,7 +50,8 @@ def build(
 ) -> Task:
     """Pre-training on the config's records, with their phases and masks.
 
-    `objective` takes the place of the one that `objective.name` names.
+    `source` is the model to start from: its config, its tokenizer and any weights. `objective`
+    takes the place of the one that `objective.name` names.
     """
     if config.mode == "predict":
         raise UserError("mode=predict is for fine-tuning. Use bert_jax.load(...).fill_mask(text).")
@@ -105,7 +106,7 @@ def _task(
     objective = (make_objective or _OBJECTIVES[config.objective.name])(inputs)
 
     def apply(params: Params, batch: Batch, seeds: Seeds) -> tuple[Metrics, dict[str, jax.Array]]:
-        metrics = objective.metrics(params, batch, seeds)
+        metrics = objective.metrics(params, batch, seeds)  # The seeds are None in evaluation.
         left_out = set() if seeds is None else set(EVALUATION_ONLY) - set(objective.losses)
         return {name: metric for name, metric in metrics.items() if name not in left_out}, {}
 
@@ -118,11 +119,12 @@ def _task(
         return params
 
     longest_row = state.longest_row
-    if active and (longest_row or source.read_params is dict):  # The latter has random weights.
+    if active and (longest_row or source.is_random):
         longest_row = max(longest_row or 0, *(phase.split.shape.length for phase in active))
     state = dataclasses.replace(objective.state, earlier_limit=limit, longest_row=longest_row)
     evaluations = pretrain_records.evaluations(config, reader, phases, objective.needs_own_masks)
     is_adapting = config.init and config.data.raw_text and config.objective.name == "mlm"
+    main_score = objective.main_score or next(iter(objective.losses))
     own_rows = functools.partial(devices.host_rows, config.mesh.fsdp)
     return Task(
         model=objective.model,
@@ -137,9 +139,9 @@ def _task(
         phase_ends=tuple(phase.last for phase in phases),
         flops=objective.flops,
         epoch_steps=math.ceil(active[0].split.rows / active[0].batch_size) if active else 0,
-        best_by=objective.main_score if is_adapting and "dev" in evaluations else "",
+        best_by=main_score if is_adapting and "dev" in evaluations else "",
         largest_batches=lambda: [blank_batch(reader.shape(p), p.batch_size) for p in active],
-        about=About(objective.main_score, objective=state),
+        about=About(main_score, objective=state),
     )
 
 

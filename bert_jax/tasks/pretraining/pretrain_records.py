@@ -256,7 +256,7 @@ def reader(config: ConfigDict, source: Source, records: Records, phases: Sequenc
     )
     redrawing = data.redraw_masks, data.mask_smoothing, config.seed
     return Reader(
-        records, source.tokenizer, scheme, *redrawing, rate_schedule, fewest_slots=not draws
+        records, source.tokenizer, scheme, *redrawing, rate_schedule, fewest_predictions=not draws
     )
 
 

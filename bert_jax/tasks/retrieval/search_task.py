@@ -30,7 +30,7 @@ from bert_jax.storage.source import Source
 from bert_jax.tasks.common import finetuning
 from bert_jax.tasks.retrieval.search_losses import ListOutputs, Loss
 from bert_jax.training import chunks
-from bert_jax.training.task import About, Evaluation, Outline, Task
+from bert_jax.training.task import Evaluation, Outline, Task
 
 _log = logging.getLogger(__name__)
 
@@ -160,7 +160,6 @@ def make_task(
         **finetuning.training_fields(config, model, batcher, evaluations, main_score),
         head=head,
         batch_loss=batch_loss if train else None,
-        about=About(main_score),
     )
 
 

@@ -63,7 +63,7 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
         if all(tag == "O" or tag[:2] in ("B-", "I-") for tag in tags):
             tags = ("O", *sorted({f"{p}-{tag[2:]}" for tag in tags if tag != "O" for p in "BI"}))
         labels = finetuning.labels_in_use(config, source, tags)
-        text, label = ((name,) * bool(name) for name in (config.data.text, config.data.label))
+        text, label = ((name,) if name else () for name in (config.data.text, config.data.label))
         pieces = bool(sentences[0].annotated)
         head = Head("tagger", labels, text_columns=text, label_columns=label, tags_pieces=pieces)
 
