@@ -2,7 +2,7 @@
 
     python benchmarks/family.py TEXT... --sst2 DIR --ner DIR --output DIR
 
-It resumes. docs/results.md has the method.
+It resumes. The README here has the method.
 """
 
 import argparse

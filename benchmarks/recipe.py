@@ -2,7 +2,7 @@
 
     python benchmarks/recipe.py TEXT... --output DIR --blimp DIR --ud DIR [--stages ...]
 
-It resumes. Run nothing beside any stage but `tune` and `judge`. docs/results.md has the method.
+It resumes. Run nothing beside any stage but `tune` and `judge`. The README here has the method.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""ModernBERT by the efficient recipe, from text or records. It has a `:large` and a `:small`."""
+"""ModernBERT on a small budget, from text or records. It has a `:large` and a `:small`."""
 
 from ml_collections import ConfigDict
 
@@ -56,7 +56,7 @@ def get_config(size: str = "base") -> ConfigDict:
 
 
 def _small(config: ConfigDict) -> None:
-    """Tuned for minutes on a laptop. docs/results.md says what each setting is worth."""
+    """Tuned for minutes on a laptop. benchmarks/README.md says what each setting is worth."""
     config.model.size, config.model.layers, config.model.mlp_width = "tiny", None, 128
     config.model.max_positions = 512
     config.data.embedded = True  # Unless data is named.

@@ -16,6 +16,9 @@ from bert_jax import paths
 from bert_jax.config import Draft, override
 from bert_jax.data import tfrecords
 from bert_jax.data.packing import Example, lay_out
+from bert_jax.families import FAMILIES
+from bert_jax.heads.registry import HEADS
+from bert_jax.model.config import BLOCKS
 from bert_jax.planning.outline import stand_in_tokenizer
 from bert_jax.runner import defaults
 from bert_jax.runner.start import with_run_settings
@@ -198,3 +201,11 @@ def write_beir(folder, documents=12):
         rows = [[f"q{i}", f"d{i}", 1 + i % 2] for i in range(first, first + 4)]
         write_table(folder / "qrels" / f"{split}.tsv", [["query-id", "corpus-id", "score"], *rows])
     return folder
+
+
+def forget_registered():
+    """Undoes what the files of docs/examples register, as a new process would."""
+    for registry, name in (FAMILIES, "relative"), (HEADS, "interval"):
+        registry.pop(name, None)
+    for name in [name for name in BLOCKS if name]:
+        del BLOCKS[name]

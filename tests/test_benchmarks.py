@@ -62,7 +62,7 @@ def test_the_other_benchmarks_find_what_they_use_of_the_package(file):
     for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("bert_jax"):
             exec(ast.unparse(node), names)
-    assert len(names) > 1
+    assert set(names) - {"__builtins__"}
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") in names:
             assert hasattr(names[node.value.id], node.attr), ast.unparse(node)

@@ -16,13 +16,11 @@ import sys
 
 import pytest
 import safetensors.numpy
-from support import REFERENCE, WORDS, phrases, write_table
+from support import REFERENCE, WORDS, forget_registered, phrases, write_table
 
 import bert_jax
 from bert_jax import cli, main
 from bert_jax.config import with_flags
-from bert_jax.families import FAMILIES
-from bert_jax.heads.registry import HEADS
 
 pytestmark = pytest.mark.usefixtures("one_device")
 
@@ -56,7 +54,7 @@ def links(page):
 def test_every_link_resolves():
     broken = [
         f"{page.name}: {file}#{anchor}"
-        for page in [*TOP.glob("*.md"), *DOCS.rglob("*.md")]
+        for page in [*TOP.glob("*.md"), *DOCS.rglob("*.md"), TOP / "benchmarks" / "README.md"]
         for file, anchor in links(page)
         if not file.exists() or (anchor and anchor not in anchors(file))
     ]
@@ -67,21 +65,27 @@ def test_the_readme_lists_every_page():
     assert set(DOCS.resolve().rglob("*.md")) <= {file for file, _ in links(TOP / "README.md")}
 
 
+def test_the_reading_path_is_short_and_starts_where_it_says():
+    rows = re.findall(r"^\| \[.*\]\((\S+)\) \| `(\w+)`", prose(DOCS / "read-the-code.md"), re.M)
+    sources = [(DOCS / file).read_text() for file, _ in rows]
+    assert 10 < len(rows) <= 15 and sum(x.count("\n") for x in sources) <= 2000
+    for source, (_, name) in zip(sources, rows, strict=True):
+        assert re.search(rf"^(def|class) {name}\b", source, re.M), name
+
+
 # Other pages use what these leave behind.
 FIRST = ["prepare-corpus.md", "pretrain.md", "fine-tune.md"]
 # What is too large in the pages, and what takes its place.
 SMALLER = {
     r"(answerdotai|cross-encoder|distilbert|google(-bert)?|sentence-transformers)/[\w-]+": "model",
     r"uncased_L-12_H-768_A-12/": "model",
-    r"records/python_docs": "records/small",
     r"--size 4096": "--size 40",
     r"--size 8192": "--size 270",
     r"--length-shares \S+": "",
     r"--max-length [\d,]+": "--max-length 32",
     r"--weights [\d.,]+": r"\g<0> --max-length 32 --dupe-factor 1",
     r"--layers=-1,-2": "--layers=-1,0",
-    r"@200\b": "@2",
-    r"checkpoint.every=100\b": "checkpoint.every=2",
+    r"@800\b": "@2",
     r"learning_rate=10\b": "learning_rate=1e30",  # It has two steps in which to diverge.
     r"--rates \S+ --seeds \S+": "--rates 1e-4",
     r"held_out.tfrecord": "records/pretrain/dev-*.tfrecord",
@@ -97,7 +101,7 @@ def small_keys(config):
     if config.task != "pretrain" or config.data.raw_text:
         keys["data.max_length"] = 96 if config.model.get("lengthen") else 48
     if config.task == "pretrain":
-        keys |= {"train.batch_size": 32, "eval.at_start": False}
+        keys |= {"train.batch_size": 32, "eval.at_start": False, "checkpoint.every": 2}
     if config.data.get("vocab_size"):
         keys |= {"data.vocab_size": 270, "model.mlp_width": 16}
     if "stride" in config.data:
@@ -132,6 +136,9 @@ def write_data(corpus):
     dump = bz2.compress(f"<mediawiki>\n{articles}</mediawiki>\n".encode())
     pathlib.Path("enwiki-latest-pages-articles.xml.bz2").write_bytes(dump)
     write("my_text/text.txt", corpus.read_text())
+    shutil.copytree(DOCS / "examples", "docs/examples")
+    for name in "similar.csv", "new_similar.csv":
+        write_table(pathlib.Path(name), [["text", "value"], *([x, len(x)] for x in phrases(20))])
     write("texts.txt", "a cat\na dog\n")
     write("questions.txt", "a cat\n")
     write_table(pathlib.Path("documents.jsonl"), [["text"], *([x] for x in phrases(30))])
@@ -219,7 +226,7 @@ def run_command(line, monkeypatch):
 def test_the_quickstart_and_the_how_tos_run(corpus, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("BERT_JAX_ROOT", os.getcwd())
-    request.addfinalizer(lambda: (FAMILIES.pop("prenorm", None), HEADS.pop("topics", None)))
+    request.addfinalizer(forget_registered)
     request.addfinalizer(functools.partial(gc.set_threshold, *gc.get_threshold()))
     gc.set_threshold(200_000)  # As `python -m bert_jax.main` does.
     write_data(corpus)
@@ -230,7 +237,8 @@ def test_the_quickstart_and_the_how_tos_run(corpus, tmp_path, monkeypatch, reque
 
     monkeypatch.setattr(bert_jax, "run", small_run)
     names = dict.fromkeys(FIRST + sorted(page.name for page in (DOCS / "how-to").iterdir()))
-    for page in DOCS / "quickstart.md", *(DOCS / "how-to" / name for name in names):
+    pages = ["quickstart.md", *(f"how-to/{name}" for name in names), "extending.md"]
+    for page in map(DOCS.joinpath, pages):
         namespace = {}
         for language, code in BLOCK.findall(page.read_text(encoding="utf-8")):
             assert language in ("bash", "python", "text"), page.name

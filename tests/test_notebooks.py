@@ -1,13 +1,11 @@
-"""The notebooks at a small size, one after another in one real kernel, and the manual's example."""
+"""The notebooks at a small size, one after another in one real kernel."""
 
 import importlib.metadata
 import importlib.util
 import pathlib
 import re
-import runpy
 import shlex
 import subprocess
-import sys
 import types
 
 import nbclient
@@ -154,17 +152,3 @@ def test_the_set_up_cell_shows_a_failure_of_pip_and_asks_for_no_needless_restart
     colab.pip_error = ""
     colab.run(kernel)
     assert "bert_jax" in colab.installed
-
-
-@pytest.mark.slow
-def test_the_manuals_own_task_learns(tmp_path, monkeypatch):
-    core, task = re.findall(
-        r"```python\n(.*?)```", (TOP / "docs" / "extending.md").read_text(), re.S
-    )
-    model = str(REFERENCE / "pretraining")
-    exec(core.replace("google-bert/bert-base-uncased", model).replace("Another", "B"), found := {})
-    assert found["states"].shape == (1, 16, 16)
-    (tmp_path / "topics.py").write_text(task)
-    monkeypatch.setattr(sys, "argv", ["topics.py", model, str(tmp_path / "run")])
-    assert runpy.run_path(str(tmp_path / "topics.py"))["results"]["dev"]["accuracy"] == 100
-    assert "topics" in bert_jax.load(tmp_path / "run").params

@@ -22,6 +22,7 @@ from support import (
     assert_trees_close,
     configure,
     flags,
+    forget_registered,
     logged,
     phrases,
     source_on_tpu,
@@ -31,8 +32,6 @@ from support import (
 import bert_jax
 from bert_jax import UserError, cli, core
 from bert_jax.config import checked, with_flags
-from bert_jax.families import FAMILIES
-from bert_jax.heads.registry import HEADS
 from bert_jax.inference.bert import Bert
 from bert_jax.main import main
 from bert_jax.model.config import BLOCKS
@@ -51,18 +50,10 @@ def example(name):
     return str(DOCS / "examples" / f"{name}.py")
 
 
-def forget():
-    """As a new process would have."""
-    for registry, name in (FAMILIES, "relative"), (HEADS, "interval"):
-        registry.pop(name, None)
-    for name in [name for name in BLOCKS if name]:
-        del BLOCKS[name]
-
-
 @pytest.fixture(autouse=True)
 def in_a_new_process():
     yield
-    forget()
+    forget_registered()
 
 
 @pytest.fixture(scope="module")
@@ -99,7 +90,7 @@ def test_an_attention_with_a_table_of_its_own_trains_and_reloads(pretraining, tm
     tables = [open_source(f"{tmp_path}@{x}").read_params()["encoder"]["distances"] for x in (6, 12)]
     assert np.abs(tables[0]["embedding"] - tables[1]["embedding"]).max() > 0.01
 
-    forget()
+    forget_registered()
     with pytest.raises(UserError, match="has the blocks 'relative'.*--register"):
         bert_jax.load(tmp_path)
     bert_jax.get_config(example("relative_attention"))
@@ -164,7 +155,7 @@ def test_a_head_with_its_own_columns_is_swept_reported_and_predicts(tmp_path, ca
     assert (best["metric"], best["optimizer.learning_rate"]) == ("loss", "0.003")
     assert float(best["mean"]) < float(worst["mean"]) and float(best["dev/pearson"]) > 90
 
-    forget()
+    forget_registered()
     model = tmp_path / "sweep" / "interval" / "lr0.003_batch32_seed0"
     predict = ["predict", str(model), str(file), f"--output={tmp_path / 'out.csv'}"]
     assert cli.main(predict) == 1 and "--register" in capsys.readouterr().err
@@ -275,7 +266,7 @@ def test_a_sweep_tells_its_trials_of_the_file_that_it_pretrains(capsys):
     file = example("relative_attention")
     assert cli.main(["sweep", f"--pretrain={file}", "--tasks=rte", "--dry-run"]) == 0
     *_, trial = capsys.readouterr().out.splitlines()
-    forget()
+    forget_registered()
     with_flags(bert_jax.get_config("glue:rte"), [x for x in trial.split() if "register" in x])
     assert "relative" in BLOCKS
 

@@ -66,12 +66,14 @@ def test_the_count_is_within_a_tenth_of_xlas(spec, size, phase):
     assert 0.9 < ratio <= 1, ratio  # XLA also counts what is no matrix multiplication.
 
 
-def test_a_cpus_peak_is_the_best_of_repeated_measurements(monkeypatch):
+def test_a_cpus_peak_is_measured_again_only_when_stale_and_never_falls(monkeypatch):
     rates = iter([5.0, 9.0, 7.0])
     monkeypatch.setattr(hardware, "measure_matmul", lambda _: next(rates))
-    monkeypatch.setattr(hardware, "_STALE_SECONDS", -1)
     peak = hardware.Peak("float32")
-    assert [peak.flops() for _ in range(3)] == [5, 9, 9]
+    monkeypatch.setattr(hardware, "_STALE_SECONDS", 3600)
+    assert [peak.flops() for _ in range(3)] == [5, 5, 5]
+    monkeypatch.setattr(hardware, "_STALE_SECONDS", -1)
+    assert [peak.flops() for _ in range(2)] == [9, 9]
 
 
 @pytest.fixture
@@ -223,14 +225,14 @@ def test_a_head_with_global_tokens_is_planned_without_splash(plan, config, is_fu
 
 
 @pytest.mark.slow
-def test_the_manuals_table_is_what_plan_gives_and_is_near_the_compilers(plan):
-    page = (pathlib.Path(__file__).parent.parent / "docs" / "results.md").read_text()
+def test_the_manuals_table_is_what_plan_gives_and_is_near_the_compilers(plan, hub):
+    page = (pathlib.Path(__file__).parent.parent / "benchmarks" / "README.md").read_text()
     section = page.partition("## Planning estimates")[2].partition("\n## ")[0]
     rows = re.findall(
         r"^\| `(\S+)`(.*?) \| (v\S+) \| (\d+) \| ([\d.]+) \| ([\d.]+) \|", section, re.M
     )
-    assert len(rows) == 16
-    for spec, keys, slice_name, length, compiler, ours in rows[1:8]:  # The later ones need the Hub.
+    assert {"large_tpu", "roberta", "ablation:two_way"} <= {row[0] for row in rows}
+    for spec, keys, slice_name, length, compiler, ours in rows:
         flags = [f"--config.{key}" for key in re.findall(r"`(\S+)`", keys)]
         phases = plan(spec, slice_name, *flags)["phases"]
         (found,) = (p["memory_bytes"] / 2**30 for p in phases if p["length"] == int(length))

@@ -1,5 +1,6 @@
 """Every head learns 32 examples through the shared loop, then evaluates and predicts."""
 
+import dataclasses
 import json
 import random
 import shutil
@@ -9,11 +10,10 @@ import pytest
 from support import DISTINCT, REFERENCE, SMALL, as_evaluated, assert_trees_close, configure, logged
 
 import bert_jax
-from bert_jax import UserError, paths
+from bert_jax import UserError, core, paths
 from bert_jax.config import checked
 from bert_jax.storage import checkpoints
 from bert_jax.storage.lookup import open_source
-from bert_jax.tasks import glue
 from bert_jax.tasks.tagging import ner
 
 pytestmark = pytest.mark.usefixtures("one_device")
@@ -230,14 +230,22 @@ def test_packing_does_not_change_fine_tuning(sst2, tmp_path):
     assert_trees_close(packed, plain, atol=1e-5)
 
 
-def test_the_best_checkpoint_is_kept_across_a_resume_and_is_the_default(
-    sst2, tmp_path, monkeypatch
-):
-    scores = iter([50, 90, 60, 90, 70, 80, 90])
-    monkeypatch.setattr(glue, "class_scores", lambda *_: {"accuracy": next(scores)})
+def test_the_best_checkpoint_is_kept_across_a_resume_and_is_the_default(sst2, tmp_path):
+    # A checkpoint has one score, however often it is evaluated. The second wins its tie.
+    scores, turns = [50, 90, 60, 90, 70], {}
+
+    def score(means, outputs):
+        turn = turns.setdefault(round(means["loss"], 6), len(turns))
+        return {"accuracy": scores[turn], "loss": means["loss"]}
+
+    def build(config, source, workdir):
+        task = core.build_task(config, source, workdir)
+        dev = dataclasses.replace(task.evaluations["dev"], score=score)
+        return dataclasses.replace(task, evaluations={"dev": dev})
+
     settings, run = SMALL | sst2 | {"eval.every": 1}, tmp_path / "run"
-    bert_jax.run(configure("glue:sst2", settings), run)
-    results = bert_jax.run(configure("glue:sst2", settings | {"train.steps": 5}), run)
+    bert_jax.run(configure("glue:sst2", settings), run, build=build)
+    results = bert_jax.run(configure("glue:sst2", settings | {"train.steps": 5}), run, build=build)
     assert checkpoints.saved_steps(paths.absolute(run / "checkpoints")) == [2, 5]
     assert (results["dev"]["loss"], results["dev_last"]["loss"]) == (
         logged(run)[1]["dev/loss"],

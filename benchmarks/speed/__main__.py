@@ -3,7 +3,7 @@
     python benchmarks/speed --text TEXT... --glue DIR --corpus FILE [--works NAME...]
     python benchmarks/speed --gpu --peer-python PYTHON --output rows.md
 
-docs/results.md has the method. The peers are installed in `.venv-peer` on first use, unless
+The README here has the method. The peers are installed in `.venv-peer` on first use, unless
 `--peer-python` names an interpreter that has them, or `--settings none` leaves them out.
 """
 

@@ -15,7 +15,7 @@ layers = list_of(int)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     streaming.add_arguments(parser)
     add = parser.add_mutually_exclusive_group().add_argument
-    add("--pooling", choices=("mean", "cls", "max"), help="default: the model's own, else mean")
+    add("--pooling", help="such as mean, cls or max (default: the model's own, else mean)")
     add("--layers", type=layers, help="as in --layers=-1,-2; 0 is the embeddings")
 
 

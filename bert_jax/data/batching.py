@@ -101,7 +101,7 @@ class Batcher:
             yield np.array([order(i // count)[i % count] for i in seen])
 
     def _row_counts(self, compile_cost: float) -> list[int]:
-        """The batch heights to compile: one that nearly always fits, and the best below it."""
+        """The row counts to compile: one that nearly always fits, and the best below it."""
         count = min(_SAMPLED_BATCHES, max(8, _SAMPLED_EXAMPLES // self._batch_size))
         sample = itertools.islice(self._draws(0), count)
         needed = np.array([len(self._pack(indices)) for indices in sample])

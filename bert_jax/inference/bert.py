@@ -83,7 +83,8 @@ class Bert:
     ) -> np.ndarray:
         """[texts, width]: as a sentence-transformers model says, else the mean of the last layer.
 
-        `pooling` overrides that: "mean", "cls" or "max", without normalisation. `prompt` is the
+        `pooling` overrides that, without normalisation. It takes the values of the key
+        `model.pooling`, such as "mean" or "cls". `prompt` is the
         name of one of the model's prompts, or a text to put first; "" turns its default one off.
         `dimensions` keeps only the first numbers of each vector.
         """

@@ -1,4 +1,4 @@
-"""A device's memory in a step, by arithmetic. docs/results.md compares it with the compiler."""
+"""A device's memory in a step, by arithmetic. benchmarks/README.md says how near it comes."""
 
 import math
 import statistics
