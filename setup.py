@@ -49,6 +49,7 @@ setup(
         "orbax-checkpoint>=0.12.13,<0.13",
         "pyarrow>=20",
         "pystemmer>=3.1,<4",
+        "regex>=2025.9",
         "safetensors>=0.8,<1",
         "scikit-learn>=1.9,<2",
         "scipy>=1.17,<2",

@@ -104,8 +104,8 @@ def writing(path: PathLike) -> Iterator[None]:
         yield
     except OSError as error:
         raise UserError(
-            f"{path} cannot be written: {error.strerror or error}. Finished work is kept. Make "
-            "room or mend the permissions, and run the command again."
+            f"{path} cannot be written: {error.strerror or error}. Make room or mend the "
+            "permissions, and run the command again."
         ) from None
 
 
@@ -118,7 +118,7 @@ def replacing(path: epath.Path, partial_name: str = "") -> Iterator[epath.Path]:
     partial = path.parent / (partial_name or f".{path.name}.partial")
     try:
         yield partial
-    except (UserError, OSError):
+    except BaseException:
         partial.unlink(missing_ok=True)
         raise
     partial.replace(path)
@@ -183,12 +183,26 @@ def exclusive(folder: epath.Path) -> Iterator[None]:
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file. Name a folder.")
     folder.mkdir(parents=True, exist_ok=True)
-    with contextlib.ExitStack() as stack:
-        if not is_remote(folder):
-            try:
-                stack.enter_context(filelock.FileLock(str(folder / ".lock"), timeout=0))
-            except filelock.Timeout:
-                raise UserError(
-                    f"Another process is writing to {folder}. Stop it, or name another folder."
-                ) from None
+    with contextlib.nullcontext() if is_remote(folder) else locked(folder / ".lock", folder):
         yield
+
+
+@contextlib.contextmanager
+def locked(lock_file: epath.Path, guarded: epath.Path) -> Iterator[None]:
+    """The file is removed afterwards. A kill leaves it, and frees the lock."""
+    busy = UserError(f"Another process is writing to {guarded}. Stop it, or name another place.")
+    opened: list[int] = []
+    lock = filelock.FileLock(str(lock_file), timeout=0, on_acquired=opened.append)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise busy from None
+    try:
+        if not os.fstat(opened[0]).st_nlink:  # Its last holder removed it just now.
+            raise busy
+        try:
+            yield
+        finally:
+            lock_file.unlink(missing_ok=True)
+    finally:
+        lock.release()

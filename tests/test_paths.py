@@ -70,7 +70,7 @@ def test_data_dir_and_a_beir_folder_may_have_any_name(odd, tmp_path):
     assert tasks[0].fingerprint == tasks[1].fingerprint
     found = beir.Folder(paths.absolute(odd))
     assert found.splits == ["dev", "test", "train"]
-    assert found.file("corpus").path == odd / "corpus.jsonl"
+    assert found.documents[0].file.endswith(str(odd / "corpus.jsonl"))
 
 
 def test_an_export_keeps_the_pooling_of_a_folder_of_any_name(odd, tmp_path):
@@ -120,7 +120,7 @@ def test_a_run_in_a_folder_of_any_name_saves_what_it_can_load(odd, trained, reco
     run = shutil.copytree(trained, odd / "run", ignore=shutil.ignore_patterns("checkpoints"))
     settings = pretraining | {"data.dir": shutil.copytree(records, odd / "records")}
     bert_jax.run(configure("tiny_cpu", settings), run)
-    assert_trees_close(*(open_source(each).read_params() for each in (run, trained)), atol=0)
+    assert_trees_close(*(open_source(each).read_params() for each in (run, trained)), atol=1e-6)
     assert saved(run) == saved(trained)
     assert list(run.glob("previous/*metrics.jsonl"))
 

@@ -68,6 +68,9 @@ def test_every_cell_comes_back_in_order_and_none_is_a_formula(tmp_path, kinds, m
     ]
     mark = "'" * (wanted in ("csv", "tsv"))
     kept = [[mark * x.lstrip().startswith(("=", "@")) + x for x in row] for row in TABLE[1:]]
+    if wanted == "xlsx":
+        kept[0][2], kept[1][2] = -5, 1.5
+        assert openpyxl.load_workbook(tmp_path / "out.xlsx").active["C3"].number_format == "0.00"
     assert [[x or "" for x in row[:4]] for row in rows] == kept
     assert not any(rows[1][4:]) and "1 row(s) have an empty text" in messages.text
     for row, found in zip(
@@ -84,7 +87,8 @@ def test_a_workbook_and_a_parquet_file_keep_their_types_and_empty_rows(tmp_path)
     day = datetime.datetime(2020, 5, 1)
     rows = [["text", "n", "day"], ["a", 7, day], [None] * 3, ["b", 2**40, day]]
     file = write_table(tmp_path / "in.xlsx", [["Tickets"], [], *rows, [], [None]])
-    assert [row[:3] for row in predict(CLASSIFIER, file, tmp_path / "out.xlsx")] == rows
+    back = predict(CLASSIFIER, file, tmp_path / "out.xlsx")
+    assert [row[:3] for row in back[2:6]] == rows and back[0][0] == "Tickets"
     types = [pyarrow.large_string(), pyarrow.duration("ns"), pyarrow.timestamp("ns", "Europe/Oslo")]
     file = write_table(
         tmp_path / "in.parquet", rows, schema=pyarrow.schema(zip(rows[0], types, strict=True))
@@ -147,7 +151,7 @@ def test_json_lines_with_text_pair_give_the_pair(tmp_path, capsys):
     ("model", "flags", "message"),
     [
         ("distilled_classifier", ["--text=Subject"], "no header with the columns 'Subject'"),
-        ("distilled_classifier", ["--output=a.txt"], "must end in .csv"),
+        ("distilled_classifier", ["--output=a.txt"], "must end in one of: .csv"),
         ("distilled_span", [], "reads 2 text.*--pair"),
         ("tagger", ["--top-k=2"], "--top-k is for labels"),
         ("pretraining", [], "line 2: this model needs a [MASK]"),

@@ -131,8 +131,8 @@ def test_labels_are_classes_or_numbers():
     rows = labelled("Ｇood.", "good", "good", "10", "2.0", "2", "2")
     assert labels.find_classes(rows) == ("2", "10", "good")
     assert labels.class_ids(rows, {"2": 0, "10": 1, "GOOD": 2}).tolist() == [2, 2, 2, 1, 0, 0, 0]
-    assert not numbers.looks_numeric(labelled("1.0", "5", "3"))
-    assert numbers.looks_numeric(labelled("1,5", "2", "n/a"))
+    assert not numbers.looks_numeric(labelled("1.0", "5", "3"), "y")
+    assert numbers.looks_numeric(labelled("1,5", "2", "n/a"), "y")
     assert numbers.numbers(labelled("1,5", "-2", "3,125")).tolist() == [1.5, -2, 3.125]
     for values, message in (("7", "1,200"), "line 3: the comma"), (("1.5", "nan"), "line 3: 'nan'"):
         with pytest.raises(UserError, match=message):
@@ -274,7 +274,7 @@ def test_a_quoted_line_end_in_a_single_column(save):
 
 def test_many_consecutive_whole_numbers_are_ambiguous():
     with pytest.raises(UserError, match="Set data.target"):
-        numbers.looks_numeric(labelled(*map(str, range(77))))
+        numbers.looks_numeric(labelled(*map(str, range(77))), "y")
 
 
 def test_a_choice_keeps_its_passage_and_its_question(save):

@@ -73,7 +73,7 @@ def column(*values, separator=","):
             [1250, 950],
         ),
         (column("1.250", "3.125", "1e-2"), {}, [1.25, 3.125, 0.01]),
-        (column("1", "1.00", "0", "0.00", "01", "+1"), {}, ["1", "1", "0", "0", "1", "1"]),
+        (column("1", "1.00", "0", "0.00", "+1"), {}, ["1", "1", "0", "0", "1"]),
         (column("NA", "EU", "1.1", "1.10", "x"), {}, ["NA", "EU", "1.1", "1.10", "x"]),
         (column(1, 0, 1), {"label_names": "no,yes"}, ["yes", "no", "yes"]),
         (column("[a]", "[b]"), {}, ["[a]", "[b]"]),
@@ -86,17 +86,30 @@ def column(*values, separator=","):
         (column("{a,b}", "('a',)", "set()"), {"target": "labels"}, [["a", "b"], ["a"], []]),
         ('text,label,"Notes\n(ours)"\na,x,\nb,y,\n', {}, ["x", "y"]),
         ("text,label\na,good\n\ufefftext,label\nc,bad\n", {}, ["good", "bad"]),
-        ("text,score\na,4.5\nb,1.25\nc,-0.5\nTotal,5.25\n", {}, [4.5, 1.25, -0.5]),
+        (column("US", "us", "x"), {"label_names": "US,us,x"}, ["US", "us", "x"]),
+        (column("007", "7", "x"), {"label_names": "7,x"}, ["7", "7", "x"]),
+        (column("Good", "good", "good", "bad"), {}, ["good", "good", "good", "bad"]),
+        (column(*[101, 125] * 2), {}, ["101", "125"] * 2),
+        (column("a", "b", "a;b"), {"target": "class"}, ["a", "b", "a;b"]),
+        (
+            column("[np.float64(0.0), np.float64(1.0)]", "[np.True_, np.True_]"),
+            {},
+            [["1"], ["0", "1"]],
+        ),
+        (column("[np.str_('a')]", "[np.str_('b, c'), np.str_('a')]"), {}, [["a"], ["a", "b, c"]]),
+        (column("array([0, 1], dtype=int32)", "[1. 0.]"), {}, [["1"], ["0"]]),
+        (column("a", '{""choices"": [""a"", ""b""]}'), {}, [["a"], ["a", "b"]]),
+        ("text,p,q,r\na,1,0,0\nb,0,1,0\n", {"target": "labels"}, [["p"], ["q"]]),
         ("text,label\na,1\nb,0\ntotal,1\n", {}, ["1", "0", "1"]),
         (column("['a', 'b, c']", "[]", "['a']"), {}, [["a", "b, c"], [], ["a"]]),
         (column("[ 4 27]", "[4]"), {}, [["4", "27"], ["4"]]),
-        (column("a; b, c", "", "A"), {"target": "labels"}, [["a", "b, c"], [], ["a"]]),
+        (column("a; b, c", "", "a"), {"target": "labels"}, [["a", "b, c"], [], ["a"]]),
         (column("a;b", "b, a", "a"), {"target": "labels"}, [["a", "b"], ["a", "b"], ["a"]]),
         (column("a#b", "b"), {"target": "labels", "separator": "#"}, [["a", "b"], ["b"]]),
         (
-            "id,text,Joy,who,fear\n1,a,1,Al,0\n0,b,TRUE,Bo,x\n",
+            "id,text,Joy,who,fear\n1,a,1,Al,0\n0,b,TRUE,Bo,x\n2,c,0,Cy,0\n",
             {"target": "labels"},
-            [["Joy"], ["Joy", "fear"]],
+            [["Joy"], ["Joy", "fear"], []],
         ),
         ("text,p,q,r\na,1,,1\nb,0,1,1\n", {"label": "p,q"}, [["p"], ["q"]]),
     ],
@@ -114,6 +127,17 @@ def test_labels_as_people_write_them(tmp_path, content, data, right):
         (column("$1.5", "€2.5"), {}, "line 3: .*another unit"),
         (column(*(f"{i} kg" for i in range(30))), {}, "'0 kg' is not a plain number"),
         (column(1, 0, "NA", 1), {}, r"line 4: the label is missing \('NA'\)"),
+        ("text,score\na,4.5\nb,1.25\nc,-0.5\nTotal,5.25\n", {}, "line 5: .* looks like a total"),
+        ("text,score\na,4.5\nb,1\nAverage,2.75\n", {}, "line 4: .* looks like a total"),
+        (column("a", "b", "c", "a,b"), {}, "'a,b', which looks like a list.*data.target=labels"),
+        (column("a", "b", "a#b"), {"target": "labels"}, "data.separator='#'"),
+        (column(*[*range(101, 126)] * 3), {}, "25 numbers as labels .101, 102.*data.target"),
+        (column(*[1.1, 1.2, 2.1] * 3), {}, "classes or measures"),
+        (column("US", "us", "x"), {}, r"\['US', 'us'\].*data.label_names"),
+        (column("007", "7", "1"), {}, r"\['007', '7'\]"),
+        (column("a", '{""name"": ""b""}'), {}, "line 3: the label is .*no name"),
+        ("text,p,q,r\na,1,0,ja\nb,0,1,nein\n", {"target": "labels"}, "r holds only"),
+        ("a,x\nb,y\ntext,label\nc,x\nd,y\n", {}, "line 3: looks like the header"),
         (column("a", "b", "#N/A"), {}, "line 4: the label is missing"),
         ("text,text,label\na,b,x\n", {}, "two columns named text"),
         ('{"text":"a","label":1}\n{"text":"c","pair":"d","label":0}', {}, "line 1: has no .* pair"),
@@ -134,11 +158,9 @@ def test_what_is_ambiguous_or_missing_is_refused_by_name(tmp_path, content, data
         targets(tmp_path, content, **data)
 
 
-def test_a_total_and_labels_that_look_like_lists_are_named(tmp_path, messages):
-    targets(tmp_path, "text,score\na,4.5\nb,1\nAverage,2.75\n")
-    assert "line 4: is a total" in messages.text
-    targets(tmp_path, column("a", "b", "c", "a,b", "a,c"))
-    assert "'a,b', which look like lists" in messages.text
+def test_spellings_that_are_merged_are_named(tmp_path, messages):
+    targets(tmp_path, column("Good", "good", "bad"))
+    assert "spellings of one label: 'Good', 'good'" in messages.text
 
 
 @given(
@@ -222,14 +244,13 @@ def test_one_table_gives_the_same_losses_in_every_format(tmp_path):
     assert len(found[0]) == 3 and found[1:] == found[:1] * 3
 
 
-def test_a_workbooks_numbers_have_no_decimal_comma_and_an_empty_formula_is_named(
-    tmp_path, messages
-):
+def test_a_workbooks_numbers_have_no_decimal_comma_and_an_empty_formula_is_named(tmp_path):
     rows = [["text", "score", "sum"], ["a", 1.125, "=1+1"], ["b", "2,5", ""]]
     file = write_table(tmp_path / "a.xlsx", rows)
     keys = {"data.train": file, "data.dev": file, "data.decimal": "comma"}
     assert build_task("classify", keys, tmp_path).head.target_mean == (1.125 + 2.5) / 2
-    assert "formulas without a saved value" in messages.text
+    with pytest.raises(UserError, match="line 2: has a formula with no saved value"):
+        build_task("classify", keys | {"data.label": "sum"}, tmp_path)
 
 
 @pytest.mark.parametrize(("keys", "encoding"), [({}, "cp1251"), ({"data.dev": "new.csv"}, "")])

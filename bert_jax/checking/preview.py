@@ -8,6 +8,8 @@ from etils import epath
 from bert_jax import paths
 from bert_jax.checking.subject import Data
 from bert_jax.config import Draft
+from bert_jax.errors import UserError
+from bert_jax.runner import resume
 from bert_jax.runner.run import checked_workdir
 from bert_jax.runtime import devices, hosts, process
 
@@ -27,3 +29,17 @@ def preview(draft: Draft, workdir: epath.Path) -> list[str]:
         cause = data.lack.partition("\n")[0]
         remarks.append(f"# The data was not read, and may change the defaults. {cause}")
     return [*remarks, *draft.lines()]
+
+
+def check_same_data(draft: Draft, workdir: epath.Path) -> None:
+    """Refuses, as a resume would, if the run in the workdir had these settings and other data."""
+    with tempfile.TemporaryDirectory() as scratch, process.quiet_logger("bert_jax"):
+        data = Data(draft, workdir, paths.absolute(scratch))
+        data.locate()
+        try:
+            earlier = resume.earlier_run(workdir, draft)
+        except UserError:
+            return
+        job, _ = data.open(devices.make_mesh(1), reads_checkpoint=False)
+        if earlier and not data.lack:
+            resume.check_same_data(workdir, earlier, job.config, job.task)

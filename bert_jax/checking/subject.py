@@ -52,9 +52,11 @@ class Data:
     def config(self) -> ConfigDict:
         return self.draft.locked()
 
-    def open(self, mesh: Mesh) -> tuple[Job, ResumePoint | None]:
+    def open(self, mesh: Mesh, reads_checkpoint: bool = True) -> tuple[Job, ResumePoint | None]:
         """The job's folder is still the real workdir, which `starting_state` only reads."""
-        job, past = resolve.open_job(self.draft, self.workdir, mesh, self._build, self._vocabulary)
+        job, past = resolve.open_job(
+            self.draft, self.workdir, mesh, self._build, self._vocabulary, reads_checkpoint
+        )
         if past and self.lack:
             raise hosts.OnAllHosts(f"The run in {past.folder} cannot go on. {self.lack}")
         return job, past

@@ -1,7 +1,6 @@
 """Show what a classifier or a tagger gets wrong, and how far its scores can be trusted."""
 
 import argparse
-import io
 import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -11,10 +10,9 @@ import numpy as np
 from bert_jax import paths
 from bert_jax.console import aligned
 from bert_jax.errors import UserError
+from bert_jax.io import output, plots
 from bert_jax.scoring.mistakes import NONE, Mistakes, read_mistakes
 
-_PICTURES = ("png", "svg", "pdf")
-_MARK = "bert-jax errors"
 _COVERAGES = (100, 95, 90, 80, 70, 50, 25)
 _MOST_PLOTTED = 30
 
@@ -30,8 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.top < 1:
         raise UserError(f"--top is {args.top}. It must be 1 or more.")
-    if args.plot and args.plot.rpartition(".")[2].lower() not in _PICTURES:
-        raise UserError(f"--plot is {args.plot}. Its name must end in .{', .'.join(_PICTURES)}.")
+    if args.plot:
+        output.format_of(args.plot, plots.FORMATS, "--plot")
     files = [
         paths.absolute(args.workdir) / f"{args.split}_predictions.{x}" for x in ("jsonl", "conll")
     ]
@@ -50,12 +48,7 @@ def run(args: argparse.Namespace) -> None:
         return
     _print(found, args.top)
     if args.plot:
-        file = paths.absolute(args.plot)
-        if file.exists() and _MARK.encode() not in file.read_bytes():
-            raise UserError(
-                f"--plot is {args.plot}, which is there and is no such plot. Name a new file."
-            )
-        paths.write_bytes(file, _plot(found, file.suffix[1:].lower()))
+        plots.save(args.plot, "bert-jax errors", lambda: _figure(found))
 
 
 def _print(found: Mistakes, top: int) -> None:
@@ -94,7 +87,7 @@ def _table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) 
     print(f"{title}\n{textwrap.indent(text if lines[1:] else 'There are none.', '  ')}\n")
 
 
-def _plot(found: Mistakes, kind: str) -> bytes:
+def _figure(found: Mistakes) -> Any:
     """Of many classes, it shows those of the commonest confusions."""
     from matplotlib.figure import Figure
 
@@ -129,5 +122,4 @@ def _plot(found: Mistakes, kind: str) -> bytes:
             xlabel="texts covered, %", ylabel="accuracy, %", title="Accuracy against coverage"
         )
         axes[1].set_box_aspect(1)
-    figure.savefig(picture := io.BytesIO(), format=kind, dpi=130, metadata={"Creator": _MARK})
-    return picture.getvalue()
+    return figure

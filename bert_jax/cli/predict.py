@@ -12,7 +12,7 @@ from bert_jax.errors import UserError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     streaming.add_arguments(parser, "a CSV, TSV, .xlsx or Parquet table, or ")
     add = parser.add_argument
-    about = "labels, or tokens for a [MASK]; default: 1 in a table, else all labels or 5 tokens"
+    about = "labels, or tokens for a [MASK]; default: 1 in a table, else 100 labels or 5 tokens"
     add("--top-k", type=int, help=about)
     add = parser.add_argument_group("tables").add_argument
     add("--text", default="", metavar="COLUMN", help="or the question; default: as in training")
@@ -41,7 +41,7 @@ def _for_lines(
 ) -> list[dict[str, Any]]:
     from bert_jax.inference import prediction
 
-    kind, request = prediction.request_for(engine, args.top_k, args.max_length)
+    kind, request = prediction.request_for(engine, args.top_k, args.max_length, is_for_file=True)
     for line in lines:
         if fault := prediction.fault(kind, request, line.texts):
             raise UserError(f"{args.input}, line {line.number}: {fault}")

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 
 from bert_jax import paths
 from bert_jax.errors import UserError
+from bert_jax.io import output, plots
 from bert_jax.runtime import process
-
-_PICTURES = ("png", "svg", "pdf")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,11 +24,8 @@ def run(args: argparse.Namespace) -> None:
 def show(places: Sequence[paths.PathLike], csv: str = "", plot: str = "") -> None:
     from bert_jax.sweeps import report, trials
 
-    if plot and (kind := plot.rpartition(".")[2].lower()) not in _PICTURES:
-        raise UserError(f"--plot is {plot}. Its name must end in .{', .'.join(_PICTURES)}.")
-    for flag, name, is_ours in ("--csv", csv, report.is_table), ("--plot", plot, report.is_plot):
-        if name and (file := paths.absolute(name)).exists() and not is_ours(file):
-            raise UserError(f"{flag} is {name}, which is there and is no report. Name a new file.")
+    if plot:
+        output.format_of(plot, plots.FORMATS, "--plot")
     found = trials.find_trials(places)
     # A sweep's pre-training is a row in the table of its fine-tunings, not a task of its own.
     starts = {trial.config["init"] for trial in found if trial.results}
@@ -42,6 +38,7 @@ def show(places: Sequence[paths.PathLike], csv: str = "", plot: str = "") -> Non
         raise UserError("No run has dev scores yet. Let one finish.")
     print(report.table(settings))
     if csv:
-        paths.absolute(csv).write_bytes(report.as_csv(settings).encode())
+        with output.file(csv, report.is_table) as stream:
+            stream.write(report.as_csv(settings).encode())
     if plot:
-        paths.absolute(plot).write_bytes(report.plot(settings, kind))
+        plots.save(plot, "bert-jax report", lambda: report.figure(settings))

@@ -1,94 +1,150 @@
-"""Find each query's best documents, with an embedding model or BM25, and perhaps rerank them."""
+"""Find each query's best passages, with an embedding model, BM25 or both, and rerank them."""
 
 import argparse
-import contextlib
-import json
+import dataclasses
+import functools
+import logging
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from bert_jax import paths
-from bert_jax.cli.common import streaming
+from bert_jax.cli.common import search_flags
 from bert_jax.errors import UserError
-from bert_jax.io import output
+from bert_jax.io import output, table_writers
 from bert_jax.io.datasets import beir
-from bert_jax.io.tables import File
+from bert_jax.io.datasets.documents import Document, Named, read_place
 
-BM25 = "bm25"
+_RESULT = {
+    "id": str,
+    "score": float,
+    "file": str,
+    "line": int,
+    "start": int,
+    "end": int,
+    "text": str,
+}
+_TREC = "trec", "run"
+
+_log = logging.getLogger(__name__)
 
 
-def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("source", metavar="SOURCE", help=f"an embedding model, or {BM25}")
-    add("--vectors", metavar="DIR", help="saves the documents' vectors there, or reads them again")
-    add("--language", metavar="CODE", help="of BM25's stemmer, or none; default: en")
-    add("--encoding", default="", metavar="CODEC", help="of files that are not UTF-8")
-    streaming.add_dtype(parser)
+@dataclasses.dataclass(frozen=True)
+class _Answer:
+    query: Document
+    # Each has the fields of `_RESULT`.
+    results: list[dict[str, Any]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_shared_arguments(parser)
+    search_flags.add_arguments(parser)
     add = parser.add_argument
-    kinds = "a table with text, and perhaps id and title; a text on each line; or a BEIR folder"
-    add("documents", metavar="DOCUMENTS", help=kinds)
-    add("queries", metavar="QUERIES", help="the same")
+    add("documents", metavar="DOCUMENTS", help=search_flags.DOCUMENTS)
+    add("queries", metavar="QUERIES", help="a table, a text on each line, or a BEIR folder")
+    add("--query-text", default="", metavar="COLUMN", help="of the queries")
+    add("--query-id", default="", metavar="COLUMN", help="of the queries")
     add("--top-k", type=int, default=10, metavar="N", help="default: %(default)s")
+    about = "lets a document give several results; default: only its best passage"
+    add("--all-passages", action="store_true", help=about)
+    add("--hybrid", action="store_true", default=None, help="joins the model's scores with BM25's")
     add("--rerank", metavar="SOURCE", help="a cross-encoder")
-    add("--candidates", type=int, metavar="N", help="the documents to rerank; default: 100")
+    add("--candidates", type=int, metavar="N", help="the results to rerank; default: 100")
     add("--dimensions", type=int, metavar="N", help="uses only the first numbers of the vectors")
     add("--max-length", type=int, help="tokens to embed; default: as in the model's training")
-    about = "JSON Lines, or a TREC run if it ends in .trec; default: standard output"
+    about = "a .jsonl, .json, .trec, .csv, .tsv, .parquet or .xlsx; default: standard output"
     add("--output", metavar="FILE", help=about)
-
-
-def check_flags(args: argparse.Namespace) -> None:
-    idle: tuple[str, ...]
-    idle = ("vectors", "dimensions", "max_length") if args.source == BM25 else ("language",)
-    has_model = args.source != BM25 or getattr(args, "rerank", "") or getattr(args, "teacher", "")
-    idle += () if has_model else ("dtype",)
-    for name in (name for name in idle if getattr(args, name, None) is not None):
-        raise UserError(f"--{name.replace('_', '-')} does not apply to {args.source}. Remove it.")
-
-
-def read(name: str, what: str, encoding: str) -> beir.Texts:
-    if (path := paths.absolute(name)).is_dir():
-        stem = "corpus" if what == "document" else "queries"
-        return beir.read_texts(beir.Folder(path, encoding).file(stem), what)
-    return beir.read_texts(File(path, encoding), what)
 
 
 def run(args: argparse.Namespace) -> None:
     from bert_jax.inference import search
-    from bert_jax.scoring import bm25, retrieval
+    from bert_jax.inference.vectors import Corpus
+    from bert_jax.scoring.bm25 import stemmer_of
 
-    check_flags(args)
+    search_flags.check(args, args.rerank)
+    stemmer_of(language := args.language or "en")
     if args.candidates is not None and not args.rerank:
         raise UserError("--candidates goes with --rerank. Name a cross-encoder, or remove it.")
+    write = output.format_of(args.output, _WRITERS)
+    if args.all_passages and write is _run_file:
+        raise UserError("A TREC run ranks documents. Leave out --all-passages.")
     candidates = 100 if args.candidates is None else args.candidates
     depth = search.depth(args.top_k, candidates if args.rerank else None)
-    documents = read(args.documents, "document", args.encoding)
-    queries = read(args.queries, "query", args.encoding)
-    ids, texts, asked = list(documents), list(documents.values()), list(queries.values())
-    with output.opened(args.output) as out, contextlib.ExitStack() as stack:
-        reranker = args.rerank and stack.enter_context(
-            streaming.engine_for(args.rerank, args.dtype)
-        )
-        if reranker:
-            search.relevance(reranker, [])  # Another kind of model is refused before the search.
-        if args.source == BM25:
-            hits = bm25.BM25(texts, args.language or "en").search(asked, depth)
-        else:
-            with streaming.engine_for(args.source, args.dtype) as engine:
+    (documents, length), queries = search_flags.read_documents(args), _read_queries(args)
+    asked = [query.text for query in queries]
+    with (
+        output.file(args.output) as stream,
+        search_flags.cross_encoder(args.rerank, args.dtype) as reranker,
+    ):
+        with search_flags.embedder(args) as engine:
+            length = search.passage_length(engine, length, args.max_length)
+            corpus = Corpus(documents, [length] * len(documents))
+            if engine:
                 more = args.vectors, args.dimensions, args.max_length
-                hits = search.search(engine, asked, texts, depth, *more)
+                index = search.by_model(engine, asked, corpus, *more)
+            else:
+                index = search.by_bm25(language, asked, corpus)
+        passages = index.passages
+        if len(passages) > len(documents):
+            _log.info(f"The {len(documents):,} document(s) make {len(passages):,} passages.")
+        owners = np.arange(len(passages)) if args.all_passages else passages.owners
+        if args.hybrid:
+            both = index, search.by_bm25(language, asked, passages)
+            hits = search.hybrid(both, len(asked), depth, owners)
+        else:
+            hits = search.best(index, len(asked), depth, owners)
         if reranker:
-            hits = search.reranked(reranker, asked, texts, hits, args.top_k)
-        found = retrieval.as_run(list(queries), ids, hits)
-        is_run = (args.output or "").lower().endswith(".trec")
-        for line in retrieval.run_lines(found) if is_run else _lines(found, queries, documents):
-            out.write(line.encode(errors="backslashreplace"))
+            hits = search.reranked(reranker, asked, passages, hits, args.top_k)
+        results = ([_result(passages, *hit) for hit in own] for own in hits)
+        write(stream, map(_Answer, queries, results))
+    if unanswered := sum(not own for own in hits):
+        _log.warning(f"{unanswered:,} of the {len(hits):,} queries match no document.")
 
 
-def _lines(found: Any, queries: beir.Texts, documents: beir.Texts) -> Any:
-    for name, own in found.items():
-        results = [{"id": k, "score": round(v, 6), "text": documents[k]} for k, v in own.items()]
-        line = {"id": name, "query": queries[name], "results": results}
-        yield json.dumps(line, ensure_ascii=False) + "\n"
+def _read_queries(args: argparse.Namespace) -> Sequence[Document]:
+    named = Named(args.query_text, args.query_id)
+    if named == Named() and beir.is_folder(path := paths.absolute(args.queries)):
+        return beir.Folder(path, args.encoding).queries
+    return read_place(args.queries, "query", named, args.encoding, "")
+
+
+def _result(passages: Any, index: int, score: float) -> dict[str, Any]:
+    document, (start, end) = passages.documents[passages.owners[index]], passages.spans[index]
+    place = document.file, document.line or None, int(start), int(end)
+    return dict(zip(_RESULT, (document.id, score, *place, passages.text(index)), strict=True))
+
+
+def _nested(write: Any, stream: Any, answers: Iterator[_Answer]) -> None:
+    def record(answer: _Answer) -> dict[str, Any]:
+        rounded = (result | {"score": round(result["score"], 6)} for result in answer.results)
+        results = [{k: v for k, v in result.items() if v is not None} for result in rounded]
+        return {"id": answer.query.id, "query": answer.query.text, "results": results}
+
+    write(stream, map(record, answers))
+
+
+def _flat(write: Any, stream: Any, answers: Iterator[_Answer]) -> None:
+    """A row for each result. A query that has none keeps a row."""
+    rows = (
+        [answer.query.id, answer.query.text, rank if result else None, *map(result.get, _RESULT)]
+        for answer in answers
+        for rank, result in enumerate(answer.results or [{}], 1)
+    )
+    write(stream, table_writers.NEW, {"query_id": str, "query": str, "rank": int} | _RESULT, rows)
+
+
+def _run_file(stream: Any, answers: Iterator[_Answer]) -> None:
+    from bert_jax.scoring.retrieval import run_lines
+
+    for answer in answers:
+        scores = {result["id"]: result["score"] for result in answer.results}
+        stream.write(
+            "".join(run_lines({answer.query.id: scores})).encode(errors="backslashreplace")
+        )
+
+
+_WRITERS: dict[str, Any] = {
+    x: functools.partial(_flat, y) for x, y in table_writers.WRITERS.items()
+}
+_WRITERS |= {x: functools.partial(_nested, y) for x, y in table_writers.JSON_WRITERS.items()}
+_WRITERS |= dict.fromkeys(_TREC, _run_file)

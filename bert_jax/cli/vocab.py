@@ -8,16 +8,18 @@ from collections.abc import Callable, Iterator, Sequence
 
 import tqdm
 
-from bert_jax import paths
 from bert_jax.cli.common import corpus_flags
 from bert_jax.corpus.documents import read_documents
 from bert_jax.corpus.inputs import find_units
 from bert_jax.corpus.text_layouts import Reading
 from bert_jax.errors import UserError
+from bert_jax.io import output
 from bert_jax.text.files import FILES
 from bert_jax.text.learn import learn_mixture
 from bert_jax.text.learn_bytes import learn_byte_bpe
-from bert_jax.text.tokenizer import Tokenizer
+from bert_jax.text.subwords import JSON_FILE
+from bert_jax.text.tokenizer import SETTINGS_FILE, Tokenizer
+from bert_jax.text.wordpiece import VOCAB_FILE
 
 _LEARNERS: dict[str, Callable[..., Tokenizer]] = {"wordpiece": learn_mixture, "bpe": learn_byte_bpe}
 _MOST_HELD_OUT_CHARACTERS = 2_000_000
@@ -41,8 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    folder, reading = paths.absolute(args.output), corpus_flags.reading(args)
-    mixture = corpus_flags.mixture(args)
+    reading, mixture = corpus_flags.reading(args), corpus_flags.mixture(args)
     if not 0 < args.sample <= 1:
         raise UserError(f"--sample is {args.sample}. It must be above 0, and 1 at most.")
     is_bpe = args.type == "bpe"
@@ -51,9 +52,8 @@ def run(args: argparse.Namespace) -> None:
     find_units(args.inputs)  # A mistyped last input should not wait for the others to be read.
     mixed = mixture.weights or mixture.exponent != 1
     groups = [[given] for given in args.inputs] if mixed else [args.inputs]
-    with paths.exclusive(folder):
-        for file in (folder / name for name in FILES if (folder / name).exists()):
-            raise UserError(f"{file} exists. Name another --output, or delete it.")
+    last = JSON_FILE if is_bpe else VOCAB_FILE
+    with output.folder(args.output, last, lambda name: name in (*FILES, SETTINGS_FILE)) as folder:
         held = [_HeldOut(share) for _ in groups]
         sources = (_texts(group, reading, args.sample, held[i]) for i, group in enumerate(groups))
         learn = _LEARNERS[args.type]
@@ -61,8 +61,8 @@ def run(args: argparse.Namespace) -> None:
         tokenizer.save(folder)
     for group, own in zip(groups, held, strict=True) if share else ():
         print(f"Held out of {group[0] if mixed else 'the text'}: {own.report(tokenizer)}")
-    output = shlex.quote(args.output)
-    print(f"Wrote {args.size:,} tokens. Use them with bert-jax prepare --vocab {output}")
+    place = shlex.quote(args.output)
+    print(f"Wrote {args.size:,} tokens. Use them with bert-jax prepare --vocab {place}")
 
 
 class _HeldOut:

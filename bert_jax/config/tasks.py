@@ -191,8 +191,15 @@ _SEARCH = (
     Key("data.negatives", 0, "For training on a BEIR folder, each query's hard negatives: those "
         "judged irrelevant, and then BM25's best.", range=(0, 1024)),
     Key("data.language", "en", "The language of BM25's stemmer and stop words, or `none`."),
-    Key("data.ignore_identical_ids", False, "Leaves out the document that has the query's id, as "
-        "the published scores of Quora do."),
+    Key("data.bm25", "full", "`simple` knows fewer scripts and no word of one letter, and ranks "
+        "documents that do not match too. Runs of earlier releases go on with it.",
+        choices=("full", "simple"), before="simple"),
+    Key("data.ignore_identical_ids", True, "Leaves out the document that has the query's id, as "
+        "BEIR does, unless it is judged relevant.", before=False),
+    Key("data.text", "", "The column of the query or the first text. If empty, a column with a "
+        "usual name is taken.", MOVABLE),
+    Key("data.pair", "", "The column of the positive document or the second text.", MOVABLE),
+    Key("data.label", "", "The column of each pair's score, or `none` if there is none.", MOVABLE),
 )
 _EMBEDDING = (
     Key("model.pooling", "", "`mean`, `cls`, `max`, `lasttoken`, `weightedmean` or "
@@ -210,8 +217,8 @@ _RERANKER = (
     Key("objective.loss", "pointwise", "`pointwise` is binary cross-entropy on each pair. "
         "`listwise` is cross-entropy over a query's documents. If unset, the latter, except for "
         "pairs with a score.", choices=("pointwise", "listwise")),
-    Key("data.first_stage", "", "TREC run files, whose best documents are reranked in evaluation. "
-        "If empty, BM25's are.", MOVABLE),
+    Key("data.first_stage", "", "Run files of TREC, MS MARCO or PyTerrier, whose best documents "
+        "are reranked in evaluation. If empty, BM25's are.", MOVABLE),
     Key("data.candidates", 100, "The documents to rerank for each query.", range=(1, 1000)),
 )
 # fmt: on

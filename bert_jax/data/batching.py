@@ -56,7 +56,7 @@ class Batcher:
         return len(self._lengths)
 
     def fingerprint(self) -> str:
-        digest = hashlib.sha256(self._labels.tobytes())
+        digest = hashlib.sha256(np.ascontiguousarray(self._labels).data)
         for example in self._examples:
             digest.update(example.ids.tobytes())
         return digest.hexdigest()

@@ -24,7 +24,7 @@ def fit_texts(
     for start in range(0, len(texts), _TEXTS_AT_ONCE):
         chunk = texts[start : start + _TEXTS_AT_ONCE]
         distinct = list(dict.fromkeys(itertools.chain(*chunk)))
-        ids = dict(zip(distinct, tokenizer.piece_ids(distinct), strict=True))
+        ids = dict(zip(distinct, tokenizer.outer_ids(distinct, length * most_windows), strict=True))
         for i, (first, *second) in enumerate(chunk, start):
             pair = ids[second[0]] if second else None
             examples, is_cut[i] = fitted(tokenizer, ids[first], pair, length, way, most_windows)

@@ -4,8 +4,8 @@ Shapes: B rows, E example slots in a row, D width.
 """
 
 import dataclasses
-import math
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import flax.linen as nn
@@ -28,6 +28,13 @@ from bert_jax.model.pooling import pool, summaries
 NAME = "classifier"
 # The name among a checkpoint's dev scores of what its logits are to be divided by.
 TEMPERATURE = "temperature"
+# A file has the scores of so many labels for each text, the likeliest, unless more are asked for.
+MOST_SCORES = 100
+
+_MATCH = (
+    "relevant|related|match(ed|ing)?|duplicate|similar|same|paraphrase|equivalent|entailment|"
+    "correct"
+)
 
 
 class Classifier(nn.Module):
@@ -57,6 +64,8 @@ class LabelSet(Prediction):
 
     # Those that reach their thresholds, the likeliest first. There may be none.
     labels: list[str]
+    # The probability that the text has just these.
+    set_score: float
 
 
 def scores(head: Head, logits: np.ndarray) -> np.ndarray:
@@ -68,11 +77,31 @@ def scores(head: Head, logits: np.ndarray) -> np.ndarray:
     return softmax(logits, axis=1) if len(logits) else logits
 
 
-def relevance(logits: np.ndarray) -> np.ndarray:
-    """A cross-encoder's score for each pair. Of two classes, the second means relevant."""
+def relevance(head: Head, logits: np.ndarray) -> np.ndarray:
+    """A cross-encoder's score for each pair. Of two classes, the names say which is the match."""
     if logits.shape[1] > 2:
         raise UserError(f"This model has {logits.shape[1]} classes. Load one with a single score.")
-    return logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
+    if logits.shape[1] == 1:
+        return logits[:, 0]
+    first, second = (_polarity(label) for label in head.labels)
+    if first == second:
+        raise UserError(
+            f"This model has the classes {head.labels[0]!r} and {head.labels[1]!r}, whose names do "
+            "not say which means relevant. In an export's config.json, give id2label the names "
+            "relevant and irrelevant."
+        )
+    return (logits[:, 1] - logits[:, 0]) * (1 if second > first else -1)
+
+
+def _polarity(label: str) -> int:
+    """1 for a name that means a match, -1 for one that means none, and otherwise 0."""
+    name = re.sub(r"\.0+$|[\s_-]", "", label.lower())
+    if re.fullmatch(
+        rf"0|no|false|neg(ative)?|bad|wrong|different|contradiction|(not?|non|un|ir|in|dis|mis)({_MATCH})",
+        name,
+    ):
+        return -1
+    return int(bool(re.fullmatch(rf"1|yes|true|pos(itive)?|good|(is)?({_MATCH})", name)))
 
 
 def chosen(head: Head, probabilities: np.ndarray, thresholds: Thresholds) -> np.ndarray:
@@ -82,24 +111,35 @@ def chosen(head: Head, probabilities: np.ndarray, thresholds: Thresholds) -> np.
 
 
 def decode(
-    head: Head, logits: np.ndarray, thresholds: Thresholds | None = None
-) -> list[Prediction]:
-    probabilities = scores(head, logits)
-    each = kind.predictions(head.labels, probabilities)
-    if head.target != "labels":
-        return each
-    flags = chosen(head, probabilities, thresholds or Thresholds())
-    return [
-        LabelSet(
-            **vars(one), labels=[head.labels[i] for i in np.argsort(-row, stable=True) if has[i]]
-        )
-        for one, row, has in zip(each, probabilities, flags, strict=True)
-    ]
+    head: Head, logits: np.ndarray, thresholds: Thresholds | None = None, most: int | None = None
+) -> Iterator[Prediction]:
+    """With `most`, `scores` has only so many of the likeliest labels, and any that were chosen."""
+    for block in np.array_split(logits, 1 + logits.size // 2**20):
+        probabilities = scores(head, block)
+        is_set = head.target == "labels"
+        flags = chosen(head, probabilities, thresholds or Thresholds()) if is_set else None
+        for i, row in enumerate(probabilities):
+            kept = np.arange(len(row))
+            if most and most < len(row):
+                kept = np.sort(np.argpartition(-row, most)[:most])
+                kept = kept if flags is None else np.union1d(kept, np.flatnonzero(flags[i]))
+            by_label = {
+                head.labels[k]: x for k, x in zip(kept.tolist(), row[kept].tolist(), strict=True)
+            }
+            best = head.labels[row.argmax()], float(row.max()), by_label
+            if flags is None:
+                yield Prediction(*best)
+                continue
+            labels = [
+                head.labels[k] for k in kept[np.argsort(-row[kept], stable=True)] if flags[i, k]
+            ]
+            yield LabelSet(*best, labels, float(np.where(flags[i], row, 1 - row).prod()))
 
 
 def _predict(request: Request, texts: list[Text]) -> list[Prediction]:
     logits = request.engine.logits(NAME, texts, request.max_length)
-    return decode(request.head, logits, request.engine.source.thresholds)
+    most = max(MOST_SCORES, request.top_k or 0) if request.is_for_file else None
+    return list(decode(request.head, logits, request.engine.source.thresholds, most))
 
 
 def _columns(request: Request) -> OutputColumns:
@@ -113,11 +153,8 @@ def _columns(request: Request) -> OutputColumns:
     count = min(request.top_k or 0, len(labels))
 
     def values(one: LabelSet) -> list[Any]:
-        """The score is the probability that the labels are just these."""
-        has = set(one.labels)
-        score = math.prod(p if label in has else 1 - p for label, p in one.scores.items())
         ranked = (cell for pair in kind.likeliest(one.scores, count) for cell in pair)
-        return [separator.join(one.labels), score, *ranked]
+        return [separator.join(one.labels), one.set_score, *ranked]
 
     types = kind.ranked_types(1) | kind.ranked_types(count, numbered=True)
     return OutputColumns(types, values, ranked=True)

@@ -1,7 +1,7 @@
 """The records that are stored with a model's weights, and say how to use them."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 ANSWER_LENGTHS = ("stride", "max_question_length", "max_answer_length")
@@ -47,6 +47,16 @@ class Pooling:
         wanted = self.default_prompt if wanted is None else wanted
         return prompts.get(wanted, wanted)
 
+    def with_prompts(self, query: str | None, document: str | None) -> "Pooling":
+        """None keeps the one that it has."""
+        if query is None and document is None:
+            return self
+        # Those that would stand in for an empty one go.
+        prompts = {name: text for name, text in self.prompts if name not in DOCUMENT_PROMPTS}
+        for name, text in ("query", query), ("document", document):
+            prompts[name] = self.prompt(name) if text is None else text
+        return dataclasses.replace(self, prompts=tuple(prompts.items()), default_prompt="")
+
     def prepared(self, prompt: str, text: str) -> str:
         return (prompt + text).lower() if self.lowercase else prompt + text
 
@@ -70,6 +80,8 @@ class Head:
     # A tagger that learnt from spans tags each piece of a script that has no spaces.
     tags_pieces: bool = False
     pooling: Pooling = Pooling()
+    # What a cross-encoder reads before the first text of a pair.
+    prompt: str = ""
     # The widths to which its vectors were trained to be cut (Matryoshka).
     widths: tuple[int, ...] = ()
     # The rest mean what the keys of those names under `data` do.
@@ -89,6 +101,9 @@ class Head:
             object.__setattr__(self, name, tuple(getattr(self, name)))
         if isinstance(self.pooling, dict):
             object.__setattr__(self, "pooling", Pooling(**self.pooling))
+
+    def prompted(self, texts: Sequence[str]) -> list[str]:
+        return [self.prompt + texts[0], *texts[1:]]
 
     def with_labels(self, labels: tuple[str, ...]) -> "Head":
         """For weights that come with no record of their target: one output is a number."""

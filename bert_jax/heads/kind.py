@@ -52,6 +52,8 @@ class Request:
     max_length: int | None = None
     # The names of the table's columns that the texts come from.
     text_columns: Sequence[str] = ()
+    # Whether the results are only written out, so that they need hold no more than is shown.
+    is_for_file: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

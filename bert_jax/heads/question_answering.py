@@ -1,7 +1,6 @@
 """The head that finds an answer in a context (section 4.2), which it reads in sliding windows."""
 
 import dataclasses
-import unicodedata
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -20,7 +19,7 @@ from bert_jax.model.dropout import Seeds, dropout, fold
 from bert_jax.model.encoder import Batch, Encoder
 from bert_jax.model.layers import dense, gelu, layer_norm
 from bert_jax.model.pooling import pool
-from bert_jax.text.tokenizer import Tokenizer
+from bert_jax.text.tokenizer import Tokenizer, letter_end
 
 if TYPE_CHECKING:
     from bert_jax.inference.engine import Engine
@@ -168,9 +167,7 @@ def best_spans(
         first, last = firsts[first], firsts[first] + extra
         for i in np.argsort(-(own[first, 0] + own[last, 1]), kind="stable")[: 2 * count]:
             start = int(context.offsets[window.start + first[i], 0])
-            end = int(context.offsets[window.start + last[i], 1])
-            while end < len(context.text) and unicodedata.combining(context.text[end]):
-                end += 1  # An uncased tokenizer leaves a last accent outside its token.
+            end = letter_end(context.text, int(context.offsets[window.start + last[i], 1]))
             scores = float(own[first[i], 0]), float(own[last[i], 1])
             spans.append(Span(context.text[start:end], start, end, *scores))
 

@@ -17,7 +17,9 @@ from bert_jax.heads.question_answering import Answer
 from bert_jax.heads.tagger import Tagged
 from bert_jax.inference import hidden_states, inspection, prediction, search
 from bert_jax.inference.engine import Engine
+from bert_jax.inference.vectors import Corpus
 from bert_jax.inference.weights import plain
+from bert_jax.io.datasets.documents import Document
 from bert_jax.model.encoder import Params
 from bert_jax.storage.source import Source
 from bert_jax.text.tokenizer import Tokens
@@ -29,6 +31,14 @@ class Ranked(Result):
     index: int
     text: str
     score: float
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Found(Ranked):
+    """A document's best passage, which is all of a short one. `text` is that passage."""
+
+    start: int
+    end: int
 
 
 class Bert:
@@ -126,12 +136,17 @@ class Bert:
         candidates: int = 100,
         vectors: paths.PathLike | None = None,
         dimensions: int | None = None,
-    ) -> list[list[Ranked]]:
+        passage_length: int | None = None,
+        hybrid: bool = False,
+        language: str = "en",
+    ) -> list[list[Found]]:
         """For each query its nearest documents, the best first, by exact search.
 
-        It uses the model's prompts and its similarity. `rerank` is a cross-encoder, which scores
-        the `candidates` nearest. `vectors` is a folder for the documents' vectors: the first search
-        saves them there, and later ones read them. `dimensions` is as in `embed`.
+        It uses the model's prompts and its similarity. A long document is split into passages of
+        `passage_length` tokens, by default as many as the model reads up to 512; 0 truncates it
+        instead. `hybrid` joins the scores with those of BM25 in `language`. `rerank` is a
+        cross-encoder, which scores the `candidates` nearest. `vectors` is a folder that keeps the
+        vectors, so that only new and changed documents are embedded. `dimensions` is as in `embed`.
         """
         queries, documents = as_texts(queries), as_texts(documents)
         if rerank is not None:
@@ -139,12 +154,23 @@ class Bert:
                 raise UserError(f"rerank is {rerank!r:.60}. Pass a model from bert_jax.load.")
             rerank.rank("", [])  # Another kind of model is refused before the search.
         depth = search.depth(top_k, candidates if rerank else None)
-        hits = search.search(self._engine, queries, documents, depth, vectors, dimensions)
+        length = search.passage_length(self._engine, passage_length)
+        corpus = Corpus([Document("", text) for text in documents], [length] * len(documents))
+        index = search.by_model(self._engine, queries, corpus, vectors, dimensions)
+        passages = index.passages
+        if hybrid:
+            both = index, search.by_bm25(language, queries, passages)
+            hits = search.hybrid(both, len(queries), depth, passages.owners)
+        else:
+            hits = search.best(index, len(queries), depth, passages.owners)
         if rerank:
-            hits = search.reranked(rerank._engine, queries, documents, hits, top_k)
+            hits = search.reranked(rerank._engine, queries, passages, hits, top_k)
         return [
-            [Ranked(i, documents[i], score) for i, score in zip(*own, strict=True)]
-            for own in zip(*(each.tolist() for each in hits), strict=True)
+            [
+                Found(int(passages.owners[i]), passages.text(i), score, *passages.spans[i].tolist())
+                for i, score in own
+            ]
+            for own in hits
         ]
 
     def choose(self, start: str, endings: Iterable[str]) -> list[Ranked]:

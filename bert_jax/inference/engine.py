@@ -81,6 +81,12 @@ class Engine:
         named = head.labels if len(head.labels) == outputs else ()
         return head.with_labels(named or tuple(map(str, range(outputs))))
 
+    def use_prompts(self, query: str | None, document: str | None) -> None:
+        """None keeps the model's own."""
+        pooling = self.source.head.pooling.with_prompts(query, document)
+        head = dataclasses.replace(self.source.head, pooling=pooling)
+        self.source = dataclasses.replace(self.source, head=head)
+
     def length(self, wanted: int | None = None) -> int:
         """The tokens to read: those asked for, else as many as in its training, else all."""
         most = self.config.max_positions
@@ -166,7 +172,11 @@ class Engine:
     ) -> tuple[list[list[Example]], int]:
         """For each text one example, or several if the head reads windows; and the number cut."""
         windows, is_cut = fit_texts(
-            self.tokenizer, sides, max_length, head.long_texts, head.max_windows
+            self.tokenizer,
+            list(map(head.prompted, sides)),
+            max_length,
+            head.long_texts,
+            head.max_windows,
         )
         return windows, int(is_cut.sum())
 

@@ -1,68 +1,78 @@
 """Finds hard negatives: the documents that score best, yet clearly below the positive."""
 
-import dataclasses
-from collections.abc import Callable, Sequence
+import collections
+import functools
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from bert_jax import paths
-from bert_jax.inference import search
-from bert_jax.inference.engine import Engine
-from bert_jax.io.datasets.pairs import Pairs
-from bert_jax.scoring.bm25 import BM25
-from bert_jax.scoring.nearest import Hits, nearest, similarity
+from bert_jax.data.splitting import plain_form
+from bert_jax.inference.search import Index
+from bert_jax.io.rows import Row
 
-
-@dataclasses.dataclass(frozen=True)
-class Miner:
-    # From the index of each query's positive to its score.
-    positive_scores: Callable[[np.ndarray], np.ndarray]
-    # From a count, and a score for each query to stay below.
-    search: Callable[[int, np.ndarray], Hits]
-
-
-def by_model(
-    engine: Engine, queries: Sequence[str], documents: Sequence[str], saved: paths.PathLike | None
-) -> Miner:
-    numbers = {text: n for n, text in enumerate(dict.fromkeys(queries))}
-    distinct, vectors = search.embedded(engine, list(numbers), documents, saved)
-    asked, kind = (
-        distinct[[numbers[text] for text in queries]],
-        engine.source.head.pooling.similarity,
-    )
-    return Miner(
-        lambda positives: np.asarray(similarity(kind, asked, vectors[positives])),
-        lambda count, below: nearest(asked, vectors, count, kind, below),
-    )
-
-
-def by_bm25(language: str, queries: Sequence[str], documents: Sequence[str]) -> Miner:
-    index = BM25(documents, language)
-
-    def positive_scores(positives: np.ndarray) -> np.ndarray:
-        return np.array([index.scores(q)[i] for q, i in zip(queries, positives, strict=True)])
-
-    return Miner(positive_scores, lambda count, below: index.search(queries, count, below))
+# A query that bars more passages than this is searched for alone, without them.
+_FEW_BARRED = 32
+# So long a text inside another is no coincidence.
+_LONG_CHARACTERS = 40
 
 
 def hard_negatives(
-    miner: Miner, pairs: Pairs, documents: Sequence[str], count: int, margin: float | None
+    index: Index, rows: Sequence[Row], queries: Sequence[str], count: int, margin: float | None
 ) -> list[list[str]]:
-    """For each row, up to `count` more. None is a positive of its query, even with a title.
+    """For each row of a query, its positive and any negatives, up to `count` more.
 
     Each scores less than the row's positive, by `margin` times that score (Moreira et al. 2024).
+    None is a positive of the query in another spelling, with a title, or as a part of it.
+    `queries` are those of the index, which has every text of the rows as a passage.
     """
-    index_of, known = {text: i for i, text in enumerate(documents)}, pairs.positives()
-    below = np.full(len(pairs.rows), np.inf)
+    passages, form = index.passages, functools.cache(plain_form)
+    exact, twins = dict[str, int](), collections.defaultdict(set)
+    for i, (owner, (start, end)) in enumerate(zip(passages.owners, passages.spans, strict=True)):
+        exact[passages.text(i)] = i
+        for text in passages.text(i), passages.documents[owner].text[start:end]:
+            twins[form(text)].add(i)
+    barred = collections.defaultdict[str, set[int]](set)
+    by_query = collections.defaultdict(list)
+    for number, row in enumerate(rows):
+        barred[form(row.fields[0])] |= twins[form(row.fields[1])]
+        by_query[form(row.fields[0])].append(number)
+
+    query_numbers = {query: number for number, query in enumerate(queries)}
+    asked = np.array([query_numbers[row.fields[0]] for row in rows])
+    below = np.full(len(rows), np.inf)
     if margin is not None:
-        scores = miner.positive_scores(np.array([index_of[row.fields[1]] for row in pairs.rows]))
-        below = scores - margin * np.abs(scores)
-    spare = max(len(row.fields) + 2 * len(known[row.fields[0]]) for row in pairs.rows)
-    found = []
-    for row, *own in zip(pairs.rows, *miner.search(count + spare, below), strict=True):
-        texts = (documents[i] for i, score in zip(*own, strict=True) if score > -np.inf)
-        barred = {*row.fields, *known[row.fields[0]]}
-        titled = tuple(f" {text}" for text in known[row.fields[0]])
-        fresh = (x for x in dict.fromkeys(texts) if x not in barred and not x.endswith(titled))
-        found.append(list(fresh)[:count])
-    return found
+        order = np.argsort(asked, kind="stable")  # BM25 then scores each query once.
+        scores = index.scores(asked[order], np.array([exact[rows[i].fields[1]] for i in order]))
+        below[order] = scores - margin * np.abs(scores)
+
+    def searches() -> Iterator[tuple[list[int], dict[str, np.ndarray]]]:
+        """Each has the numbers of some rows, and what they all leave out."""
+        yield [i for x, own in by_query.items() if len(barred[x]) <= _FEW_BARRED for i in own], {}
+        for query in (query for query in by_query if len(barred[query]) > _FEW_BARRED):
+            flags = np.zeros(len(passages), bool)
+            flags[list(barred[query])] = True
+            yield by_query[query], {"barred": flags}
+
+    depth = 2 * count + 2 * _FEW_BARRED + max(len(row.fields) for row in rows)
+    negatives: list[list[str]] = [[] for _ in rows]
+    for numbers, limits in searches():
+        hits = (
+            index.search(asked[numbers], depth, below=below[numbers], **limits) if numbers else ()
+        )
+        for number, indices, own in zip(numbers, *hits, strict=True):
+            query, positive, *given = map(form, rows[number].fields)
+            seen = {query, positive, *given}
+            for i in indices[own > -np.inf].tolist():
+                text = form(passages.text(i))
+                if i in barred[query] or text in seen or not text or _overlap(text, positive):
+                    continue
+                seen.add(text)
+                negatives[number].append(passages.text(i))
+                if len(negatives[number]) == count:
+                    break
+    return negatives
+
+
+def _overlap(one: str, other: str) -> bool:
+    shorter, longer = sorted((one, other), key=len)
+    return len(shorter) >= _LONG_CHARACTERS and shorter in longer

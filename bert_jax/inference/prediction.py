@@ -35,11 +35,14 @@ def request_for(
     top_k: int | None = None,
     max_length: int | None = None,
     text_columns: Sequence[str] = (),
+    is_for_file: bool = False,
 ) -> tuple[HeadKind, Request]:
     kind = main_kind(engine, len(text_columns))
     if max_length and kind.reads_whole:
         raise UserError("--max-length is for classifiers. This model reads texts whole.")
-    return kind, Request(engine, engine.head(kind.name), top_k, max_length, text_columns)
+    return kind, Request(
+        engine, engine.head(kind.name), top_k, max_length, text_columns, is_for_file
+    )
 
 
 def fault(kind: HeadKind, request: Request, texts: Sequence[str]) -> str:

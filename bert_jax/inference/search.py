@@ -1,6 +1,8 @@
-"""Searches documents with an embedding model, and reranks them with a cross-encoder."""
+"""Searches the passages of documents with a model, BM25 or both, and reranks what it finds."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,10 +11,33 @@ from bert_jax.errors import UserError
 from bert_jax.heads import classifier
 from bert_jax.inference import hidden_states
 from bert_jax.inference.engine import Engine
-from bert_jax.inference.vectors import document_vectors
-from bert_jax.scoring.nearest import Hits, nearest
+from bert_jax.inference.passages import Passages, spans_of
+from bert_jax.inference.vectors import Corpus, passage_vectors
+from bert_jax.scoring import bm25
+from bert_jax.scoring.nearest import Hits, nearest, similarity
 
 MOST_RESULTS = 10_000
+# The tokens of a passage, however many a model reads. For BM25 they are words.
+LONGEST_PASSAGE = 512
+# The documents that each side of a hybrid search brings.
+_HYBRID_DEPTH = 100
+
+
+class Hit(NamedTuple):
+    # Its index among the `Passages`.
+    passage: int
+    score: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Index:
+    """Some queries, and the passages to search for them. Both are named by their indices."""
+
+    passages: Passages
+    # From queries, a count, and perhaps `below` and `barred`, to what `nearest` gives.
+    search: Callable[..., Hits]
+    # From queries and a passage for each, to their scores.
+    scores: Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 def depth(top_k: int, candidates: int | None) -> int:
@@ -23,50 +48,117 @@ def depth(top_k: int, candidates: int | None) -> int:
     return max(top_k, candidates or 0)
 
 
-def embedded(
+def passage_length(engine: Engine | None, wanted: int | None, max_length: int | None = None) -> int:
+    """The tokens of a passage beside the prompt, [CLS] and [SEP]. 0 keeps documents whole."""
+    most = engine.length(max_length) if engine else 2**20
+    if wanted and not 16 <= wanted <= most:
+        raise UserError(f"The passage length is {wanted}. It must be from 16 to {most}, or 0.")
+    length = min(most, LONGEST_PASSAGE) if wanted is None else wanted
+    if not (engine and length):
+        return length
+    prompt = engine.source.head.pooling.prompt("document")
+    return max(length - len(engine.tokenizer.tokenize(prompt).ids), 2)
+
+
+def by_model(
     engine: Engine,
     queries: Sequence[str],
-    documents: Sequence[str],
+    corpus: Corpus,
     saved: paths.PathLike | None = None,
     dimensions: int | None = None,
     max_length: int | None = None,
-) -> tuple[np.ndarray, np.ndarray]:
-    """The vectors of both, each with its prompt."""
+) -> Index:
+    """Each side gets its prompt."""
+    pooling = engine.source.head.pooling
     if classifier.NAME in engine.params and len(engine.head(classifier.NAME).labels) == 1:
         raise UserError(
             f"{engine.source.name} is a cross-encoder, which makes no vectors. Search with an "
             "embedding model, and give this one as the reranker."
         )
-    if (most := engine.source.head.pooling.dimensions) and (dimensions or 0) > most:
+    if (most := pooling.dimensions) and (dimensions or 0) > most:
         raise UserError(
             f"dimensions is {dimensions}, and this model's truncate_dim {most}. Lower it."
         )
     asked = hidden_states.embed(engine, queries, None, max_length, "query", dimensions)
-    return asked, document_vectors(engine, documents, saved, max_length)[:, : asked.shape[1]]
+    passages, vectors = passage_vectors(engine, corpus, saved, max_length)
+    vectors, kind = vectors[:, : asked.shape[1]], pooling.similarity
+    return Index(
+        passages,
+        lambda some, count, **limits: nearest(asked[some], vectors, count, kind, **limits),
+        lambda some, indices: np.asarray(similarity(kind, asked[some], vectors[indices])),
+    )
 
 
-def search(
-    engine: Engine,
-    queries: Sequence[str],
-    documents: Sequence[str],
-    count: int,
-    saved: paths.PathLike | None = None,
-    dimensions: int | None = None,
-    max_length: int | None = None,
-) -> Hits:
-    vectors = embedded(engine, queries, documents, saved, dimensions, max_length)
-    return nearest(*vectors, count, engine.source.head.pooling.similarity)
+def by_bm25(language: str, queries: Sequence[str], corpus: Corpus | Passages) -> Index:
+    """It takes the passages of a model, or makes its own."""
+    if isinstance(passages := corpus, Corpus):
+        each = zip(passages.documents, passages.lengths, strict=True)
+        spans = [spans_of(document, bm25.count_words, length) for document, length in each]
+        passages = Passages.of(passages.documents, spans)
+    index = bm25.BM25(list(map(passages.text, range(len(passages)))), language)
+
+    def scores(some: np.ndarray, indices: np.ndarray) -> np.ndarray:
+        return np.array([index.scores(queries[q])[i] for q, i in zip(some, indices, strict=True)])
+
+    def search(some: np.ndarray, count: int, **limits: np.ndarray) -> Hits:
+        return index.search([queries[query] for query in some], count, **limits)
+
+    return Index(passages, search, scores)
+
+
+def best(index: Index, queries: int, count: int, owners: np.ndarray) -> list[list[Hit]]:
+    """For each query, the best passage of each of its best `count` owners, such as documents."""
+    hits: list[list[Hit]] = [[] for _ in range(queries)]
+    # Passages of one owner may fill the first places, so some queries need a deeper search.
+    most_of_one = int(np.bincount(owners, minlength=1).max())
+    waiting, deep = np.arange(queries), count * min(most_of_one, 4)
+    while len(waiting) and len(owners):
+        again = []
+        for some in np.array_split(waiting, -(-len(waiting) * deep // 2**24)):
+            for query, indices, scores in zip(some, *index.search(some, deep), strict=True):
+                indices = indices[scores > -np.inf]
+                firsts = np.sort(np.unique(owners[indices], return_index=True)[1])[:count]
+                hits[query] = list(map(Hit, indices[firsts].tolist(), scores[firsts].tolist()))
+                if len(firsts) < count and len(indices) == deep < len(owners):
+                    again.append(query)
+        waiting, deep = np.array(again, int), deep * 8
+    return hits
+
+
+def hybrid(
+    indexes: Sequence[Index], queries: int, count: int, owners: np.ndarray
+) -> list[list[Hit]]:
+    """By the mean of their scores, each scaled to run from 0 to 1 (Bruch et al. 2023)."""
+    sides = [best(index, queries, max(count, _HYBRID_DEPTH), owners) for index in indexes]
+    fused = []
+    for both in zip(*sides, strict=True):
+        by_owner: dict[int, list[Hit]] = {}
+        for hits in filter(None, both):
+            highest, lowest = hits[0].score, hits[-1].score
+            for passage, score in hits:
+                scaled = (score - lowest) / (highest - lowest) if highest > lowest else 1.0
+                by_owner.setdefault(int(owners[passage]), []).append(Hit(passage, scaled))
+        means = [
+            Hit(max(own, key=_score).passage, sum(map(_score, own)) / len(indexes))
+            for own in by_owner.values()
+        ]
+        fused.append(sorted(means, key=_score, reverse=True)[:count])
+    return fused
 
 
 def relevance(engine: Engine, pairs: Sequence[tuple[str, str]]) -> np.ndarray:
-    return classifier.relevance(engine.logits(classifier.NAME, pairs))
+    return classifier.relevance(engine.head(classifier.NAME), engine.logits(classifier.NAME, pairs))
 
 
 def reranked(
-    engine: Engine, queries: Sequence[str], documents: Sequence[str], hits: Hits, count: int
-) -> Hits:
-    indices = hits[0]
-    pairs = [(q, documents[i]) for q, own in zip(queries, indices, strict=True) for i in own]
-    scores = relevance(engine, pairs).reshape(indices.shape)
-    order = np.argsort(-scores, axis=1, kind="stable")[:, :count]
-    return np.take_along_axis(indices, order, 1), np.take_along_axis(scores, order, 1)
+    engine: Engine, queries: Sequence[str], passages: Passages, hits: list[list[Hit]], count: int
+) -> list[list[Hit]]:
+    each = zip(queries, hits, strict=True)
+    pairs = [(query, passages.text(hit.passage)) for query, own in each for hit in own]
+    scores = iter(relevance(engine, pairs).tolist())
+    rescored = ([Hit(hit.passage, next(scores)) for hit in own] for own in hits)
+    return [sorted(own, key=_score, reverse=True)[:count] for own in rescored]
+
+
+def _score(hit: Hit) -> float:
+    return hit.score

@@ -4,11 +4,12 @@ import dataclasses
 import functools
 import json
 import logging
+import re
 from collections.abc import Sequence
 
 from bert_jax.errors import UserError
 from bert_jax.io.numbers import loose_value
-from bert_jax.io.rows import Row, Unlabelled
+from bert_jax.io.rows import Row, Unlabelled, as_structure, as_text
 from bert_jax.io.tables import File, Table, open_table, plain
 
 PAIRS = (
@@ -26,7 +27,12 @@ _LABELS = (
     *("stars", "isduplicate", "quality", "y"),
 )
 _SURE_LABELS = ("label", "labels", "goldlabel")
-_INDEXES = ("", "id", "idx", "index", "unnamed:0")
+# What Label Studio adds to an export.
+_OF_TOOLS = ("annotator", "annotationid", "createdat", "updatedat", "leadtime")
+_INDEXES = ("", "id", "idx", "index", "unnamed:0", *_OF_TOOLS)
+_ID = re.compile(
+    r"(^|[\W_]|doc|query|^[pq])(ids?|idx|index|no|nr|key)\d*$|(?-i:[a-z]I[dD])$|^unnamed", re.I
+)
 _FLAGS = dict.fromkeys(("true", "yes", "y", "x", "✓", "✔"), 1) | dict.fromkeys(
     ("false", "no", "n", ""), 0
 )
@@ -58,6 +64,11 @@ class ColumnSpec:
     guess: bool = True
 
 
+def is_id(name: str) -> bool:
+    """Whether a column's name says that it tells rows apart, as `doc_id` and `docno` do."""
+    return bool(_ID.search(name.strip()))
+
+
 def find_columns(file: File, wanted: ColumnSpec) -> tuple[Table, Columns]:
     table = open_table(file, lambda t: not wanted.text.isdecimal() and _columns(t, wanted))
     if columns := _columns(table, wanted):
@@ -76,17 +87,37 @@ def find_columns(file: File, wanted: ColumnSpec) -> tuple[Table, Columns]:
 def read_labelled_table(file: File, wanted: ColumnSpec) -> tuple[list[Row], Columns, Table]:
     """Rows of one or two texts and a label. Several 0/1 columns give a JSON list of their names."""
     table, columns = find_columns(file, wanted)
+    table = table.annotated() if columns.labels else table
     rows = table.read([*columns.texts, *columns.labels], loose=columns.labels)
+    for row in rows if len(columns.labels) == 1 else ():
+        row.fields[-1] = _without_object(row)
     if columns.texts[0].isdecimal() and plain(rows[0].fields[0]) in TEXTS:
         raise rows[0].error("is a header. Give the columns' names in place of their numbers.")
     if len(columns.labels) > 1:
         is_sure = bool(wanted.label) or columns.labels == wanted.usual.labels
         columns = _join_flags(rows, columns, is_sure)
     read = (*columns.texts, *columns.labels)
-    others = [name for name in table.names if name not in map(plain, read)]
+    others = list(map(plain, table.others(read)))
     left_out = f", and leaving out {others[:9]}" if others else ""
     _log.info("%s: reading %s%s.", file, ", ".join(read), left_out)
     return rows, columns, table
+
+
+def _without_object(row: Row) -> str:
+    """Label Studio wraps several labels in an object, and a rating too. No other is a label."""
+    if not row.fields[-1].startswith(("{", "[{")):
+        return row.fields[-1]
+    match as_structure(row.fields[-1]):
+        case {"choices": list(labels), **rest} if not rest:
+            return as_text(labels)
+        case [{"rating": rating, **rest}] if not rest:
+            return as_text(rating)
+        case dict() | [dict(), *_]:
+            raise row.error(
+                f"the label is {row.fields[-1]!r:.80}, which is no name, number or list of names. "
+                "Set data.label to another column, or for spans use the ner config."
+            )
+    return row.fields[-1]
 
 
 @functools.lru_cache(maxsize=64)
@@ -97,18 +128,19 @@ def _flag(text: str) -> float:
 def _join_flags(rows: Sequence[Row], columns: Columns, is_sure: bool) -> Columns:
     """Unless they were named, columns that are mostly something else hold no labels."""
     first, origin, flags = len(columns.texts), rows[0].origin, {}
+    unclear: dict[str, list[str]] = {}
     for i, name in enumerate(columns.texts):
         if all(_flag(row.fields[i]) in (0, 1) for row in rows):
             raise UserError(f"{origin}: {name} holds 0 and 1, and no text. Set data.text.")
     for i, name in enumerate(columns.labels, first):
         odd = [row for row in rows if _flag(row.fields[i]) not in (0, 1)]
-        is_used = any(_flag(row.fields[i]) == 1 for row in rows)
-        if is_sure or is_used and len(odd) < sum(bool(row.fields[i]) for row in rows) / 2:
+        values = {row.fields[i] for row in rows}
+        if is_sure or len(odd) < sum(bool(row.fields[i]) for row in rows) / 2:
             for row in odd[:1]:
                 raise row.error(f"{name} is {row.fields[i]!r}, not 0 or 1. Correct the line.")
             flags[name] = i
-        elif len({row.fields[i] for row in rows}) <= 2:
-            _log.warning("%s: %s has no 1, true, yes or x, so it is no label.", origin, name)
+        elif len(values) == 2:
+            unclear[name] = sorted(values)
     named = [x for x in columns.labels if plain(x) in (*_LABELS, "tags") and x not in flags]
     if len(flags) < 2 and len(named) == 1:
         for row in rows:
@@ -118,6 +150,11 @@ def _join_flags(rows: Sequence[Row], columns: Columns, is_sure: bool) -> Columns
         raise Unlabelled(
             f"{origin} has no one clear place for the labels, among {list(columns.labels[:20])}. "
             "Set data.label to their column, or to their 0/1 columns with commas between them."
+        )
+    for name, both in unclear.items():
+        raise UserError(
+            f"{origin}: {name} holds only {both}, so it may be a label. Write it with 0 and 1, or "
+            "name the labels' columns in data.label, with commas between them."
         )
     for row in rows:
         chosen = [name for name, i in flags.items() if _flag(row.fields[i])]
@@ -142,7 +179,7 @@ def _columns(table: Table, wanted: ColumnSpec) -> Columns | None:
         labels = list(usual.labels)
     if not table.has(*texts, *labels):
         return None
-    taken = (*_INDEXES, *map(plain, texts + labels))
+    taken = {*_INDEXES, *map(plain, texts + labels)}
     free = [name for name in dict.fromkeys(table.names) if name not in taken]
 
     if not has_text:

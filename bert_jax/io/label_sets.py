@@ -1,7 +1,6 @@
 """Turns the last field of each row into any number of labels."""
 
 import itertools
-import logging
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
@@ -10,7 +9,7 @@ import numpy as np
 from bert_jax.errors import UserError
 from bert_jax.io.labels import SPREADSHEET_ERROR, LabelIds, names_of
 from bert_jax.io.numbers import loose_value
-from bert_jax.io.rows import Row, as_list
+from bert_jax.io.rows import Row, as_list, as_structure
 
 # Targets are held as a matrix, of rows by labels.
 _MOST_CELLS = 2**31
@@ -20,8 +19,6 @@ _SEPARATORS = "\n|;,"
 _OTHER_LIST = re.compile(r"""\{(.*)\}|(?:set)?\((['"].*|\d+,[\d, ]*|)\)""", re.DOTALL)
 _FLAGS = {"0": False, "0.": False, "0.0": False, "false": False}
 _FLAGS |= {"1": True, "1.": True, "1.0": True, "true": True}
-
-_log = logging.getLogger(__name__)
 
 
 def _items(text: str) -> list[str] | None:
@@ -41,6 +38,8 @@ def are_lists(rows: Sequence[Row]) -> bool:
     """Classes may be called [spam], or be intervals such as [0, 10] and [10, 20]."""
     texts = {row.fields[-1] for row in rows} - {""}
     lists = [as_list(text) for text in texts]
+    if any(isinstance(as_structure(text), list) for text in texts):
+        return True
     if None in lists or not any(re.search(r"""^\[\s*['"\d\]]|,""", text) for text in texts):
         return False
     ends = sorted(tuple(map(loose_value, own or ())) for own in lists)
@@ -48,17 +47,22 @@ def are_lists(rows: Sequence[Row]) -> bool:
     return not (are_intervals and all(a[1] <= b[0] for a, b in itertools.pairwise(ends)))
 
 
-def warn_of_lists(rows: Sequence[Row]) -> None:
-    """For a column that is taken to hold one class or one number in each row."""
+def refuse_joined(rows: Sequence[Row], marks: str = _SEPARATORS + "#") -> None:
+    """Refuses labels that look like the others with one of these marks between them."""
     texts = {row.fields[-1] for row in rows}
-    split = [(text, _parts(text, mark)) for text in sorted(texts) for mark in _SEPARATORS]
-    joined = {text: parts for text, parts in split if len(parts) > 1 and set(parts) <= texts}
-    if len({parts[-1] for parts in joined.values()}) > 1 + all(x[0].isdigit() for x in joined):
-        _log.warning(
-            "%s has labels such as %r, which look like lists of the others. If a text may have "
-            "several labels, set data.target=labels.",
-            rows[0].origin,
-            next(iter(joined)),
+    split = [(text, mark, _parts(text, mark)) for text in sorted(texts) for mark in marks]
+    joined = [each for each in split if len(each[2]) > 1 and set(each[2]) <= texts]
+    # Two numbers with a comma between them are most likely one.
+    are_numbers = all(text[0].isdigit() for text, _, _ in joined)
+    if len({parts[-1] for _, _, parts in joined}) > are_numbers and not (
+        are_numbers and all(mark == "," and len(parts) == 2 for _, mark, parts in joined)
+    ):
+        text, mark, _ = joined[0]
+        separator = "" if mark in _SEPARATORS else f" and data.separator='{mark}'"
+        raise UserError(
+            f"{rows[0].origin} has the label {text!r}, which looks like a list of others. If a "
+            f"text may have several labels, set data.target=labels{separator}. Otherwise set "
+            "data.target=class."
         )
 
 
@@ -70,11 +74,21 @@ def find_labels(rows: Sequence[Row], separator: str) -> tuple[str, ...]:
         if SPREADSHEET_ERROR.fullmatch(text := row.fields[-1]) or text.lower() in ("nan", "null"):
             raise row.error(f"the labels are missing ({text!r}). For none, leave the cell empty.")
     texts = {row.fields[-1] for row in rows}
+    if not separator:
+        refuse_joined(rows, "#")  # doccano's, which may also be part of a name.
     used = (mark for mark in _SEPARATORS if any(mark in x and _items(x) is None for x in texts))
     first = separator or next(used, ",")
     names = {name for text in texts for name in _listed(text, first)}
+    for name in (name for name in names if re.fullmatch(r"\w+\.\w+\(.*\)|<.* object at .*>", name)):
+        raise UserError(f"{rows[0].origin} has the label {name!r:.60}, which is code. Write names.")
     known = LabelIds(dict.fromkeys(_unjoined(names) if not separator else names, 0))
     return names_of(rows, [_split(row.fields[-1], separator or first, known) for row in rows])
+
+
+def spellings(rows: Sequence[Row], names: Sequence[str], separator: str) -> set[str]:
+    """The labels as the rows write them."""
+    known = LabelIds(dict.fromkeys(names, 0))
+    return {x for text in {row.fields[-1] for row in rows} for x in _split(text, separator, known)}
 
 
 def label_matrix(rows: Sequence[Row], ids: Mapping[str, int], separator: str) -> np.ndarray:

@@ -1,10 +1,11 @@
 """Turns the last field of each row into a class, or into a set of labels."""
 
 import collections
+import logging
 import math
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -17,6 +18,9 @@ from bert_jax.textfiles import read_lines
 MAX_CLASSES = 100_000
 SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|(VALUE|REF|DIV/0|NUM|NULL)!)", re.IGNORECASE)
 _MISSING = {"na", "n/a", "n.a", "<na>", "nan", "null", "none", "?", "-", ".", "\\n"}
+_SHORT_WORDS = {"yes", "no", "y", "n", "t", "f", "pos", "neg", "neu", "ham", "bad", "low", "ok"}
+
+_log = logging.getLogger(__name__)
 
 
 def label_key(label: str) -> str:
@@ -34,7 +38,7 @@ def read_names(given: str, encoding: str) -> tuple[str, ...]:
     is_file = "," not in given or (len(given) < 255 and paths.absolute(given).exists())
     text = "\n".join(read_lines(paths.absolute(given), encoding)).strip() if is_file else given
     names = [n.strip() for n in as_list(text) or text.split("\n" if is_file else ",")]
-    if "" in names or len(set(map(label_key, names))) < len(names):
+    if "" in names or len(set(names)) < len(names):
         raise UserError(f"data.label_names ({given}) has an empty or a repeated name. Correct it.")
     return tuple(names)
 
@@ -56,6 +60,27 @@ def names_of(rows: Sequence[Row], sets: Sequence[Sequence[str]]) -> tuple[str, .
         )
     order = sorted(spellings, key=lambda key: key.zfill(20) if key.isdecimal() else key)
     return tuple(spellings[key] for key in order)
+
+
+def check_spellings(origin: str, labels: Iterable[str]) -> None:
+    """Says which spellings count as one label. It refuses those that may well be two."""
+    by_key = collections.defaultdict(list)
+    for label in sorted(set(labels)):
+        by_key[label_key(label)].append(label)
+    merged = [spellings for spellings in by_key.values() if len(spellings) > 1]
+    for spellings in merged:
+        key, written = label_key(spellings[0]), {"".join(x.split()) for x in spellings}
+        is_code = key.isdecimal() and any(re.match(r"0\d", x) for x in written)
+        is_initials = len(key) <= 3 and key.isalpha() and key not in _SHORT_WORDS
+        if len(written) > 1 and (is_code or is_initials):
+            raise UserError(
+                f"{origin} has the labels {spellings}, which may be one "
+                "or two. Spell them alike, or list all labels in data.label_names, with one of "
+                "these or both."
+            )
+    if merged:
+        listed = "; ".join(", ".join(map(repr, spellings)) for spellings in merged)
+        _log.info(f"{origin}: these are spellings of one label: {listed}")
 
 
 def check_present(rows: Sequence[Row]) -> None:

@@ -1,7 +1,6 @@
 """Numbers as people write them: with a decimal comma, thousands marks, a currency or a percent."""
 
 import dataclasses
-import logging
 import math
 import re
 import unicodedata
@@ -13,6 +12,7 @@ from bert_jax.errors import UserError
 from bert_jax.io.rows import Number, Row
 
 _MOST_WHOLE_NUMBER_CLASSES = 20
+_MEASURE = re.compile(r"(?<![a-z])(score|rating|stars|similarity|price)$", re.IGNORECASE)
 _UNIT = r"[A-Z]{0,2}\$|[€£¥₹₩₽₺¢%]|USD|EUR|GBP|CHF|JPY|INR|kr|zł"
 _NUMBER = re.compile(
     rf"(?P<before>[(+-]?) ?(?P<unit>{_UNIT})? ?(?P<sign>[+-]?)(?P<digits>[.,]?\d[\d.,'’ ]*?)"
@@ -24,8 +24,6 @@ _TOTAL = re.compile(
     r"((grand|sub) ?)?(totals?|sum|average|mean|summe|gesamt|totale|totaal|итого|合計|合计|总计):?",
     re.IGNORECASE,
 )
-
-_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,8 +67,8 @@ def loose_value(text: str) -> float:
     return written.value(written.mark or ("," if "," in written.digits else "."))
 
 
-def looks_numeric(rows: Sequence[Row]) -> bool:
-    """Whether the labels measure something. A few whole numbers are classes."""
+def looks_numeric(rows: Sequence[Row], column: str) -> bool:
+    """Whether the labels measure something. It refuses numbers that may be codes of classes."""
     by_text = {text: loose_value(text) for text in {row.fields[-1] for row in rows}}
     distinct = set(filter(math.isfinite, by_text.values()))
     if sum(math.isfinite(by_text[row.fields[-1]]) for row in rows) <= len(rows) / 2:
@@ -81,16 +79,24 @@ def looks_numeric(rows: Sequence[Row]) -> bool:
                 "their own. Write numbers without their unit, or set data.target=class."
             )
         return False
-    if not all(value.is_integer() for value in distinct):
-        return True
-    if len(distinct) <= _MOST_WHOLE_NUMBER_CLASSES:
+    is_whole, is_few = (
+        all(x.is_integer() for x in distinct),
+        len(distinct) <= _MOST_WHOLE_NUMBER_CLASSES,
+    )
+    if is_whole and is_few:
         return False
-    if min(distinct) in (0, 1) and len(distinct) > 0.9 * max(distinct):
-        raise UserError(
-            f"{rows[0].origin} has whole numbers up to {max(distinct):.0f} as labels, which may be "
-            "classes or measures. Set data.target to class or number."
-        )
-    return True
+    has_unit = any((written := _written(text)) and written.unit for text in by_text)
+    # A class has several rows, and a code with a point in it is at least 1.
+    is_scale = not is_whole and (len(distinct) > len(rows) / 2 or min(distinct) < 1)
+    is_a_run = is_whole and len(distinct) > 0.9 * (max(distinct) - min(distinct))
+    never_repeats = len(distinct) > 0.9 * len(rows) and not is_a_run
+    if has_unit or is_scale or never_repeats or _MEASURE.search(column):
+        return True
+    some = ", ".join(sorted(by_text, key=by_text.__getitem__)[:3])
+    raise UserError(
+        f"{rows[0].origin} has {len(distinct):,} numbers as labels ({some}, ...), which may be "
+        "classes or measures. Set data.target to class or number."
+    )
 
 
 def decimal_mark(rows: Sequence[Row], delimiter: str = "", usual: str = "") -> str:
@@ -133,21 +139,20 @@ def numbers(rows: Sequence[Row], mark: str = "") -> np.ndarray:
     return values
 
 
-def without_total(rows: list[Row]) -> list[Row]:
-    """Leaves out the sum or the mean that a spreadsheet has below its last row, and says so."""
+def refuse_total(rows: Sequence[Row]) -> None:
+    """A spreadsheet may have a sum or a mean below its last row."""
     *above, last = rows
     name, label = " ".join(last.fields[:-1]).strip(), last.fields[-1]
     value = loose_value(label)
     if not above or len(name.split()) > 3 or (label and math.isnan(value)):
-        return rows
+        return
     others = np.array([loose_value(row.fields[-1]) for row in above])
     is_sum = len(above) > 2 and value and math.isclose(value, others.sum(), rel_tol=1e-6)
     is_named = _TOTAL.fullmatch(name)
     if not (
         is_named and (is_sum or value not in others) or is_sum and (not name or len(above) > 9)
     ):
-        return rows
+        return
     if not is_named and value in others:
-        return rows
-    _log.warning("%s, line %d: is a total, and is left out.", last.origin, last.line)
-    return above
+        return
+    raise last.error(f"{name!r} with {label!r} looks like a total of the rows above. Remove it.")

@@ -1,51 +1,45 @@
-"""Writes a table that was read, with more columns, as CSV, TSV, JSON Lines, Parquet or .xlsx.
+"""Writes a new table, or one that was read with more columns, in the format of the output's name.
 
 No cell runs as a formula when a spreadsheet opens it.
 """
 
 import codecs
 import csv
-import datetime
-import io
 import itertools
 import json
 import logging
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping
+from decimal import Decimal
 from typing import Any
 
+from etils import epath
+
 from bert_jax import textfiles
-from bert_jax.errors import UserError
 from bert_jax.io.rows import as_text
 from bert_jax.io.tables import Table
 
 # The table's cells, and then those of the added columns.
 Rows = Iterable[list[Any]]
 # The type of each added column's values, by its name.
-Added = Mapping[str, type]
+Added = Mapping[str, Any]
+Writer = Callable[[Any, Table, Added, Rows], None]
+
+# In place of a table that was read, where all columns are added.
+NEW = Table(epath.Path(), "", (), lambda: iter(()), "")
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
-_NUMBER = re.compile(r"\s*[+-]?([.,]?\d[\d.,]*([eE][+-]?\d+)?%?)?\s*")
-_NOT_XML = re.compile("[\0-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
+_NUMBER = re.compile(r"\s*[+-]?[$€£¥]?([.,]?\d[\d.,]*([eE][+-]?\d+)?\s?[%$€£¥]?)?\s*")
 _MARKS = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
-_MOST_CELL_CHARACTERS, _GROUP_ROWS = 32_767, 2**14
+_GROUP_ROWS = 2**12
 
 _log = logging.getLogger(__name__)
 
 
-def writer_for(name: str | None) -> Callable[[Any, Table, Added, Rows], None]:
-    """By the name's extension. Standard output gets CSV, with the separator that was read."""
-    writers = {"csv": _csv, "tsv": _tsv, "jsonl": _json_lines, "parquet": _parquet, "xlsx": _xlsx}
-    if not name:
-        return _delimited
-    if (kind := name.rpartition(".")[2].lower()) not in writers:
-        raise UserError(f"--output is {name}. For a table it must end in .{', .'.join(writers)}.")
-    return writers[kind]
-
-
 def _csv(stream: Any, table: Table, added: Added, rows: Rows) -> None:
     is_other = codecs.lookup(table.encoding or "utf-8").name != "utf-8"
-    has_mark = table.path.exists() and textfiles.head(table.path).startswith(_MARKS)
+    has_mark = table is not NEW and textfiles.head(table.path).startswith(_MARKS)
     if table.format == "xlsx" or is_other or has_mark:
         stream.write(codecs.BOM_UTF8)  # It came from a spreadsheet, which needs this to see UTF-8.
     _delimited(stream, table, added, rows, ";" if table.delimiter == ";" else ",")
@@ -55,16 +49,22 @@ def _tsv(stream: Any, table: Table, added: Added, rows: Rows) -> None:
     _delimited(stream, table, added, rows, "\t")
 
 
+def _as_read(stream: Any, table: Table, added: Added, rows: Rows) -> None:
+    _delimited(stream, table, added, rows, table.delimiter or ",")
+
+
 def _with_header(table: Table, added: Added, rows: Rows) -> Rows:
     return itertools.chain([[*table.header, *added]], rows) if table.has_header else rows
 
 
-def _delimited(stream: Any, table: Table, added: Added, rows: Rows, delimiter: str = "") -> None:
-    delimiter, escaped = delimiter or table.delimiter or ",", 0
+def _delimited(stream: Any, table: Table, added: Added, rows: Rows, delimiter: str) -> None:
+    escaped = 0
 
     def inert(cell: Any) -> str:
         nonlocal escaped
-        safe = without_formula(text := as_text(cell))
+        if isinstance(cell, float) and delimiter == ";":  # Such a spreadsheet has a decimal comma.
+            return as_text(cell).replace(".", ",")
+        safe = without_formula(text := as_text(cell), reversibly=table is NEW)
         escaped += safe != text
         return safe
 
@@ -78,9 +78,15 @@ def _delimited(stream: Any, table: Table, added: Added, rows: Rows, delimiter: s
         )
 
 
-def without_formula(text: str) -> str:
-    """A spreadsheet would run text that starts like a formula."""
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+def without_formula(text: str, reversibly: bool = False) -> str:
+    """A spreadsheet would run text that starts like a formula. `with_formula` undoes this."""
+    bare = text.lstrip("'") if reversibly else text
+    return f"'{text}" if _FORMULA.match(bare) and not _NUMBER.fullmatch(bare) else text
+
+
+def with_formula(text: str) -> str:
+    is_escaped = text.startswith("'") and without_formula(text[1:], reversibly=True) == text
+    return text[1:] if is_escaped else text
 
 
 def _distinct(names: Iterable[str]) -> list[str]:
@@ -92,11 +98,47 @@ def _distinct(names: Iterable[str]) -> list[str]:
 
 
 def _json_lines(stream: Any, table: Table, added: Added, rows: Rows) -> None:
+    write_json_lines(stream, _records(table, added, rows))
+
+
+def _json_array(stream: Any, table: Table, added: Added, rows: Rows) -> None:
+    write_json_array(stream, _records(table, added, rows))
+
+
+def _records(table: Table, added: Added, rows: Rows) -> Iterable[dict[str, Any]]:
     names = _distinct([*table.header, *added])
-    for cells in rows:
-        row = [None if cell != cell else cell for cell in cells]  # JSON has no NaN.
-        line = json.dumps(dict(zip(names, row, strict=True)), ensure_ascii=False, default=as_text)
-        stream.write(line.encode(errors="backslashreplace") + b"\n")
+    return (dict(zip(names, cells, strict=True)) for cells in rows)
+
+
+def write_json_lines(stream: Any, records: Iterable[Mapping[str, Any]]) -> None:
+    for record in records:
+        stream.write(_json(record) + b"\n")
+
+
+def write_json_array(stream: Any, records: Iterable[Mapping[str, Any]]) -> None:
+    stream.write(b"[")
+    for number, record in enumerate(records):
+        stream.write((b",\n" if number else b"\n") + _json(record))
+    stream.write(b"\n]\n")
+
+
+def _json(record: Mapping[str, Any]) -> bytes:
+    try:
+        text = json.dumps(record, ensure_ascii=False, default=as_text, allow_nan=False)
+    except ValueError:
+        return _json(_finite(record))
+    return text.encode(errors="backslashreplace")
+
+
+def _finite(value: Any) -> Any:
+    """JSON has neither NaN nor infinity."""
+    if isinstance(value, Mapping):
+        return {key: _finite(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_finite, value))
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else str(value)
+    return value
 
 
 def _parquet(stream: Any, table: Table, added: Added, rows: Rows) -> None:
@@ -111,7 +153,7 @@ def _parquet(stream: Any, table: Table, added: Added, rows: Rows) -> None:
     own = (
         parquet.schema_of(table.path) if is_parquet else pa.schema((x, pa.string()) for x in names)
     )
-    kinds = {int: pa.int64(), float: pa.float64()}
+    kinds = {int: pa.int64(), float: pa.float64(), list[float]: pa.list_(pa.float32())}
     more = [pa.field(name, kinds.get(kind, pa.string())) for name, kind in added.items()]
     schema = pa.schema([*own, *more], own.metadata)
 
@@ -137,39 +179,31 @@ def _parquet(stream: Any, table: Table, added: Added, rows: Rows) -> None:
 
 
 def _xlsx(stream: Any, table: Table, added: Added, rows: Rows) -> None:
-    import openpyxl
-    from openpyxl.cell import WriteOnlyCell
+    from bert_jax.io.formats import xlsx_writer
 
-    from bert_jax.io.formats.xlsx import MAX_ROWS
+    width = len(table.header)
+    # Excel would not open a workbook that has macros under this name.
+    if table.format == "xlsx" and table.path.suffix.lower() != ".xlsm":
+        new_cells = (row[width:] for row in _with_header(table, added, rows))
+        first_row = max(table.header_line, 1)
+        xlsx_writer.write_wider(stream, table.path, table.sheet, first_row, new_cells)
+        return
+    if table.format == "text":
+        mark = "," if table.delimiter == ";" else "."
+        rows = ([*(_typed(cell, mark) for cell in row[:width]), *row[width:]] for row in rows)
+    xlsx_writer.write_new(stream, table.sheet, _with_header(table, added, rows))
 
-    book = openpyxl.Workbook(write_only=True)
-    sheet = book.create_sheet(table.sheet or None)
 
-    def cell(value: Any, number: int) -> Any:
-        is_time = isinstance(value, datetime.date | datetime.time | datetime.timedelta)
-        # Excel has no time zones, and keeps 15 digits of a number.
-        if value is None or isinstance(value, int | float) and abs(value) < 1e15:
-            return value
-        if is_time and not getattr(value, "tzinfo", None):
-            return value
-        text = _NOT_XML.sub(lambda found: f"_x{ord(found[0]):04X}_", as_text(value))
-        if len(text) > _MOST_CELL_CHARACTERS:
-            raise UserError(
-                f"Row {number} has a cell of over {_MOST_CELL_CHARACTERS:,} characters, which "
-                "an .xlsx file cannot hold. Name a .csv or .parquet file as --output."
-            )
-        written = WriteOnlyCell(sheet, text)
-        written.data_type = "s"  # Also where it starts with =.
-        return written if text else None
+def _typed(cell: str | None, decimal_mark: str) -> Any:
+    """A number, where that loses none of its digits. So 007 stays text."""
+    found = cell and re.fullmatch(rf"-?(0|[1-9]\d*)([{decimal_mark}]\d+)?", cell, re.ASCII)
+    if not (cell and found and len(cell) <= 15):
+        return cell
+    return Decimal(cell.replace(",", ".")) if found[2] else int(cell)
 
-    try:
-        for number, row in enumerate(_with_header(table, added, rows), 1):
-            if number > MAX_ROWS:
-                raise UserError(f"An .xlsx file holds {MAX_ROWS:,} rows. Name a .csv as --output.")
-            sheet.append([cell(value, number) for value in row])
-    except BaseException:
-        sheet.close()  # Otherwise it complains when it is collected.
-        raise
-    archive = io.BytesIO()  # Writing a zip file takes seeks, which a bucket's stream refuses.
-    book.save(archive)
-    stream.write(archive.getvalue())
+
+# By the extension of an output's name.
+WRITERS: dict[str, Writer] = {"csv": _csv, "tsv": _tsv, "parquet": _parquet, "xlsx": _xlsx}
+WRITERS |= {"jsonl": _json_lines, "json": _json_array, "": _as_read}
+# For records with lists or objects in them.
+JSON_WRITERS = {"jsonl": write_json_lines, "json": write_json_array, "": write_json_lines}

@@ -6,7 +6,7 @@ import functools
 import itertools
 import logging
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -14,9 +14,9 @@ from etils import epath
 
 from bert_jax import textfiles
 from bert_jax.errors import UserError
-from bert_jax.io.formats import json_records
+from bert_jax.io.formats import json_records, label_studio
 from bert_jax.io.formats.delimited import Delimited, first_fields
-from bert_jax.io.rows import Cells, Number, Row, Unlabelled, as_text
+from bert_jax.io.rows import UNCOMPUTED, Cells, Number, Row, Unlabelled, as_text
 
 _HEADER_SEARCH_LINES = 50
 _MOST_COLUMNS = 2**14  # Excel's own.
@@ -55,6 +55,8 @@ class Table:
     has_header: bool = True
     # Whether a line above the header is as wide as it, so that the header may be a row of data.
     doubtful: bool = False
+    # Of a text file or a workbook, from 1.
+    header_line: int = 0
     # Of a text file.
     delimiter: str = ""
     encoding: str = ""
@@ -68,11 +70,27 @@ class Table:
         """The `plain` names, without the empty ones that a spreadsheet leaves at the end."""
         return tuple(map(plain, _trimmed(self.header)))
 
+    @functools.cached_property
+    def _indices(self) -> dict[str, list[int]]:
+        indices = collections.defaultdict(list)
+        for index, name in enumerate(self.names):
+            indices[name].append(index)
+        return dict(indices)
+
     def has(self, *columns: str) -> bool:
-        return all(plain(column) in self.names for column in columns)
+        return all(plain(column) in self._indices for column in columns)
+
+    def find(self, usual: Iterable[str], named: str | None = "") -> str:
+        """The column that the user `named`, or else the first of the usual ones. Empty if none."""
+        return next((name for name in ([named] if named else usual) if self.has(name)), "")
+
+    def others(self, columns: Iterable[str]) -> list[str]:
+        """The named columns beside those, as they are written."""
+        taken = {self.index(column) for column in columns}
+        return [self.header[i] for i, name in enumerate(self.names) if name and i not in taken]
 
     def index(self, column: str) -> int:
-        found = [i for i, name in enumerate(self.names) if name == plain(column)]
+        found = self._indices[plain(column)]
         exact = [i for i in found if self.header[i] == column]
         if len(found) > 1 and len(exact) != 1:
             raise UserError(f"{self.path} has two columns named {column}. Rename one.")
@@ -88,16 +106,38 @@ class Table:
         picks, origin, count = [self.index(column) for column in columns], str(self.path), 0
         may_repeat = self.has_header and len(self.names) > 1
         for line, cells in self.rows():
-            if not any(as_text(cell).strip() for cell in cells):
+            if not any(cell is UNCOMPUTED or as_text(cell).strip() for cell in cells):
                 continue
             names = (plain(as_text(cell)) for cell in itertools.chain(cells, itertools.repeat("")))
             if may_repeat and all(a == b for a, b in zip(self.names, names, strict=False)):
                 _log.warning("%s, line %d: repeats the header, and is left out.", origin, line)
                 continue
             count += 1
-            yield Row(origin, line, []), [cells[i] if i < len(cells) else None for i in picks]
+            row, picked = (
+                Row(origin, line, []),
+                [cells[i] if i < len(cells) else None for i in picks],
+            )
+            check_computed(row, picked)
+            yield row, picked
         if not count:
             raise UserError(f"{self.path} has a header and no rows. Give a file with examples.")
+
+    def annotated(self) -> "Table":
+        """Of an export of Label Studio, without the tasks that nobody has annotated yet."""
+        if not self.has(label_studio.ANNOTATION, "annotator"):
+            return self
+        index = self.index(label_studio.ANNOTATION)
+
+        def rows() -> Cells:
+            return (
+                (n, cells) for n, cells in self.rows() if cells[index:] and as_text(cells[index])
+            )
+
+        if count := sum(bool(cells) for _, cells in self.rows()) - sum(1 for _ in rows()):
+            _log.warning(
+                f"{self.path}: {count:,} task(s) have no annotation yet, and are left out."
+            )
+        return dataclasses.replace(self, rows=rows)
 
     def read(self, columns: Sequence[str], loose: Collection[str] = ()) -> list[Row]:
         """The same as text, with classes by name. Only `loose` columns may hold lists."""
@@ -121,6 +161,14 @@ class Table:
         if isinstance(cell, list):
             return [self.named(column, item) for item in cell]
         return names[cell] if cell in range(len(names)) else None
+
+
+def check_computed(row: Row, cells: Iterable[Any]) -> None:
+    if any(cell is UNCOMPUTED for cell in cells):
+        raise row.error(
+            "has a formula with no saved value. To compute it, open the file in a spreadsheet, "
+            "and save it."
+        )
 
 
 def format_of(file: File) -> str:
@@ -151,10 +199,15 @@ def open_table(file: File, is_header: Callable[[Table], object]) -> Table:
 
 def _json(path: epath.Path, encoding: str) -> Table:
     """Its columns are the keys of all its objects."""
+
+    def records() -> Iterator[tuple[int, dict[str, Any]]]:
+        for line, record in json_records.read_records(path, encoding):
+            yield from ((line, each) for each in label_studio.as_rows(record))
+
     spellings: dict[str, int] = {}
     places: dict[str, int] = {}
     header: list[str] = []
-    for _, record in json_records.read_records(path, encoding):
+    for _, record in records():
         for key in (key for key in record if key not in spellings):
             # "Text" in one line is "text" in another, unless a line has both.
             place = places.get(plain(key))
@@ -170,7 +223,7 @@ def _json(path: epath.Path, encoding: str) -> Table:
         raise UserError(f"{path} is empty. Give a file with examples.")
 
     def rows() -> Cells:
-        for line, record in json_records.read_records(path, encoding):
+        for line, record in records():
             cells: list[Any] = [None] * len(header)
             for key, value in record.items():
                 cells[spellings[key]] = value
@@ -192,7 +245,6 @@ def _workbook(file: File, is_header: Callable[[Table], object]) -> Table:
     from bert_jax.io.formats import xlsx
 
     with xlsx.opened(file.path) as book:
-        xlsx.warn_of_empty_formulas(file.path)
         sheets = [s for s in book.worksheets if plain(s.title) == plain(file.sheet)]
         if file.sheet and not sheets:
             raise UserError(f"{file} has no sheet {file.sheet!r}. Name one of {book.sheetnames}.")
@@ -207,7 +259,9 @@ def _workbook(file: File, is_header: Callable[[Table], object]) -> Table:
                 return itertools.islice(xlsx.read_rows(file.path, sheet), line, None)
 
             start = ", ".join(filled[0])
-            return Table(file.path, "xlsx", tuple(header), rows, start, sheet=sheet, **more)
+            return Table(
+                file.path, "xlsx", tuple(header), rows, start, sheet=sheet, header_line=line, **more
+            )
 
         head = [list(map(as_text, cells)) for _, cells in heads[sheet]]
         filled = list(filter(None, map(_trimmed, head)))
@@ -242,7 +296,7 @@ def _text(path: epath.Path, encoding: str, is_header: Callable[[Table], object])
             header = ["", *header]
         width = len(_trimmed(header))
         rows = Delimited(path, encoding, delimiter, line, width, len(header)).rows
-        more |= {"delimiter": delimiter, "encoding": encoding}
+        more |= {"delimiter": delimiter, "encoding": encoding, "header_line": line}
         return Table(path, "text", tuple(header), rows, filled[0], **more)
 
     delimiters = ",;\t|" if ".csv" in path.name.lower() else "\t,;|"
@@ -273,6 +327,12 @@ def _with_header(
             above = list(filter(None, (len(_trimmed(fields)) for fields in head[:i])))
             table = below(i + 1, head[i], doubtful=len(_trimmed(head[i])) in above)
             if table.names and is_header(table):
+                if table.doubtful and len(table.names) > 1:
+                    raise UserError(
+                        f"{table.path}, line {i + 1}: looks like the header, but a line above it "
+                        "has as many cells, and may be a row. Remove those lines, or move the "
+                        "header to the top."
+                    )
                 if above:
                     about = "%s: the header is line %d; the rest above is a title."
                     _log.warning(about, table.path, i + 1)

@@ -13,9 +13,10 @@ OPTIMIZER_DECAYS = "it is left to the given optimizer"
 
 _FILES = ("data.dir", "data.train", "data.dev", "data.test")
 # These say how the run's own files are read.
-_WITH_FILES = (*_FILES, "data.sheet", "data.encoding", "data.languages", "data.first_stage")
-# The head has the columns that were found, and another file may name them otherwise.
-_NOT_FOR_EVALUATION = ("data.text", "data.pair", "data.label", "data.pack")
+_WITH_FILES = (
+    *(*_FILES, "data.sheet", "data.encoding", "data.text", "data.pair", "data.label"),
+    *("data.languages", "data.first_stage", "data.bm25", "data.ignore_identical_ids"),
+)
 # Each start says these for itself.
 _NOT_FOR_TRAINING = (
     *(*_FILES, "init", "vocab", "objective.teacher", "resume_from"),
@@ -56,7 +57,7 @@ def data_settings(draft: Draft, trained: TrainingData) -> None:
     is_other = draft.given.get("data.name") not in (None, stored.get("data.name"))
     has_files = is_other or any(draft[key] for key in _FILES)
     for key, value in stored.items():
-        if not key.startswith("data.") or key in _NOT_FOR_EVALUATION:
+        if not key.startswith("data.") or key == "data.pack":
             continue
         if key == "data.row_lengths" or (key in _FILES and not has_files):
             draft.change(key, value)  # They decide which records the workdir has.

@@ -64,6 +64,7 @@ class Job:
             self.given,
             self.reasons,
             task.about.main_score or task.best_by,
+            task.about.dev_texts,
         )
         workdir.write_description(self.folder, description, self.source.tokenizer)
         workdir.write_trained_texts(self.folder, task.about.trained_texts)

@@ -64,6 +64,7 @@ def open_job(
     mesh: Mesh,
     build: Builder | None = None,
     learn_vocabulary: LearnVocabulary | None = None,
+    reads_checkpoint: bool = True,
 ) -> tuple[Job, ResumePoint | None]:
     """Finds the checkpoint to go on from, the model and the data, and chooses what is unset.
 
@@ -72,7 +73,7 @@ def open_job(
     """
     kind, build = TASK_KINDS[draft.task], build or builder_of(draft)
     earlier = resume.earlier_run(folder, draft)
-    point = find_resume_point(folder, draft, earlier)
+    point = find_resume_point(folder, draft, earlier) if reads_checkpoint else None
     if point or earlier:
         model = open_source(f"{point.folder}@{point.checkpoint.step}" if point else folder)
     else:

@@ -11,7 +11,10 @@ import logging
 import os
 import pathlib
 import platform
+import signal
 import sys
+import threading
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -135,6 +138,25 @@ def tensorflow() -> Any:
         os.dup2(stderr, 2)
         os.close(stderr)
     return tf
+
+
+@contextlib.contextmanager
+def sigterm_as_exit() -> Iterator[None]:
+    """So that unfinished files are removed. A program's own handler stays."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def ignore_warnings_of(module: str) -> None:
+    """For a library that warns from inside a generator, where no block can hold it."""
+    warnings.filterwarnings("ignore", module=module)
 
 
 @contextlib.contextmanager

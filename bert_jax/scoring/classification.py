@@ -18,8 +18,16 @@ def class_scores(gold: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
         return {
             "accuracy": 100 * float(np.mean(gold == predicted)),
             "f1": 100 * float(metrics.f1_score(gold == 1, predicted == 1)),
-            "matthews": 100 * float(metrics.matthews_corrcoef(gold, predicted)),
+            "matthews": 100 * _matthews(gold, predicted),
         }
+
+
+def _matthews(gold: np.ndarray, predicted: np.ndarray) -> float:
+    """scikit-learn's makes a matrix of classes by classes."""
+    size, count = max(gold.max(), predicted.max()) + 1, float(len(gold))
+    true, said = (np.bincount(each, minlength=size).astype(float) for each in (gold, predicted))
+    spread = (count**2 - true @ true) * (count**2 - said @ said)
+    return float((np.sum(gold == predicted) * count - true @ said) / spread**0.5) if spread else 0.0
 
 
 def scores_by_class(
@@ -64,11 +72,16 @@ def best_thresholds(gold: np.ndarray, probabilities: np.ndarray) -> list[float]:
     """
 
     def best(flags: np.ndarray, values: np.ndarray) -> float:
-        levels, level_of = np.unique(-values, return_inverse=True)
-        right, said = (np.cumsum(np.bincount(level_of, x)) for x in (flags, None))
-        last = int(np.argmax(right / (said + flags.sum())))
+        if not flags.any():
+            return 0.5
+        # The best one lies just below some positive example.
+        positives, ordered = np.sort(values[flags]), np.sort(values)
+        levels = np.unique(positives)[::-1]
+        right = len(positives) - np.searchsorted(positives, levels)
+        lower = np.searchsorted(ordered, levels)
+        last = int(np.argmax(right / (len(values) - lower + len(positives))))
         # Halfway to the next lower probability.
-        return -float(levels[last] + np.append(levels, 0)[last + 1]) / 2 if flags.any() else 0.5
+        return float(levels[last] + (ordered[lower[last] - 1] if lower[last] else 0)) / 2
 
     shared = best(gold.ravel(), probabilities.ravel())
     return [

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 Entity = tuple[str, int, int]
 
 _ROLES = "[BIESLUM]"
+_SPECIAL = re.compile(r"\[\w+\]|</?\w+>|X|-100|_*(PAD|CLS|SEP|IGN(ORE)?)_*", re.IGNORECASE)
 _NAMELESS = "ENTITY"
 # How a tag may be spelt: B-PER, B_PER, PER-B, a bare B, BPER and PERB.
 _SPELLINGS = [
@@ -47,10 +48,19 @@ def _has_pair(tags: Collection[str]) -> bool:
 
 
 def tags_of_model(labels: Sequence[str]) -> dict[str, str]:
-    """`standard_tags` of a tagger's labels, or nothing unless they all fit."""
-    may_be_types = "O" in labels and all(len(label) > 1 for label in labels if label != "O")
-    found = standard_tags(labels, may_be_types)
-    return found if len(found) == len(set(labels)) else {}
+    """`standard_tags` of a tagger's labels, or nothing unless they all fit.
+
+    A label for no word, such as [CLS] or the X of a word's later pieces, is outside any entity.
+    """
+    special = dict.fromkeys(filter(_SPECIAL.fullmatch, labels), "O")
+    for tags in labels, [label for label in labels if label not in special]:
+        may_be_types = "O" in tags and all(
+            len(tag) > 1 and tag not in special for tag in tags if tag != "O"
+        )
+        found = standard_tags(tags, may_be_types)
+        if found and len(found) == len(set(tags)):
+            return special | found
+    return {}
 
 
 def entities(tags: Sequence[str]) -> list[Entity]:

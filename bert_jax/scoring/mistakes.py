@@ -82,9 +82,9 @@ def read_mistakes(file: epath.Path) -> Mistakes:
         return found
     spellings: dict[str, str] = {}
     lines = [json.loads(line) for line in read_lines(file)]
-    for line in lines:
-        if "label" in line:
-            spellings.setdefault(label_key(line["label"]), line["label"])
+    predicted = dict.fromkeys(line["label"] for line in lines if "label" in line)
+    for label in predicted:
+        spellings.setdefault(label_key(label), label)
     for line in lines:
         if "gold" not in line:
             raise _unlabelled(file)
@@ -94,6 +94,7 @@ def read_mistakes(file: epath.Path) -> Mistakes:
             continue
         if "label" in line:
             gold = spellings.setdefault(label_key(line["gold"]), line["gold"])
+            gold = line["gold"] if line["gold"] in predicted else gold
             own, score = [(text, gold, line["label"], line["score"])], line["score"]
         else:
             own, score = _spans(line) if "spans" in line else _label_set(line, text)
@@ -114,8 +115,9 @@ def _label_set(line: dict[str, Any], text: str) -> tuple[list[Any], float]:
     pairs = [(x, x) for x in said if x in gold]
     missed, extra = [x for x in gold if x not in said], [x for x in said if x not in gold]
     pairs += itertools.zip_longest(missed, extra, fillvalue=NONE)
-    own = [(text, a, b, 1 - scores[a] if b == NONE else scores[b]) for a, b in pairs]
-    return own, float(np.prod([p if x in said else 1 - p for x, p in scores.items()]))
+    own = [(text, a, b, 1 - scores.get(a, 0) if b == NONE else scores[b]) for a, b in pairs]
+    of_all = np.prod([p if x in said else 1 - p for x, p in scores.items()])
+    return own, line.get("set_score", float(of_all))
 
 
 def _spans(line: dict[str, Any]) -> tuple[list[Any], float | None]:

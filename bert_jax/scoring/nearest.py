@@ -11,7 +11,8 @@ from bert_jax.data.packing import power_of_two
 
 _QUERIES, _DOCUMENTS = 512, 16_384
 
-# For each query, the indices of its best documents, the best first, and their scores.
+# For each query, the indices of its best documents, the best first, and their scores. Where they
+# run out, the score is -inf.
 Hits = tuple[np.ndarray, np.ndarray]
 
 
@@ -45,24 +46,26 @@ def nearest(
     count: int,
     kind: str,
     below: np.ndarray | None = None,
+    barred: np.ndarray | None = None,
 ) -> Hits:
     """`documents` may be mapped from a file, and is read once. A tie goes to the earlier one.
 
-    With `below`, a query gets only documents that score less, and -inf where they run out.
+    With `below`, a query gets only documents that score less. None gets one that `barred` flags.
     """
     count, total = min(count, len(documents)), len(queries)
     if not (count and total):
         return np.zeros((total, count), np.int32), np.zeros((total, count), np.float32)
     height, size = _block(total, _QUERIES), _block(len(documents), _DOCUMENTS)
     below = np.full(total, np.inf) if below is None else below
+    allowed = np.ones(len(documents), bool) if barred is None else ~barred
     starts = range(0, total, height)
     blocks = [jax.device_put([_cut(x, at, height) for x in (queries, below)]) for at in starts]
     best = [(jnp.zeros((height, count), jnp.int32), jnp.full((height, count), -jnp.inf))]
     best *= len(blocks)
     for start in range(0, len(documents), size):
-        some = jax.device_put(_cut(documents, start, size))
+        some = jax.device_put([_cut(x, start, size) for x in (documents, allowed)])
         for i, block in enumerate(blocks):
-            best[i] = _merged(kind, *best[i], *block, some, start, len(documents))
+            best[i] = _merged(kind, *best[i], *block, *some, start)
         jax.block_until_ready(best)  # Or the blocks that wait would pile up on the device.
     indices, scores = (np.concatenate(each)[:total] for each in zip(*best, strict=True))
     return indices, scores
@@ -86,12 +89,11 @@ def _merged(
     queries_QxD: jax.Array,
     below_Q: jax.Array,
     documents_NxD: jax.Array,
+    allowed_N: jax.Array,
     start: int,
-    total: int,
 ) -> tuple[jax.Array, jax.Array]:
     scores_QxN = similarities(kind, queries_QxD, documents_NxD)
-    is_real_N = start + jnp.arange(len(documents_NxD)) < total
-    scores_QxN = jnp.where(is_real_N & (scores_QxN < below_Q[:, None]), scores_QxN, -jnp.inf)
+    scores_QxN = jnp.where((allowed_N > 0) & (scores_QxN < below_Q[:, None]), scores_QxN, -jnp.inf)
     new, at = jax.lax.top_k(scores_QxN, min(best_QxK.shape[1], len(documents_NxD)))
     best_QxK, picks = jax.lax.top_k(jnp.hstack([best_QxK, new]), best_QxK.shape[1])
     return jnp.take_along_axis(jnp.hstack([indices_QxK, start + at]), picks, 1), best_QxK

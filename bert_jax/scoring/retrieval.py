@@ -18,7 +18,7 @@ DEPTH = 100
 
 def as_run(query_ids: Sequence[str], document_ids: Sequence[str], hits: Hits) -> Run:
     return {
-        query: {document_ids[i]: score for i, score in zip(indices, scores, strict=True)}
+        query: {document_ids[i]: x for i, x in zip(indices, scores, strict=True) if x > -math.inf}
         for query, indices, scores in zip(query_ids, *(x.tolist() for x in hits), strict=True)
     }
 

@@ -14,6 +14,7 @@ from bert_jax.families.family import Exported
 from bert_jax.heads import embedding
 from bert_jax.heads.head import ANSWER_LENGTHS, LONG_TEXTS, Head, Pooling
 from bert_jax.heads.registry import HEADS
+from bert_jax.io import output
 from bert_jax.model.roles import TEACHER
 from bert_jax.storage import huggingface, sentence_transformers
 from bert_jax.storage.huggingface_config import hf_config_of
@@ -21,7 +22,7 @@ from bert_jax.storage.locations import WEIGHTS_FILE
 from bert_jax.storage.source import Source, checked_params
 from bert_jax.storage.tensor_names import Names
 from bert_jax.text.settings import REWRITTEN
-from bert_jax.text.subwords import JSON_FILE, SPECIAL
+from bert_jax.text.subwords import JSON_FILE, SPECIAL, Subwords
 from bert_jax.text.wordpiece import SPECIAL_TOKENS, WordPiece
 
 _NOTES = ("max_length", "context", "text_columns")
@@ -33,9 +34,9 @@ _FOR_PRETRAINING = {TEACHER, "generator", "generator_mlm", "boundary", "boundary
 _log = logging.getLogger(__name__)
 
 
-def export(source: Source, output: paths.PathLike, encoder_only: bool = False) -> str:
+def export(source: Source, place: paths.PathLike, encoder_only: bool = False) -> str:
     """Gives the name of the class in transformers that it is for."""
-    folder, config = paths.absolute(output), source.config
+    config = source.config
     theirs, found = hf_config_of(config), checked_params(source)
     family = family_of(config)
     kind, parts = class_for(source, found, encoder_only)
@@ -67,9 +68,7 @@ def export(source: Source, output: paths.PathLike, encoder_only: bool = False) -
         tensors |= Names(family, ()).theirs({"pooler": idle}, prefixed=True)
 
     is_embedding = source.head.pooling != Pooling() or source.head.kind == embedding.NAME
-    with paths.exclusive(folder), paths.writing(folder):
-        if any(not path.name.startswith(".") for path in folder.iterdir()):
-            raise UserError(f"{folder} is not empty. Name a new folder as --output.")
+    with output.folder(place, last="config.json") as folder:
         (folder / WEIGHTS_FILE).write_bytes(safetensors.numpy.save(tensors, {"format": "pt"}))
         given = source.given.tokenizer_settings
         settings = {key: value for key, value in given.items() if key not in REWRITTEN}
@@ -82,13 +81,20 @@ def export(source: Source, output: paths.PathLike, encoder_only: bool = False) -
             paths.write_text(folder / JSON_FILE, source.tokenizer.as_json())
             roles = zip(SPECIAL, SPECIAL_TOKENS, strict=True)
             settings |= {f"{role}_token": x for role, x in roles if x in source.tokenizer.vocab}
-        source.tokenizer.save(folder, **{**settings, **family.tokenizer_settings})
+        tokenizer = source.tokenizer
+        if "tagger" in parts and isinstance(tokenizer, Subwords) and not source.given.config:
+            tokenizer = tokenizer.for_words(at_punctuation=source.head.tags_pieces)
+        tokenizer.save(folder, **{**settings, **family.tokenizer_settings})
         for name, file in source.given.files.items():
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(file.read_bytes())
-        if source.head.pooling.refusal and not source.given.files:
+        if source.given.files:
+            sentence_transformers.write_prompts(folder, source.head.pooling)
+        elif source.head.prompt and kind != "Model":
+            sentence_transformers.write_cross_encoder(folder, source.head.prompt)
+        elif source.head.pooling.refusal:
             _log.warning("The export is no embedding model. %s", source.head.pooling.refusal)
-        elif is_embedding and not source.given.files:
+        elif is_embedding:
             length = min(source.head.max_length or config.max_positions, config.max_positions)
             layers = found.get("projection", {})
             sentence_transformers.write(folder, source.head.pooling, layers, config.width, length)

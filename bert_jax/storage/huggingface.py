@@ -12,9 +12,10 @@ from etils import epath
 from bert_jax import paths
 from bert_jax.errors import UserError
 from bert_jax.families import family_of
+from bert_jax.families.family import Family
 from bert_jax.heads.head import Head, Pooling, Thresholds
 from bert_jax.model.encoder import Params
-from bert_jax.storage import sentence_transformers
+from bert_jax.storage import known_prompts, sentence_transformers
 from bert_jax.storage.huggingface_config import encoder_config, unknown_keys
 from bert_jax.storage.locations import WEIGHTS_FILE, is_path
 from bert_jax.storage.source import HfExtras, ObjectiveState, Source, TrainingData, head_from_notes
@@ -47,11 +48,10 @@ def read_source(name: str, folder: epath.Path, lowercase: bool | None) -> Source
             "into the weights in peft, and save the model again."
         )
     warn_of_unknown(file, unknown_keys(theirs, config))
-    family, class_name = family_of(config), (theirs.get("architectures") or [""])[0]
-    parts = next((parts for end, parts in family.classes if class_name.endswith(end)), ())
-    names, files = Names(family, parts), _weight_files(name, folder)
-    tokenizer = read_tokenizer(folder, lowercase)
+    files, tokenizer = _weight_files(name, folder), read_tokenizer(folder, lowercase)
     stored = [tensor for each in files for tensor in tensor_names(each)]
+    parts = _parts(family_of(config), theirs, stored)
+    names = Names(family_of(config), parts)
     unused = _unused(name, stored, names)
     config = dataclasses.replace(config, own_decoder=_has_own_decoder(files, stored, names))
     if (
@@ -67,13 +67,17 @@ def read_source(name: str, folder: epath.Path, lowercase: bool | None) -> Source
     length = pipeline.max_length or settings.get("model_max_length", settings.get("max_len"))
     if not isinstance(length, int) or not pipeline.files and length >= config.max_positions:
         length = None
-    pooling = pipeline.pooling
+    pooling = known_prompts.added(name, pipeline.pooling)
     # Without a known head's class, such a layer is a projection of the states, as ColBERT's is.
     if unused and not (set(parts) - {"pooler"} or pipeline.files):
         pooling = Pooling(refusal=f"{name} has a layer that bert_jax lacks ({unused[0]}).")
-    head = Head(pooling=pooling, max_length=length and min(length, config.max_positions))
+    head = Head(
+        pooling=pooling,
+        prompt=pipeline.pair_prompt,
+        max_length=length and min(length, config.max_positions),
+    )
     head = dataclasses.replace(head, **exported.get("windows", {}), **exported.get("head", {}))
-    if class_name.endswith("Classification"):
+    if {"classifier", "tagger"} & set(parts):
         head = _with_labels(head, theirs, file, "classifier" in parts)
 
     def read_params() -> Params:
@@ -97,6 +101,24 @@ def read_source(name: str, folder: epath.Path, lowercase: bool | None) -> Source
         data=TrainingData(**exported.get("data", {})),
         given=HfExtras(theirs, settings, pipeline.files, unused),
     )
+
+
+def _parts(family: Family, hf_config: dict[str, Any], stored: Sequence[str]) -> tuple[str, ...]:
+    """What the model has beside its encoder, by the name of its class.
+
+    Under any other name, a last layer has named labels. They are those of a text if all that a
+    classifier needs is there, and otherwise those of words.
+    """
+    class_name = (hf_config.get("architectures") or [""])[0]
+    for end, parts in family.classes:
+        if class_name.endswith(end) and (end != "Model" or class_name == family.class_name + end):
+            return parts
+    by_head = {part: parts for _, parts in reversed(family.classes) for part in parts}
+    for head in "classifier", "tagger":
+        names = Names(family, parts := by_head.get(head, ()))
+        if parts and set(parts) <= {(names.param_path(x) or "").partition("/")[0] for x in stored}:
+            return parts
+    return next((parts for end, parts in family.classes if class_name.endswith(end)), ())
 
 
 def _unused(name: str, stored: Sequence[str], names: Names) -> tuple[str, ...]:

@@ -51,15 +51,21 @@ class Pipeline:
     # All its files, by their paths in the folder.
     files: Mapping[str, epath.Path] = dataclasses.field(default_factory=dict)
     read_params: Callable[[], Params] = dict
+    # A cross-encoder's default one.
+    pair_prompt: str = ""
 
 
 def read(folder: epath.Path) -> Pipeline:
     """Any other folder has the mean. What cannot be followed stops `embed` alone."""
-    if not (folder / _MODULES).exists():
+    model = paths.read_json(folder / _MODEL) if (folder / _MODEL).exists() else {}
+    is_cross_encoder = model.get("model_type") == "CrossEncoder"
+    if not (is_cross_encoder or (folder / _MODULES).exists()):
         return Pipeline()
     patterns = _MODULES, "sentence_*_config.json", _MODEL, "[0-9]*_*/*"
     found = [file for pattern in patterns for file in paths.matching(folder, pattern)]
     files = {str(file).removeprefix(f"{folder}/"): file for file in found if not file.is_dir()}
+    if is_cross_encoder:
+        return dataclasses.replace(_cross_encoder(folder, model), files=files)
     try:
         return dataclasses.replace(_followed(folder, files), files=files)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -68,6 +74,27 @@ def read(folder: epath.Path) -> Pipeline:
         )
     except UserError as error:
         return Pipeline(Pooling(refusal=str(error)), files=files)
+
+
+def _cross_encoder(folder: epath.Path, model: Mapping[str, Any]) -> Pipeline:
+    """`rank` gives the logit, whose order no activation changes."""
+    settings = paths.read_json(folder / _SETTINGS) if (folder / _SETTINGS).exists() else {}
+    if settings.get("do_lower_case") or settings.get("processing_kwargs"):
+        raise UserError(
+            f"{folder / _SETTINGS}: bert_jax cannot follow do_lower_case or processing_kwargs "
+            "for a cross-encoder."
+        )
+    prompts, default = _prompts(folder, model)
+    refusal = Pooling(refusal=f"{folder} is a cross-encoder, which makes no vectors.")
+    return Pipeline(refusal, settings.get("max_seq_length"), pair_prompt=prompts.get(default, ""))
+
+
+def _prompts(folder: epath.Path, model: Mapping[str, Any]) -> tuple[dict[str, str], str]:
+    """By their names, and the name of the default one."""
+    prompts, default = model.get("prompts") or {}, model.get("default_prompt_name") or ""
+    if default and default not in prompts:
+        raise UserError(f"{folder / _MODEL}: default_prompt_name is not among the prompts.")
+    return {name: text or "" for name, text in prompts.items()}, default
 
 
 def _settings(file: epath.Path, followed: Collection[str], output: str = "") -> dict[str, Any]:
@@ -121,9 +148,7 @@ def _followed(folder: epath.Path, files: Mapping[str, epath.Path]) -> Pipeline:
                 raise UserError(f"{place} has no {WEIGHTS_FILE} for Dense. Pickles are not read.")
             weights[str(len(steps))] = place / WEIGHTS_FILE
         steps += [kind] * (kind != "Dropout")
-    prompts, default = model.get("prompts") or {}, model.get("default_prompt_name") or ""
-    if default and default not in prompts:
-        raise UserError(f"{folder / _MODEL}: default_prompt_name is not among the prompts.")
+    prompts, default = _prompts(folder, model)
     similarity = (model.get("similarity_fn_name") or "cosine").removesuffix("_product")
     if similarity not in SIMILARITIES:
         raise UserError(f"{folder / _MODEL}: bert_jax has no similarity_fn_name {similarity}.")
@@ -132,7 +157,7 @@ def _followed(folder: epath.Path, files: Mapping[str, epath.Path]) -> Pipeline:
         "+".join(modes),
         normalize,
         steps=tuple(steps[: len(steps) - normalize]),
-        prompts=tuple((name, text or "") for name, text in prompts.items()),
+        prompts=tuple(prompts.items()),
         default_prompt=default,
         include_prompt=pooled.get("include_prompt", True),
         lowercase=bool(first.get("do_lower_case")),
@@ -199,3 +224,21 @@ def write(folder: epath.Path, pooling: Pooling, layers: Params, width: int, leng
         model | ({"truncate_dim": pooling.dimensions} if pooling.dimensions else {}),
     )
     paths.write_json(folder / _MODULES, modules)
+
+
+def write_prompts(folder: epath.Path, pooling: Pooling) -> None:
+    """Adds those that a copied folder's model was given because of its name."""
+    model = paths.read_json(folder / _MODEL) if (folder / _MODEL).exists() else {}
+    if any(text for _, text in pooling.prompts) and not any((model.get("prompts") or {}).values()):
+        paths.write_json(folder / _MODEL, model | {"prompts": dict(pooling.prompts)})
+
+
+def write_cross_encoder(folder: epath.Path, prompt: str) -> None:
+    module = {"idx": 0, "name": "0", "path": "", "type": "sentence_transformers.models.Transformer"}
+    outputs = {"text": {"method": "forward", "method_output_name": "logits"}}
+    task = {"transformer_task": "sequence-classification", "module_output_name": "scores"}
+    model = {"model_type": "CrossEncoder", "activation_fn": "torch.nn.modules.linear.Identity"}
+    paths.write_json(folder / _MODULES, [module])
+    paths.write_json(folder / _SETTINGS, task | {"modality_config": outputs})
+    prompts = {"prompts": {"query": prompt}, "default_prompt_name": "query"}
+    paths.write_json(folder / _MODEL, model | prompts)

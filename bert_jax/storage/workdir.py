@@ -43,10 +43,11 @@ class Description:
     # Checkpoints that the settings of an earlier start kept for good.
     permanent_steps: tuple[int, ...] = ()
     # The keys that the user set, and why some of the others have their values. Workdirs that are
-    # older than these three fields have them empty.
+    # older than these four fields have them empty.
     given: tuple[str, ...] = ()
     reasons: dict[str, str] = dataclasses.field(default_factory=dict)
     main_score: str = ""
+    dev_texts: str = ""
 
 
 def read_description(folder: epath.Path) -> Description | None:
@@ -69,6 +70,7 @@ def read_description(folder: epath.Path) -> Description | None:
             tuple(stored.get("given", ())),
             stored.get("reasons", {}),
             stored.get("main_score", ""),
+            stored.get("dev_texts", ""),
         )
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"{file} is damaged ({error!r}). Restore it from a copy.") from None

@@ -3,13 +3,14 @@
 import dataclasses
 import itertools
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent import futures
 
 from etils import epath
 from ml_collections import ConfigDict
 
 from bert_jax import paths
+from bert_jax.checking.preview import check_same_data
 from bert_jax.config import Draft, checked, flatten, get_config, with_flags
 from bert_jax.config.tasks import as_it_ran, incidental_keys
 from bert_jax.errors import UserError
@@ -100,6 +101,8 @@ def sweep(
     With `chips`, from `chip_environments`, each chip takes the next trial when it is free.
     """
     trials = list(grid.trials().items())[shard::shards]
+    for task, arguments in {name.partition("/")[0]: own for name, own in trials}.items():
+        _check_data(paths.matching(output / task, "*"), arguments, _SWEPT)
     left, processes = list(enumerate(trials, 1)), Processes()
     waiting = iter(left)  # Shared by the threads.
     failed = set()
@@ -125,6 +128,7 @@ def sweep(
 
 def finish(folder: epath.Path, arguments: Sequence[str], keep: str, title: str) -> bool:
     """Runs or resumes one training on all chips, unless it is done. Gives whether it succeeded."""
+    _check_data([folder], arguments, ())
     with (processes := Processes()).passing_signals():
         return _finish(processes, folder, arguments, keep, title, {})
 
@@ -144,6 +148,23 @@ def _finish(
         _log.warning("%s failed: %s (see %s)", title, error, folder / LOG_FILE)
         return False
     return True
+
+
+def _check_data(
+    folders: Iterable[epath.Path], arguments: Sequence[str], swept: Sequence[str]
+) -> None:
+    """Refuses to go on if the data has changed since one of a task's trials finished.
+
+    Of the trials on the same data, at least the best has kept its weights, and so can be opened.
+    """
+    checked_data = set()
+    for folder in folders:
+        trial = read_trial(folder) if (folder / _SETTINGS_FILE).exists() else None
+        is_new = trial and trial.finished and trial.fingerprint not in checked_data
+        if trial and is_new and checkpoints.saved_steps(folder / workdir.CHECKPOINTS):
+            checked_data.add(trial.fingerprint)
+            flags = [f"--config.{key}={trial.config[key]}" for key in swept]
+            check_same_data(Draft(config_of([*arguments, *flags])), folder)
 
 
 def _note_settings(folder: epath.Path, arguments: Sequence[str], keep: str) -> None:
@@ -178,13 +199,13 @@ def _tidy(folder: epath.Path) -> None:
     own = paths.read_json(folder / _SETTINGS_FILE)
     if own["keep"] != "all":
         checkpoints.keep_only_weights(folder / workdir.CHECKPOINTS)
-    rivals = []
+    rivals, mine = [], read_trial(folder)
     for file in paths.matching(folder.parent, f"*/{_SETTINGS_FILE}"):
         theirs, trial = paths.read_json(file), read_trial(file.parent)
         same = all(
             theirs["config"].get(k) == v for k, v in own["config"].items() if k not in _SWEPT
         )
-        if same and trial and trial.splits:
+        if same and trial and trial.splits and mine and trial.fingerprint == mine.fingerprint:
             rivals.append((trial, theirs["keep"]))
     for trial, keep in sorted(rivals, key=lambda rival: -rival[0].merit)[1:]:
         if keep == "best":

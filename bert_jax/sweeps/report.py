@@ -15,10 +15,7 @@ from etils import epath
 from bert_jax.config.tasks import incidental_keys
 from bert_jax.console import aligned
 from bert_jax.io.table_writers import without_formula
-from bert_jax.sweeps.trials import Trial
-
-# It marks a plot as one that may be drawn again.
-MARK = "bert-jax report"
+from bert_jax.sweeps.trials import Trial, by_data
 
 # These are what a sweep picks from for each task. Any other key makes another model.
 _TUNED = ("optimizer.learning_rate", "train.batch_size", "train.epochs", "train.steps", "data.")
@@ -69,7 +66,7 @@ class Setting:
 
 
 def settings(trials: Sequence[Trial]) -> list[Setting]:
-    seen = collections.defaultdict(set)
+    seen, trials = collections.defaultdict(set), by_data(trials)
     for trial in trials:
         for key, value in trial.config.items():
             seen[trial.task, key].add(json.dumps(value))
@@ -163,11 +160,7 @@ def is_table(file: epath.Path) -> bool:
     )
 
 
-def is_plot(file: epath.Path) -> bool:
-    return MARK.encode() in file.read_bytes()
-
-
-def plot(found: Sequence[Setting], kind: str) -> bytes:
+def figure(found: Sequence[Setting]) -> Any:
     """For each task, the training loss and the dev score. A setting's seeds share a colour."""
     from matplotlib.figure import Figure
 
@@ -188,5 +181,4 @@ def plot(found: Sequence[Setting], kind: str) -> bytes:
         right.set(title=f"{task}: dev {metric}", xlabel="step")
         if any(labels):
             right.legend(fontsize="small")
-    figure.savefig(content := io.BytesIO(), format=kind, dpi=110, metadata={"Title": MARK})
-    return content.getvalue()
+    return figure

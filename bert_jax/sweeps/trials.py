@@ -1,6 +1,8 @@
 """Reads finished runs from their workdirs, and scores them as the paper does."""
 
+import collections
 import dataclasses
+import itertools
 import json
 import statistics
 from collections.abc import Iterator, Sequence
@@ -27,6 +29,11 @@ class Trial:
     results: dict[str, dict[str, float]]
     # The name of the score that it is ranked by.
     metric: str
+    # As its workdir records them.
+    fingerprint: str = ""
+    dev_texts: str = ""
+    # What tells its data from that of the task's other runs, if they have other data.
+    data_name: str = ""
 
     @property
     def finished(self) -> bool:
@@ -38,10 +45,9 @@ class Trial:
 
     @property
     def task(self) -> str:
-        name = self.config.get("data.name", "")
-        if self._is_multilingual:  # XQuAD's one version is SQuAD's.
-            return self.config["task"]
-        return name if self.config["task"] == "glue" else f"{self.config['task']} {name}".strip()
+        task, name = self.config["task"], self.config.get("data.name", "")
+        name = "" if self._is_multilingual else name  # XQuAD's one version is SQuAD's.
+        return " ".join(filter(None, [task * (task != "glue"), name, self.data_name]))
 
     @property
     def splits(self) -> list[str]:
@@ -77,7 +83,14 @@ def read_trial(folder: epath.Path) -> Trial | None:
     dev: dict[str, float] = next(
         (scores for name, scores in results.items() if name.startswith("dev")), {}
     )
-    return Trial(folder, config, results, workdir.main_score(description, dev))
+    return Trial(
+        folder,
+        config,
+        results,
+        workdir.main_score(description, dev),
+        description.data_fingerprint,
+        description.dev_texts,
+    )
 
 
 def find_trials(places: Sequence[paths.PathLike]) -> list[Trial]:
@@ -96,3 +109,50 @@ def find_trials(places: Sequence[paths.PathLike]) -> list[Trial]:
             raise UserError(f"{folder} holds no run. Name a workdir, or a folder of them.")
         trials |= {str(trial.folder): trial for trial in found}
     return list(trials.values())
+
+
+def by_data(trials: Sequence[Trial]) -> list[Trial]:
+    """The same runs. Where a task's were scored on different data, each gets its data's name."""
+    named = []
+    for task in dict.fromkeys(trial.task for trial in trials):
+        own = [trial for trial in trials if trial.task == task]
+        has_texts = all(trial.dev_texts for trial in own)
+        keys = [(x.dev_texts if has_texts else _dev_files(x), x.metric) for x in own]
+        # The fingerprint has the labels too, but it compares only runs that read the data alike.
+        seen = collections.defaultdict(set)
+        for key, trial in zip(keys, own, strict=True):
+            seen[key, _reading(trial)].add(_dev_fingerprint(trial))
+        changed = {key for (key, _), fingerprints in seen.items() if len(fingerprints) > 1}
+        names: dict[Any, str] = {}
+        data = [
+            (key, _dev_fingerprint(x) * (key in changed)) for key, x in zip(keys, own, strict=True)
+        ]
+        for its_data, trial in zip(data, own, strict=True):
+            file = _dev_files(trial).rpartition("/")[2]
+            numbered = itertools.chain([file], (f"{file} #{n}" for n in itertools.count(2)))
+            names.setdefault(
+                its_data, next(name for name in numbered if name not in names.values())
+            )
+        for its_data, trial in zip(data, own, strict=True):
+            name = f"({names[its_data]})" if len(names) > 1 else ""
+            named.append(dataclasses.replace(trial, data_name=name))
+    return named
+
+
+def _dev_files(trial: Trial) -> str:
+    return next(filter(None, map(trial.config.get, ("data.dev", "data.train", "data.dir"))), "")
+
+
+def _dev_fingerprint(trial: Trial) -> str:
+    """Fine-tuning's first word is that of the training data."""
+    words = trial.fingerprint.split()
+    return " ".join(words[trial.config["mode"] == "train" and len(words) > 1 :])
+
+
+def _reading(trial: Trial) -> str:
+    """All that makes examples of the same rows differ."""
+    files = "data.dir", "data.train", "data.dev", "data.test"
+    keys = "init", "vocab", "lowercase", "mode", "data.", "model.", "objective.", "custom."
+    return json.dumps(
+        {k: v for k, v in trial.config.items() if k.startswith(keys) and k not in files}
+    )

@@ -30,6 +30,12 @@ SPECIAL = {
 _PROBE = "The naïve ﬁrst  WORDS: ``Zürich's'' 12.5% 東京"
 # After a space, and as in BERT at punctuation or a Chinese character. "Ġ" is a space as a byte.
 _STARTS_WORD = re.compile("[Ġ▁\\u3400-\\u9fff]")
+_WORDS = pre_tokenizers.Sequence(
+    [
+        pre_tokenizers.BertPreTokenizer(),
+        pre_tokenizers.Split(tokenizers.Regex(r"\p{Han}"), "isolated"),
+    ]
+)
 
 
 class Subwords(Tokenizer):
@@ -113,6 +119,25 @@ class Subwords(Tokenizer):
         whole.add_tokens([tokenizers.AddedToken(word, single_word=True) for word in words])
         return Subwords(whole.to_str(), self._settings)
 
+    def for_words(self, at_punctuation: bool) -> "Subwords":
+        """One that reads each word as `word_ids` does, whether or not they come split.
+
+        A byte-level tokenizer would otherwise give a word without its space other ids.
+        """
+        if self.word_ids(["the"]) == self.piece_ids(["the"]):
+            return self
+        spec = json.loads(self._text)
+        whole = tokenizers.Tokenizer.from_str(self._text)
+        words = _WORDS if at_punctuation else pre_tokenizers.WhitespaceSplit()
+        space = pre_tokenizers.Metaspace(" ", "always", split=False)
+        whole.pre_tokenizer = pre_tokenizers.Sequence([words, space, whole.pre_tokenizer])
+        # No offset has the space in it now, so trimming would cut a letter off.
+        untrimmed = json.dumps(spec["post_processor"]).replace(
+            '"trim_offsets": true', '"trim_offsets": false'
+        )
+        spec = json.loads(whole.to_str()) | {"post_processor": json.loads(untrimmed)}
+        return Subwords(json.dumps(spec), self._settings)
+
     @property
     def is_wordpiece(self) -> bool:
         return bool(self._prefix)
@@ -124,9 +149,7 @@ class Subwords(Tokenizer):
     def split(self, text: str) -> list[Word]:
         if self._prefix:
             return super().split(text)
-        chinese = pre_tokenizers.Split(tokenizers.Regex(r"\p{Han}"), "isolated")
-        splitter = pre_tokenizers.Sequence([pre_tokenizers.BertPreTokenizer(), chinese])
-        found = splitter.pre_tokenize_str(self._clean(text))
+        found = _WORDS.pre_tokenize_str(self._clean(text))
         pieces = self.word_ids([word for word, _ in found])
         return [Word(ids, *span) for ids, (_, span) in zip(pieces, found, strict=True) if ids]
 

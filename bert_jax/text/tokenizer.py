@@ -1,15 +1,16 @@
 """What the package needs of a tokenizer, whichever kind of vocabulary it has."""
 
 import abc
+import collections
 import dataclasses
 import functools
 import itertools
 import re
-import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import regex
 import tokenizers
 from etils import epath
 
@@ -18,7 +19,17 @@ SETTINGS_FILE = "tokenizer_config.json"
 # Thai, Lao, Tibetan, Burmese, Khmer and kana. Chinese characters are words of their own to BERT.
 UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\uff66-\uff9f]")
 
+_ATTACHED = regex.compile(r"[\p{Mn}\u1160-\u11ff\ud7b0-\ud7ff\uff9e\uff9f]+")
+_CHUNK_CHARACTERS = 2**16
 _SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def letter_end(text: str, end: int) -> int:
+    """`end`, or the next place that parts no letter from its accent, or a syllable of Korean.
+
+    A tokenizer that composes or strips those leaves them outside the offsets of its token.
+    """
+    return attached.end() if (attached := _ATTACHED.match(text, end)) else end
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +103,23 @@ class Tokenizer(abc.ABC):
             ids += [e.ids for e in self._backend.encode_batch_fast(chunk, add_special_tokens=False)]
         return ids
 
+    def outer_ids(self, texts: Sequence[str], count: int) -> list[list[int]]:
+        """As `piece_ids`, but a very long text may lack all but its first and last `count` ids."""
+        ids = self.piece_ids([text if len(text) <= 4 * _CHUNK_CHARACTERS else "" for text in texts])
+        for i, text in enumerate(texts):
+            if len(text) > 4 * _CHUNK_CHARACTERS:
+                starts = range(_CHUNK_CHARACTERS, len(text), _CHUNK_CHARACTERS)
+                # Before a space, where there is one, so that no word is parted.
+                cuts = [max(text.rfind(" ", at - 1024, at), 0) or at for at in starts]
+                chunks = collections.deque(itertools.pairwise([0, *cuts, len(text)]))
+                first, last = list[int](), list[int]()
+                while chunks and len(first) < count:
+                    first += self.piece_ids([text[slice(*chunks.popleft())]])[0]
+                while chunks and len(last) < count:
+                    last[:0] = self.piece_ids([text[slice(*chunks.pop())]])[0]
+                ids[i] = first + last
+        return ids
+
     def corpus_ids(self, texts: Sequence[str]) -> list[list[int]]:
         """The same ids, for much running text."""
         return self.piece_ids(texts)
@@ -122,9 +150,7 @@ class Tokenizer(abc.ABC):
         """With `pieces`, a run of a script without spaces is cut wherever a token starts."""
         words: list[Word] = []
         for word in self.split(text):
-            end = word.end
-            while end < len(text) and unicodedata.category(text[end]) == "Mn":
-                end += 1  # An uncased tokenizer leaves a last accent outside its token.
+            end = letter_end(text, word.end)
             if not (pieces and UNSPACED.search(text, word.start, end)):
                 words.append(Word(word.ids, word.start, end))
                 continue

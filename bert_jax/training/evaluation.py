@@ -85,11 +85,23 @@ def make_evaluator(
             raise Diverged(f"the loss on {split} is not finite, so the weights are damaged")
         if not hosts.is_first():  # Scoring writes the predictions.
             return {}
-        order = np.argsort(np.concatenate(ids)) if ids else None
-        return evaluation.score(means, {k: np.concatenate(v)[order] for k, v in kept.items()})
+        return evaluation.score(
+            means, {name: _in_order(parts, ids) for name, parts in kept.items()}
+        )
 
     def evaluate_all(params: Params, at_end: bool = False) -> Results:
         due = {split: e for split, e in task.evaluations.items() if at_end or not e.at_end}
         return hosts.from_first({split: evaluate(params, split, e) for split, e in due.items()})
 
     return evaluate_all
+
+
+def _in_order(parts: list[np.ndarray], ids: list[np.ndarray]) -> np.ndarray:
+    """Joins the batches' outputs by their examples' ids. It empties `parts`, which may be large."""
+    places = np.argsort(np.argsort(np.concatenate(ids)))
+    whole, end = np.empty((len(places), *parts[0].shape[1:]), parts[0].dtype), len(places)
+    while parts:
+        part = parts.pop()
+        whole[places[end - len(part) : end]] = part
+        end -= len(part)
+    return whole

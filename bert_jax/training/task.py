@@ -52,6 +52,8 @@ class About:
     baseline_loss: float = 0.0
     # A digest of each training text, so that a later evaluation can leave those out.
     trained_texts: np.ndarray | None = None
+    # A digest of the dev split's texts, which is the same for every model.
+    dev_texts: str = ""
     # What pre-training keeps beside the encoder.
     objective: ObjectiveState = ObjectiveState()
 

@@ -14,8 +14,8 @@ from bert_jax.errors import UserError
 from bert_jax.io import output
 from bert_jax.io.columns import Columns, ColumnSpec, find_columns
 from bert_jax.io.rows import Row, as_text
-from bert_jax.io.table_writers import writer_for
-from bert_jax.io.tables import File, Table, plain
+from bert_jax.io.table_writers import WRITERS
+from bert_jax.io.tables import File, Table, check_computed, plain
 
 _TABLE_OUTPUT = re.compile(r"\.(csv|tsv|xlsx|parquet)$", re.IGNORECASE)
 
@@ -34,10 +34,8 @@ def is_asked(args: argparse.Namespace) -> bool:
 
 
 def run(args: argparse.Namespace) -> None:
-    file, write = (
-        File(paths.absolute(args.input), args.encoding, args.sheet),
-        writer_for(args.output),
-    )
+    file = File(paths.absolute(args.input), args.encoding, args.sheet)
+    write = output.format_of(args.output, WRITERS)
     if args.input == "-" or not file.path.exists():
         raise UserError(f"There is no file {file}. A table cannot come from standard input.")
     if len(args.choices) == 1:
@@ -45,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
     from bert_jax.inference import prediction
 
     with (
-        output.opened(args.output) as stream,
+        output.file(args.output) as stream,
         streaming.engine_for(args.source, args.dtype) as engine,
     ):
         usual = engine.source.head.text_columns
@@ -55,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
         if not table.has(*args.choices):
             raise table.lacks(f"the columns {', '.join(args.choices)}", "Check --choices.")
         texts = (*found.texts, *args.choices)
-        kind, request = prediction.request_for(engine, args.top_k, args.max_length, texts)
+        kind, request = prediction.request_for(engine, args.top_k, args.max_length, texts, True)
         _check_count(kind, request)
         added = kind.columns(request)
         if (args.top_k or 1) > 1 and not added.ranked:
@@ -124,6 +122,7 @@ def _lines(table: Table, texts: Sequence[str], has_offsets: bool) -> Iterator[_L
             name for name, i in zip(texts, picks, strict=True) if isinstance(cells[i], list | dict)
         ]:
             raise Row(str(table.path), number, []).error(f"{nested[0]} is no text. Correct it.")
+        check_computed(Row(str(table.path), number, []), (cells[i] for i in picks))
         own = tuple(as_text(cells[i]) for i in picks)
         if not has_offsets:  # As training reads them.
             own = tuple(text.strip().replace("\r\n", "\n") for text in own)

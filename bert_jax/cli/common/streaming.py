@@ -4,11 +4,10 @@ import argparse
 import contextlib
 import dataclasses
 import itertools
-import json
 import logging
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from bert_jax import paths, textfiles
@@ -16,6 +15,7 @@ from bert_jax.errors import UserError
 from bert_jax.io import output
 from bert_jax.io.columns import PAIRS
 from bert_jax.io.formats import json_records
+from bert_jax.io.table_writers import JSON_WRITERS
 from bert_jax.io.tables import plain
 from bert_jax.model.config import DTYPES
 from bert_jax.runtime import process
@@ -42,6 +42,7 @@ class Line:
 AnyLine = TypeVar("AnyLine", bound=Line)
 # From an engine and lines that are not empty, to the fields of each one's output.
 Compute = Callable[[Any, Sequence[Line]], Sequence[dict[str, Any]]]
+Writer = Callable[[Any, Iterator[dict[str, Any]]], None]
 
 
 def add_arguments(parser: argparse.ArgumentParser, tables: str = "") -> None:
@@ -75,20 +76,27 @@ def engine_for(source: str, dtype: str | None) -> Iterator[Any]:
         )
 
 
-def stream(args: argparse.Namespace, compute: Compute, lines_at_once: int = 0) -> None:
-    """Writes one line for each that it reads."""
-    lines = _read(args.input, args.encoding)
+def stream(
+    args: argparse.Namespace,
+    compute: Compute,
+    writers: Mapping[str, Writer] = JSON_WRITERS,
+    lines_at_once: int = 0,
+) -> None:
+    """Writes one record for each line that it reads."""
+    write, lines = output.format_of(args.output, writers), _read(args.input, args.encoding)
     first = list(itertools.islice(lines, 10))  # A missing file should not wait for the model.
-    with output.opened(args.output) as out, engine_for(args.source, args.dtype) as engine:
+
+    def records(engine: Any) -> Iterator[dict[str, Any]]:
         fields = [tuple(map(plain, engine.source.head.text_columns)), *_FIELDS]
         parsed = (_line(args.input, *line, fields) for line in itertools.chain(first, lines))
         for portion in portions(parsed, engine.shapes.scale, lines_at_once):
             results = iter(compute(engine, [line for line in portion if line.texts]))
             for line in portion:
-                own = {"line": line.number} | ({} if line.id is None else {"id": line.id})
-                own |= next(results) if line.texts else {"empty": True}
-                out.write(json.dumps(own, ensure_ascii=False).encode(errors="backslashreplace"))
-                out.write(b"\n")
+                place = {"line": line.number} | ({} if line.id is None else {"id": line.id})
+                yield place | (next(results) if line.texts else {"empty": True})
+
+    with output.file(args.output) as out, engine_for(args.source, args.dtype) as engine:
+        write(out, records(engine))
 
 
 def _read(name: str, encoding: str) -> Iterator[tuple[int, str, bool]]:

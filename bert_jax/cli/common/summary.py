@@ -39,7 +39,8 @@ def show(config: ConfigDict, workdir: paths.PathLike, results: Results) -> None:
         if len(by_class) > _CLASSES_SHOWN:
             print(f"  These are the worst {_CLASSES_SHOWN} of {len(by_class)}.")
     print(f"Results: {paths.absolute(workdir) / RESULTS_FILE}")
-    if TASK_KINDS[config.task].lists_mistakes and "dev" in results and config.mode != "predict":
+    has_predictions = paths.matching(paths.absolute(workdir), "dev_predictions.*")
+    if TASK_KINDS[config.task].lists_mistakes and has_predictions and config.mode != "predict":
         print(f"To see its mistakes: bert-jax errors {shlex.quote(str(workdir))}")
     data = config.data
     embedded = data.get("embedded") and not (data.dir or data.train or data.dev)

@@ -1,5 +1,6 @@
-"""Reads documents, queries and relevance judgements: a BEIR folder, or files like its own."""
+"""Reads a search task in the layout of BEIR or MS MARCO, and TREC's judgements and runs."""
 
+import collections
 import dataclasses
 import functools
 import logging
@@ -10,24 +11,15 @@ from etils import epath
 
 from bert_jax import paths, textfiles
 from bert_jax.errors import UserError
-from bert_jax.io.columns import TEXTS
+from bert_jax.io.datasets.documents import Document, Named, as_id, read_file, texts_by_id
 from bert_jax.io.rows import Row
-from bert_jax.io.tables import File, Table, format_of, open_table
+from bert_jax.io.tables import File, Table, open_table
 
-_IDS = ("_id", "docid", "document_id", "corpus-id", "qid", "query-id", "pid")
-# The names of the column of texts, the surest first.
-_TEXTS = {
-    "query": ("query", "question", "anchor", *TEXTS),
-    "document": (
-        *("text", "contents", "passage", "document", "context", "paragraph", "positive", "answer"),
-        *TEXTS,
-    ),
-}
-_QRELS = (
-    ("query-id", "qid", "query"),
-    ("corpus-id", "doc-id", "document-id", "pid", "docno"),
-    ("score", "relevance", "rel", "label"),
-)
+_QUERY_IDS = ("query-id", "qid", "query", "topic")
+# PyTerrier has a docid too, which is the place in its own index.
+_DOCUMENT_IDS = ("corpus-id", "docno", "doc-id", "document-id", "pid")
+_QRELS = (_QUERY_IDS, _DOCUMENT_IDS, ("score", "relevance", "rel", "label"))
+_WITH_IDS = Named(needs_ids=True)
 
 _log = logging.getLogger(__name__)
 
@@ -41,7 +33,8 @@ class Qrels:
 
     documents: Texts
     queries: Texts
-    # For each query, the relevance of some documents. Above 0 is relevant.
+    # For each query, the relevance of some documents. Above 0 is relevant. They may name
+    # documents that are missing.
     judgements: Mapping[str, Mapping[str, int]]
     # As in `Pairs`.
     symmetric: bool = False
@@ -51,99 +44,84 @@ class Qrels:
         return Qrels(self.documents, queries, {name: self.judgements[name] for name in queries})
 
 
-def column_of(table: Table, names: Sequence[str]) -> str:
-    return next((name for name in names if table.has(name)), "")
+def is_folder(path: epath.Path) -> bool:
+    """Whether it has documents under one of the usual names, and judgements or queries."""
+    has_others = any(paths.matching(path, pattern) for pattern in ("qrels*", "queries*"))
+    return has_others and bool(_corpus_files(path))
 
 
-def read_texts(file: File, what: str) -> Texts:
-    """A table with a text, and perhaps an id and a title. Any other file has a text on each line.
-
-    Without ids, a text has the number of its line.
-    """
-    if format_of(file) == "text" and not textfiles.is_named_as_table(file.path.name):
-        lines = enumerate(textfiles.read_lines(file.path, file.encoding), 1)
-        if found := {str(number): line.strip() for number, line in lines if line.strip()}:
-            return found
-        raise UserError(f"{file} is empty. Give a {what} on each line.")
-    names = _TEXTS[what]
-    table = open_table(file, lambda table: column_of(table, names))
-    if not (text := column_of(table, names)):
-        raise table.lacks("a column named text", f"Give that name to the column of the {what}.")
-    if text != "text":
-        _log.info("%s: each %s is read from the column %s.", file, what, text)
-    own = [name for name in _IDS if name.startswith("q") == (what == "query")]
-    key = column_of(table, ["_id", *own])
-    title = ["title"] if what == "document" and table.has("title") else []
-    columns = [key, *title, text] if key else [*title, text]
-    texts: Texts = {}
-    lines_of: dict[str, int] = {}
-    for row in table.read(columns, loose=columns if title else ()):
-        if not (name := row.fields.pop(0) if key else str(row.line)):
-            raise row.error(f"the {what} has no id. Give it one.")
-        if name in texts:
-            raise row.error(
-                f"the {what} id {name!r} is repeated from line {lines_of[name]}. Give each its own."
-            )
-        texts[name], lines_of[name] = " ".join(row.fields).strip(), row.line
-    if empty := [name for name, own_text in texts.items() if not own_text]:
-        _log.warning(
-            f"{file}, line {lines_of[empty[0]]}: the {what} {empty[0]!r} is empty, and is searched "
-            f"as it is. There are {len(empty):,} such."
-        )
-    return texts
+def _corpus_files(path: epath.Path) -> list[epath.Path]:
+    return [*paths.matching(path, "corpus.*"), *paths.matching(path, "collection.*")]
 
 
 class Folder:
-    """`corpus.jsonl`, `queries.jsonl` and `qrels/SPLIT.tsv`, or other tables of those names."""
+    """`corpus.jsonl`, `queries.jsonl` and `qrels/SPLIT.tsv`, or other tables of those names.
+
+    MS MARCO has `collection.tsv`, `queries.SPLIT.tsv` and `qrels.SPLIT.tsv`.
+    """
 
     def __init__(self, path: epath.Path, encoding: str = "") -> None:
         if not path.is_dir():
             raise UserError(f"{path} is not a folder. A BEIR folder has corpus, queries and qrels.")
         self.path, self._encoding = path, encoding
 
-    def file(self, stem: str) -> File:
-        found = paths.matching(self.path, f"{stem}.*")
-        if len(found) != 1:
-            has = f"several files named {stem}" if found else f"no {stem}.jsonl or {stem}.tsv"
+    def _one(self, files: Sequence[epath.Path], what: str) -> File:
+        if len(files) != 1:
+            names = ", ".join(file.name for file in files)
+            has = f"several files for {what} ({names})" if files else f"no {what}"
             raise UserError(f"{self.path} has {has}. A BEIR folder has one.")
-        return File(found[0], self._encoding)
+        return File(files[0], self._encoding)
 
     @functools.cached_property
+    def _qrels_files(self) -> dict[str, list[epath.Path]]:
+        by_split = collections.defaultdict(list)
+        for pattern in "qrels/*.*", "qrels.*.*":
+            for file in paths.matching(self.path, pattern):
+                by_split[file.name.removeprefix("qrels.").partition(".")[0]].append(file)
+        return dict(by_split)
+
+    @property
     def splits(self) -> list[str]:
-        files = paths.matching(self.path, "qrels/*.*")
-        return sorted({file.name.partition(".")[0] for file in files})
+        return sorted(self._qrels_files)
 
     @functools.cached_property
-    def documents(self) -> Texts:
-        return read_texts(self.file("corpus"), "document")
+    def documents(self) -> list[Document]:
+        file = self._one(_corpus_files(self.path), "corpus.jsonl")
+        return read_file(file, "document", _WITH_IDS)
 
     @functools.cached_property
-    def _queries(self) -> Texts:
-        queries = read_texts(file := self.file("queries"), "query")
-        qrels = {row.fields[0] for rows in self._qrels.values() for row in rows}
-        if idle := [name for name in queries if name not in qrels]:
+    def queries(self) -> list[Document]:
+        """Of all splits. MS MARCO repeats some in a smaller file."""
+        by_id: dict[str, Document] = {}
+        for path in paths.matching(self.path, "queries.*") or [self._one([], "queries.jsonl").path]:
+            for query in read_file(File(path, self._encoding), "query", _WITH_IDS):
+                if (first := by_id.setdefault(query.id, query)).text != query.text:
+                    raise Row(query.file, query.line, []).error(
+                        f"the query id {query.id!r} has another text in {first.file}. Keep one."
+                    )
+        return list(by_id.values())
+
+    @functools.cached_property
+    def _texts(self) -> tuple[Texts, Texts]:
+        """Of the queries and of the documents."""
+        files = (File(path, self._encoding) for own in self._qrels_files.values() for path in own)
+        judged = {row.fields[0] for file in files for row in _read_qrels(file)}
+        if idle := [query for query in self.queries if query.id not in judged]:
             _log.warning(
-                f"{file}: the query {idle[0]!r} has no judgement in qrels, and so is not used. "
-                f"There are {len(idle):,} such."
+                f"{idle[0].file}: the query {idle[0].id!r} has no judgement in qrels, and so is "
+                f"not used. There are {len(idle):,} such."
             )
-        return queries
-
-    @functools.cached_property
-    def _qrels(self) -> dict[str, list[Row]]:
-        return {split: _read_qrels(self.file(f"qrels/{split}")) for split in self.splits}
+        return texts_by_id(self.queries), texts_by_id(self.documents)
 
     def split(self, name: str) -> Qrels:
-        file, judgements = self.file(f"qrels/{name}"), dict[str, dict[str, int]]()
-        for row in self._qrels[name]:
+        """As in trec_eval, a missing query is not scored, and a missing document is never found."""
+        file = self._one(self._qrels_files.get(name, []), f"qrels/{name}.tsv")
+        (queries, documents), rows = self._texts, _read_qrels(file)
+        _report_unknown(rows, 0, queries, "query", "is not scored")
+        _report_unknown(rows, 1, documents, "document", "counts as not found")
+        judgements: dict[str, dict[str, int]] = {}
+        for row in (row for row in rows if row.fields[0] in queries):
             query, document, score = row.fields
-            for what, key, known in (
-                ("query", query, self._queries),
-                ("document", document, self.documents),
-            ):
-                if key not in known:
-                    raise row.error(
-                        f"the {what} id {key!r} is unknown. Correct or remove the line."
-                    )
             relevance = _number(score)
             if not relevance.is_integer():
                 raise row.error(f"the relevance {score!r} is not a whole number. Correct the line.")
@@ -157,14 +135,24 @@ class Folder:
                 f"{file}: the query {lost[0]!r} has no relevant document, so it scores 0 and "
                 f"teaches nothing. There are {len(lost):,} such."
             )
-        return Qrels(self.documents, {q: self._queries[q] for q in judgements}, judgements)
+        return Qrels(documents, {query: queries[query] for query in judgements}, judgements)
+
+
+def _report_unknown(rows: Sequence[Row], field: int, known: Texts, what: str, fate: str) -> None:
+    if not (unknown := [row for row in rows if row.fields[field] not in known]):
+        return
+    first = unknown[0]
+    problem = f"the {what} id {first.fields[field]!r} is unknown"
+    if len(unknown) == len(rows):
+        raise first.error(f"{problem}, as are all the others. Ids look like {next(iter(known))!r}.")
+    _log.warning(f"{first.error(problem)}, and {fate}. There are {len(unknown):,} such lines.")
 
 
 def _read_qrels(file: File) -> list[Row]:
-    """With BEIR's header, or without one in its order or in TREC's."""
-    table = open_table(file, lambda table: all(column_of(table, names) for names in _QRELS))
+    """With a header, or without one in BEIR's order or in TREC's."""
+    table = open_table(file, lambda table: all(map(table.find, _QRELS)))
     if table.has_header:
-        return table.read([column_of(table, names) for names in _QRELS])
+        return _with_ids(table, list(map(table.find, _QRELS)))
     rows = table.read(table.header)
     for row in rows:
         fields = row.fields if len(row.fields) > 1 else row.fields[0].split()
@@ -174,14 +162,30 @@ def _read_qrels(file: File) -> list[Row]:
     return rows
 
 
+def _with_ids(table: Table, columns: Sequence[str]) -> list[Row]:
+    return [
+        Row(row.origin, row.line, list(map(as_id, cells))) for row, cells in table.cells(columns)
+    ]
+
+
 def read_run(file: File) -> list[Row]:
-    """The query, the document and the score of each line of a TREC run file."""
-    rows = []
-    for number, line in enumerate(textfiles.read_lines(file.path, file.encoding), 1):
-        if fields := line.split():
-            rows.append(Row(str(file), number, fields[::2]))
-            if len(fields) != 6 or not math.isfinite(_number(fields[4])):
-                raise rows[-1].error("is not QUERY Q0 DOCUMENT RANK SCORE TAG. Correct the line.")
+    """The query, the document and the score of each line of a ranking.
+
+    It is TREC's, MS MARCO's with a rank for a score, or a table such as PyTerrier's.
+    """
+    names = _QUERY_IDS, _DOCUMENT_IDS, ("score", "rank")
+    if (table := open_table(file, lambda table: all(map(table.find, names)))).has_header:
+        rows, is_rank = _with_ids(table, list(map(table.find, names))), not table.has("score")
+    else:
+        lines = enumerate(textfiles.read_lines(file.path, file.encoding), 1)
+        rows = [Row(str(file), number, line.split()) for number, line in lines if line.strip()]
+        is_rank = all(len(row.fields) == 3 and row.fields[2].isdecimal() for row in rows)
+        for row in () if is_rank else rows:
+            row.fields[:] = row.fields[::2] if len(row.fields) == 6 else [""] * 3
+    for row in rows:
+        if not math.isfinite(score := _number(row.fields[2])):
+            raise row.error("is not QUERY Q0 DOCUMENT RANK SCORE TAG. Correct the line.")
+        row.fields[2] = str(-score if is_rank else score)
     return rows
 
 

@@ -1,18 +1,18 @@
-"""Reads entities as character spans, as Prodigy and doccano export them."""
+"""Reads entities as character spans, as Prodigy, doccano and Label Studio export them."""
 
 import dataclasses
 import json
 import logging
 from typing import Any
 
-from bert_jax.io.rows import Row, as_text
+from bert_jax.io.rows import Row, as_structure, as_text
 from bert_jax.io.tables import Table
 
 # Its type, its first character, and the character after its last.
 Span = tuple[str, int, int]
 
 TEXT_COLUMNS = ("text", "data", "document", "sentence", "content")
-SPAN_COLUMNS = ("spans", "entities", "label", "labels", "annotations")
+SPAN_COLUMNS = ("spans", "entities", "label", "labels", "annotations", "ner")
 _FORMS = '{"start": 0, "end": 3, "label": "PER"} or [0, 3, "PER"]'
 
 _log = logging.getLogger(__name__)
@@ -27,6 +27,7 @@ class Annotated:
 
 def read_spans(table: Table, text: str, spans: str | None) -> list[Annotated]:
     """`text` and `spans` name columns. A text that its annotator did not accept is left out."""
+    table = table.annotated() if spans else table
     has_answer = bool(spans) and table.has("answer", "inputhash")
     columns = [text, *([spans] if spans else []), *["answer"] * has_answer]
     found, unaccepted = [], 0
@@ -37,7 +38,11 @@ def read_spans(table: Table, text: str, spans: str | None) -> list[Annotated]:
         if isinstance(cells[0], list | dict) or not (content := as_text(cells[0])).strip():
             raise row.error(f"has no text in {text}. Correct or remove the line.")
         row.fields.append(content)
-        own = {_span(row, item) for item in _items(row, cells[1])} if spans else set()
+        own = (
+            {_span(row, x) for item in _items(row, cells[1]) for x in _by_label(item)}
+            if spans
+            else set()
+        )
         found.append(Annotated(row, tuple(sorted(own, key=lambda span: (span[1:], span)))))
     if unaccepted:
         about = "%s: %d text(s) have the answer reject or ignore, and are left out."
@@ -51,10 +56,17 @@ def _items(row: Row, cell: Any) -> list[Any]:
     try:
         items = json.loads(cell or "[]") if isinstance(cell, str) else cell or []
     except (ValueError, RecursionError):
-        items = None
+        items = as_structure(cell)
     if not isinstance(items, list):
         raise row.error(f"{cell!r:.80} is no list of spans. Write each as {_FORMS}.")
     return items
+
+
+def _by_label(item: Any) -> list[Any]:
+    """A span of Label Studio has a list of labels."""
+    if isinstance(item, dict) and isinstance(labels := item.get("labels"), list) and labels:
+        return [item | {"label": label} for label in labels]
+    return [item]
 
 
 def _span(row: Row, item: Any) -> Span:
@@ -71,11 +83,22 @@ def _span(row: Row, item: Any) -> Span:
         label = None
     if not (isinstance(label, str | int) and str(label).strip()):
         raise row.error(f"{item!r:.80} is no span. Write it as {_FORMS}.")
+    if quoted is not None and not _is_quoted(text[start:end], quoted):
+        # A browser counts an emoji as two. The quoted text shows whether that was done here.
+        units = text.encode("utf-16-le", "surrogatepass")
+        a, b = (len(units[: 2 * at].decode("utf-16-le", "replace")) for at in (start, end))
+        start, end = (a, b) if _is_quoted(text[a:b], quoted) else (start, end)
     covered = text[start:end]
-    if not (0 <= start < end <= len(text) and covered.strip()) or quoted not in (None, covered):
+    is_as_quoted = quoted is None or _is_quoted(covered, quoted)
+    if not (0 <= start < end <= len(text) and covered.strip() and is_as_quoted):
         raise row.error(
             f"the span {item!r:.100} covers {covered!r:.50} of a text of {len(text)} characters. "
             "Count Unicode characters from 0, with the end after the last one."
         )
     start += len(covered) - len(covered.lstrip())  # A selection often takes in a space.
     return str(label).strip(), start, start + len(covered.strip())
+
+
+def _is_quoted(covered: str, quoted: Any) -> bool:
+    """Label Studio quotes a span without the spaces at its ends, and spells out a line end."""
+    return as_text(quoted).strip() in (covered.strip(), covered.strip().replace("\n", "\\n"))

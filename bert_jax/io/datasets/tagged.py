@@ -19,17 +19,14 @@ def read_tagged(
 ) -> list[Document] | list[spans.Annotated]:
     """`column` is that of a CoNLL file's tags. `wanted.label` and it are None for no tags."""
 
-    def among(table: Table, given: str | None, *usual: str) -> str:
-        return next((name for name in ([given] if given else usual) if table.has(name)), "")
-
     def found(table: Table) -> tuple[str, str, str, str]:
         """The columns of tokens and tags, and of text and spans."""
         texts, labels = wanted.usual.texts, wanted.usual.labels
         return (
-            among(table, wanted.text, *texts, *_TOKENS),
-            among(table, wanted.label, *labels, *_TAGS),
-            among(table, wanted.text, *texts, *spans.TEXT_COLUMNS),
-            among(table, wanted.label, *labels, *spans.SPAN_COLUMNS),
+            table.find((*texts, *_TOKENS), wanted.text),
+            table.find((*labels, *_TAGS), wanted.label),
+            table.find((*texts, *spans.TEXT_COLUMNS), wanted.text),
+            table.find((*labels, *spans.SPAN_COLUMNS), wanted.label),
         )
 
     is_text = format_of(file) == "text"

@@ -50,7 +50,7 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
 
     def make_split(split: str, rows: list[Row], labelled: bool = True) -> finetuning.Split:
         windows, truncated = finetuning.tokenize_windows(config, source, rows, len(tables.texts))
-        blank = np.zeros((len(rows), len(head.labels)), bool)
+        blank = np.zeros((len(rows), len(head.labels) * (head.target == "labels")), bool)
         gold = tables.gold(rows, head) if labelled else blank
         if labelled:
             identities[split] = identities_of(rows)
@@ -62,7 +62,8 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
             calibration: dict[str, float] = {}
             if head.target != "number":
                 logits, calibration = temperature.applied(split, logits, gold if labelled else None)
-            found = classifier.scores(head, logits)
+            # Of a class, only the likeliest counts, and the logits show that.
+            found = logits if head.target == "class" else classifier.scores(head, logits)
             if head.target == "labels" and (config.mode, split) == ("train", "dev"):
                 tuned = zip(head.labels, scoring.best_thresholds(gold, found), strict=True)
                 thresholds = Thresholds(by_label=tuple(tuned))
@@ -120,7 +121,10 @@ def choose(draft: Draft, source: Source) -> None:
     rows = Tables(config, source).read("train")
     sample = _texts(rows[:: -(-len(rows) // _SAMPLED_ROWS)])
     tokenizer = source.tokenizer
-    lengths = [sum(map(len, tokenizer.piece_ids(x))) + tokenizer.specials(len(x)) for x in sample]
+    lengths = [
+        sum(map(len, tokenizer.outer_ids(x, source.limit))) + tokenizer.specials(len(x))
+        for x in sample
+    ]
     if (length := rules.length_for(lengths, usual, source.limit)) > usual:
         draft.choose("data.max_length", length, "for the lengths of the texts")
 
@@ -190,7 +194,7 @@ def _lines(
 ) -> Iterator[str]:
     """The prediction file: each row with what the model makes of it."""
     for i, (row, found) in enumerate(
-        zip(rows, classifier.decode(head, logits, thresholds), strict=True)
+        zip(rows, classifier.decode(head, logits, thresholds, classifier.MOST_SCORES), strict=True)
     ):
         texts = row.fields if gold is None else row.fields[:-1]
         line: dict[str, Any] = {
@@ -207,7 +211,7 @@ def _lines(
             ):
                 line["gold"] = head.labels[gold[i]]  # The file has its number.
         if isinstance(found, LabelSet):
-            line |= {"labels": found.labels, "scores": found.scores}
+            line |= {"labels": found.labels, "set_score": found.set_score, "scores": found.scores}
         elif head.target == "class":
             line |= {"label": found.label, "score": found.score}
         else:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from ml_collections import ConfigDict
 
+from bert_jax.data import splitting
 from bert_jax.errors import UserError
 from bert_jax.heads.head import Head
 from bert_jax.io import label_sets, labels, numbers
@@ -47,8 +48,9 @@ class Tables:
                 raise table.lacks("labels below it", "Its label column is empty.")
             self.texts, self.labels = self.texts or columns.texts, self.labels or columns.labels
             self._delimiters[str(file)] = table.delimiter
-            is_whole = not labelled or several or self._config.mode == "predict"
-            rows += own if is_whole else numbers.without_total(own)
+            if labelled and not several and self._config.mode != "predict":
+                numbers.refuse_total(own)
+            rows += own
         return rows
 
     def head(self, train: Sequence[Row]) -> Head:
@@ -79,6 +81,11 @@ class Tables:
         if not names and target == "labels":
             names = label_sets.find_labels(train, data.separator)
         names = finetuning.labels_in_use(config, self._source, names or labels.find_classes(train))
+        if not self._names and names != self._source.head.labels:
+            written = {row.fields[-1] for row in train}
+            if target == "labels":
+                written = label_sets.spellings(train, names, data.separator)
+            labels.check_spellings(train[0].origin, written)
         noun = "classes" if target == "class" else "labels, any number for each text"
         _log.info("%d %s: %s", len(names), noun, ", ".join(names[:20]))
         return Head("classifier", names, target)
@@ -93,10 +100,20 @@ class Tables:
         if len(self.labels) > 1:
             raise UserError(f"data.label names several columns, and data.target is {target}.")
         labels.check_present(train)
-        if target == "auto":
-            label_sets.warn_of_lists(train)
-            return "number" if not self._names and numbers.looks_numeric(train) else "class"
-        return target
+        if target != "auto" or self._names:
+            return "class" if target == "auto" else target
+        try:
+            label_sets.refuse_joined(train)
+            return "number" if numbers.looks_numeric(train, self.labels[0]) else "class"
+        except UserError:
+            # A model that was trained on this very table, as in a resume, has the answer.
+            trained = self._source.data.read_texts()
+            examples = [splitting.of_texts(row.fields[:-1]) for row in train]
+            is_known = trained is not None and splitting.are_among(examples, trained).mean() > 0.4
+            same_file = self._source.data.settings.get("train") == self._config.data.train
+            if (is_known or same_file) and self._source.head.target != "labels":
+                return self._source.head.target
+            raise
 
     def gold(self, rows: Sequence[Row], head: Head) -> np.ndarray:
         """Each row's number, its class, or its flag for every label."""

@@ -175,6 +175,8 @@ def tokenize_windows(
     if (length := config.data.max_length) - tokenizer.specials(texts) < texts:
         raise UserError("data.max_length leaves no room for the texts. Raise it.")
     sides = [row.fields[:texts] for row in rows]
+    if config.mode != "train":
+        sides = list(map(source.head.prompted, sides))
     windows, is_cut = fit_texts(tokenizer, sides, length, head.long_texts, head.max_windows)
     for row, (example, *_) in zip(rows, windows, strict=True):
         lacks_first = example.first_length == 1 + (tokenizer.separators if texts == 2 else 1)

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import hashlib
 import itertools
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -173,6 +174,10 @@ def groups_of(config: ConfigDict, files: Sequence[File], rows: Sequence[Row]) ->
 def with_overlap(task: Task, source: Source, splits: Mapping[str, Sequence[Identity]]) -> Task:
     """The task records what it trains on, and its scores say how many examples are like those."""
     earlier = source.data.read_texts()
+    if "dev" in splits:
+        texts = np.sort(np.array([example.exact for example in splits["dev"]], "<u8"))
+        about = dataclasses.replace(task.about, dev_texts=hashlib.sha256(texts.data).hexdigest())
+        task = dataclasses.replace(task, about=about)
     own = splitting.digests(splits["train"]) if "train" in splits else None
     known = [digests for digests in (earlier, own) if digests is not None]
     if not known:

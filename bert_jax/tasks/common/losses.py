@@ -50,8 +50,8 @@ def over_windows(loss: Callable[[jax.Array, Batch], Loss], logits: jax.Array, ba
 
 def log_odds(flags: np.ndarray, weights: Weights = None) -> np.ndarray:
     """The best constant logits for [examples, labels] flags. Half an example keeps them finite."""
-    positive = (flags.sum(0) + 0.5) * (1 if weights is None else weights)
-    return np.log(positive / ((~flags).sum(0) + 0.5)).astype(np.float32)
+    positive = ((counts := flags.sum(0)) + 0.5) * (1 if weights is None else weights)
+    return np.log(positive / (len(flags) - counts + 0.5)).astype(np.float32)
 
 
 def baseline(labels: np.ndarray, weights: Weights = None) -> float:

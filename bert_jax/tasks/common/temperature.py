@@ -21,13 +21,13 @@ class Temperature:
     def applied(
         self, split: str, logits: np.ndarray, gold: np.ndarray | None
     ) -> tuple[np.ndarray, dict[str, float]]:
-        """The calibrated logits, and the scores that say how well that went."""
-        if gold is None:
-            return logits / self._value, {}
+        """Calibrates the logits in place, since they may be many. The scores say how well."""
         scores = {}
-        if self._is_fitted and split == "dev":
+        if gold is not None and self._is_fitted and split == "dev":
             self._value = scores[TEMPERATURE] = calibration.best_temperature(logits, gold)
-        logits = logits / self._value
+        logits /= self._value
+        if gold is None:
+            return logits, {}
         if self._is_fitted:
             scores["loss"] = calibration.cross_entropy(logits, gold)
         return logits, {"calibration_error": calibration.calibration_error(logits, gold)} | scores

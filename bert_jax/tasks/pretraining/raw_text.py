@@ -24,6 +24,7 @@ from bert_jax.errors import UserError
 from bert_jax.families import family_of
 from bert_jax.runtime import hosts
 from bert_jax.storage.source import Source
+from bert_jax.tasks.pretraining.made_folders import folder_for
 from bert_jax.tasks.pretraining.pretrain_records import (
     NoRecords,
     named_vocabulary,
@@ -59,10 +60,9 @@ def learnt_vocabulary(config: ConfigDict, workdir: epath.Path) -> Tokenizer | No
         return None
     _check_apart(config, workdir)
     settings = find_units([text]), _reading(config), data.vocab_size, config.lowercase
-    folder = (
-        workdir / "records" / f"vocab-{hashlib.sha256(repr(settings).encode()).hexdigest()[:24]}"
-    )
+    name = f"vocab-{hashlib.sha256(repr(settings).encode()).hexdigest()[:24]}"
     with hosts.first_then_others():
+        folder = folder_for(workdir, name, "vocabulary", settings[0], settings[1:])
         if not (done := folder / "FINISHED").exists():
             _log.info(f"Learning a vocabulary of {data.vocab_size:,} tokens from {text}")
             texts = map(" ".join, read_documents([text], None, _reading(config)))
@@ -166,9 +166,10 @@ def _check_apart(config: ConfigDict, workdir: epath.Path) -> None:
 def _with_dev(
     config: ConfigDict, source: Source, workdir: epath.Path, recipe: Recipe, make: bool
 ) -> Records:
-    def records_of(text: str, recipe: Recipe) -> Records:
-        # The name follows the files, so changed text is never taken for that of an earlier start.
-        folder = workdir / "records" / signature(find_units([text]), source.tokenizer, recipe)
+    def records_of(key: str, text: str, recipe: Recipe) -> Records:
+        units, settings = find_units([text]), signature([], source.tokenizer, recipe)
+        name = signature(units, source.tokenizer, recipe)
+        folder = folder_for(workdir, name, key, units, settings, make)
         if not (folder / manifest.MANIFEST_FILE).exists():
             if not make:
                 raise NoRecords(f"{workdir} has no records of {text} yet.")
@@ -178,7 +179,9 @@ def _with_dev(
         return manifest.read_manifest(folder, source.tokenizer)
 
     data = config.data
-    found = records_of(data.train or data.dir, recipe) if data.train or data.dir else Records()
+    found = (
+        records_of("data.train", text, recipe) if (text := data.train or data.dir) else Records()
+    )
     whole = dataclasses.replace(recipe, length_shares=())
-    dev = records_of(data.dev, whole).train if data.dev else found.dev
+    dev = records_of("data.dev", data.dev, whole).train if data.dev else found.dev
     return dataclasses.replace(found, dev=dev, pairs=recipe.pairs)

@@ -15,14 +15,14 @@ from bert_jax.data.search_batches import Lists
 from bert_jax.errors import UserError
 from bert_jax.heads import embedding
 from bert_jax.heads.embedding import Embedder
-from bert_jax.heads.head import DOCUMENT_PROMPTS, Head, Pooling
+from bert_jax.heads.head import Head, Pooling
 from bert_jax.io.datasets.beir import Qrels
-from bert_jax.io.datasets.pairs import Pairs, read_pairs
+from bert_jax.io.datasets.pairs import Pairs
 from bert_jax.scoring.classification import regression_scores
 from bert_jax.scoring.nearest import nearest, similarity
 from bert_jax.scoring.retrieval import DEPTH, Run, as_run, retrieval_scores
 from bert_jax.storage.source import Source
-from bert_jax.tasks.common import finetuning, held_out
+from bert_jax.tasks.common import held_out
 from bert_jax.tasks.common.kind import TaskKind
 from bert_jax.tasks.retrieval import search_data, search_losses, search_task
 from bert_jax.tasks.retrieval.search_losses import ListOutputs, Loss
@@ -75,7 +75,7 @@ def choose(draft: Draft, source: Source) -> None:
     lacks_dropout = not draft["model.dropout"] and "model.dropout" not in draft.given
     if not (draft["mode"] == "train" and lacks_dropout and draft["data.train"]):
         return
-    if read_pairs(finetuning.split_files(draft.locked(), "train")).kind == "single":
+    if search_data.read_table(draft.locked(), "train").kind == "single":
         draft.change("model.dropout", 0.1, "SimCSE learns from it")
 
 
@@ -102,13 +102,8 @@ def _model(config: ConfigDict, source: Source) -> tuple[Embedder, Head]:
     is_new = pooling.refusal or not _is_embedder(source)
     if is_new and (pooling.refusal or pooling == Pooling()):
         pooling = Pooling(normalize=True)
-    given = {name: text for name in _PROMPTS if (text := keys[f"{name}_prompt"]) is not None}
-    if given:  # Those that would stand in for an empty one go.
-        given = {name: pooling.prompt(name) for name in _PROMPTS} | given
-        others = tuple(each for each in pooling.prompts if each[0] not in DOCUMENT_PROMPTS)
-        pooling = dataclasses.replace(pooling, prompts=others, default_prompt="")
-    prompts = tuple((dict(pooling.prompts) | given).items())
-    pooling = dataclasses.replace(pooling, mode=keys.pooling or pooling.mode, prompts=prompts)
+    pooling = pooling.with_prompts(keys.query_prompt, keys.document_prompt)
+    pooling = dataclasses.replace(pooling, mode=keys.pooling or pooling.mode)
     if "cls" in pooling.mode and source.config.direction != "both":
         raise UserError("Read from the left, [CLS] sees none of the text. Set model.pooling=mean.")
     layers = source.read_params()["projection"] if set(pooling.steps) - {"Normalize"} else {}
@@ -208,7 +203,9 @@ def _searched(
 
     def run_of(vectors: np.ndarray) -> Run:
         hits = nearest(vectors[:count], vectors[count:], DEPTH + 1, head.pooling.similarity)
-        return search_task.cut(config, as_run(list(qrels.queries), list(qrels.documents), hits))
+        return search_task.cut(
+            config, qrels, as_run(list(qrels.queries), list(qrels.documents), hits)
+        )
 
     def score(vectors: np.ndarray) -> dict[str, float]:
         full, *narrower = (run_of(vectors[:, :width]) for width in _widths(head))

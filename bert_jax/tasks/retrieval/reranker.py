@@ -18,7 +18,7 @@ from bert_jax.heads import classifier
 from bert_jax.heads.head import Head
 from bert_jax.heads.registry import model_of
 from bert_jax.io.datasets.beir import Qrels, read_run
-from bert_jax.io.datasets.pairs import MOST_NEGATIVES, Pairs, read_pairs
+from bert_jax.io.datasets.pairs import MOST_NEGATIVES, Pairs
 from bert_jax.scoring.retrieval import DEPTH, Run, ranking, retrieval_scores, run_id
 from bert_jax.storage.source import Source
 from bert_jax.tasks.common import finetuning, held_out
@@ -53,10 +53,9 @@ def choose(draft: Draft, source: Source) -> None:
     search_task.choose_length(draft, source)
     if not (draft["mode"] == "train" and draft.is_unset("objective.loss")):
         return
-    files = finetuning.split_files(draft.locked(), "train") if draft["data.train"] else []
     # Only the order of a query's documents counts. A loss on each pair would also force a trained
     # model's logits to either side of 0.
-    if not files or read_pairs(files).kind != "scored":
+    if not draft["data.train"] or search_data.read_table(draft.locked(), "train").kind != "scored":
         draft.choose("objective.loss", "listwise", "each query has a list of documents")
 
 
@@ -95,7 +94,12 @@ def _head(config: ConfigDict, source: Source) -> Head:
     if config.mode == "train" and len(labels) != 1:
         labels = ("relevance",)
     target = "number" if len(labels) == 1 else "class"
-    return Head("classifier", labels, target, max_length=search_task.max_length(config, source))
+    length = search_task.max_length(config, source)
+    head = Head("classifier", labels, target, prompt=source.head.prompt, max_length=length)
+    classifier.relevance(
+        head, np.zeros((0, len(labels)))
+    )  # It refuses classes that it cannot tell.
+    return head
 
 
 def _task(
@@ -152,7 +156,8 @@ def _labelled(
 def _tokenized(
     config: ConfigDict, source: Source, split: str, pairs: Sequence[Sequence[str]]
 ) -> tuple[list[Example], int]:
-    return search_task.tokenized(source, split, pairs, search_task.max_length(config, source))
+    prompted = list(map(source.head.prompted, pairs))
+    return search_task.tokenized(source, split, prompted, search_task.max_length(config, source))
 
 
 def _reranked(
@@ -171,11 +176,19 @@ def _reranked(
         first = given
         others |= retrieval_scores(first, qrels.judgements, "first_stage_")
     ranked = {query: ranking(own) for query, own in first.items()}
+    if not any(ranked.values()):
+        _log.warning(
+            f"No query of the {split} split has a word in common with a document, so the first "
+            f"{count} documents are reranked. Name a better ranking with data.first_stage."
+        )
+        ranked = dict.fromkeys(ranked, list(qrels.documents)[:count])
     ids = [(query, name) for query, names in ranked.items() for name in names[:count]]
 
     def score(logits: np.ndarray) -> dict[str, float]:
         run: Run = {query: {} for query in ranked}
-        for (query, name), value in zip(ids, classifier.relevance(logits).tolist(), strict=True):
+        for (query, name), value in zip(
+            ids, classifier.relevance(_head(config, source), logits).tolist(), strict=True
+        ):
             run[query][name] = value
         for query, own in run.items():  # The rest keep their order, below those.
             lowest = min(own.values(), default=0)
@@ -196,20 +209,26 @@ def _first_stage(config: ConfigDict, qrels: Qrels, split: str, is_held_out: bool
     files = finetuning.opened(config, paths.find_files(config.data.first_stage))
     for row in (row for file in files for row in read_run(file) if row.fields[0] in queries):
         query, name, score = row.fields
-        if name == query and config.data.ignore_identical_ids:
+        if search_task.is_itself(config, qrels, queries[query], documents.get(name, name)):
             continue
         if name not in documents:
             raise row.error(f"the document id {name!r} is unknown. Name a run on this corpus.")
         if documents[name] in run[queries[query]]:
             raise row.error(f"the ids {query!r} and {name!r} are repeated. Keep one of the lines.")
-        run[queries[query]][documents[name]] = float(score.replace(",", "."))
-    if lacking := [query for query, own in run.items() if not own]:
-        if is_held_out:
-            _log.warning("data.first_stage lacks the held-out queries, so dev reranks BM25's best.")
-            return None
+        run[queries[query]][documents[name]] = float(score)
+    lacking = [query for query, own in run.items() if not own]
+    if lacking and is_held_out:
+        _log.warning("data.first_stage lacks the held-out queries, so dev reranks BM25's best.")
+        return None
+    if len(lacking) == len(run):
         raise UserError(
-            f"data.first_stage has no documents for the query {lacking[0]!r} of the {split} split. "
-            "Name a run file for each split, with commas between them."
+            f"data.first_stage has no documents for the query {lacking[0]!r} of the {split} split, "
+            "or any other. Name a run file for each split, with commas between them."
+        )
+    if lacking:
+        _log.warning(
+            f"data.first_stage has no documents for the query {lacking[0]!r} of the {split} split, "
+            f"which so scores 0. There are {len(lacking):,} such."
         )
     return run
 
@@ -219,7 +238,9 @@ def _compared(
 ) -> search_task.EvalSplit:
     def score(logits: np.ndarray) -> dict[str, float]:
         file = folder / f"{split}_predictions.jsonl"
-        return search_task.pair_scores(config, file, pairs, classifier.relevance(logits))
+        return search_task.pair_scores(
+            config, file, pairs, classifier.relevance(_head(config, source), logits)
+        )
 
     texts, truncated = _tokenized(config, source, split, [row.fields for row in pairs.rows])
     return search_task.EvalSplit(

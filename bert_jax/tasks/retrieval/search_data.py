@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,8 @@ from bert_jax.config import Draft
 from bert_jax.data import splitting
 from bert_jax.errors import UserError
 from bert_jax.io.datasets.beir import Folder, Qrels
-from bert_jax.io.datasets.pairs import Pairs, pairs_of, read_pairs
+from bert_jax.io.datasets.pair_tables import Named, read_pairs
+from bert_jax.io.datasets.pairs import Pairs, pairs_of
 from bert_jax.io.memory import InMemory, json_line
 from bert_jax.runtime import process
 from bert_jax.scoring.bm25 import BM25, stemmer_of
@@ -58,7 +60,7 @@ def _check_can_hold_out(config: ConfigDict) -> None:
         raise UserError("There is a dev split, so none is held out. Remove data.dev_share.")
     if config.data.train:
         with process.quiet_logger("bert_jax"):
-            table = read_pairs(finetuning.split_files(config, "train"))
+            table = read_table(config, "train")
         _refuse_single(table)
 
 
@@ -68,6 +70,13 @@ def _refuse_single(table: Pairs) -> None:
             f"{table.rows[0].origin} has single texts, which cannot be scored. For a dev or test "
             "split, give queries with their positives, or scored pairs."
         )
+
+
+def read_table(config: ConfigDict, split: str) -> Pairs:
+    data = config.data
+    named = Named(data.text, data.pair, data.label, data.group)
+    pairs = read_pairs(finetuning.split_files(config, split), named)
+    return pairs.with_one_spelling() if data.keep_together == "similar" else pairs
 
 
 def read(config: ConfigDict, source: Source) -> Data:
@@ -80,7 +89,7 @@ def read(config: ConfigDict, source: Source) -> Data:
 
     def given(split: str) -> Pairs | Qrels | None:
         if data[split]:
-            return read_pairs(finetuning.split_files(config, split))
+            return read_table(config, split)
         return folder.split(split) if folder and split in folder.splits else None
 
     # A mined table is trained on in place of qrels/train.tsv.
@@ -161,18 +170,28 @@ def _to_score(split: Pairs | Qrels) -> Pairs | Qrels:
     return split.qrels()
 
 
+def bm25_of(config: ConfigDict, qrels: Qrels) -> BM25:
+    return BM25(list(qrels.documents.values()), config.data.language, config.data.bm25 == "simple")
+
+
 def _with_negatives(config: ConfigDict, qrels: Qrels) -> Pairs:
     if not (count := config.data.negatives):
         return pairs_of(qrels, {})
     ids, negatives = list(qrels.documents), {}
     most = max(map(len, qrels.judgements.values()))
-    index = BM25(list(qrels.documents.values()), config.data.language)
-    found: np.ndarray = index.search(list(qrels.queries.values()), 2 * (count + most))[0]
-    for query, indices in zip(qrels.queries, found, strict=True):
-        own = qrels.judgements[query]
-        right = {qrels.documents[name] for name, gain in own.items() if gain > 0}
-        texts = (qrels.documents[name] for name in [*own, *(ids[i] for i in indices)])
-        negatives[query] = [text for text in dict.fromkeys(texts) if text not in right][:count]
+    index = bm25_of(config, qrels)
+    form: Callable[[str], str] = (
+        splitting.plain_form if config.data.keep_together == "similar" else str
+    )
+    hits = index.search(list(qrels.queries.values()), 2 * (count + most))
+    for query, indices, scores in zip(qrels.queries, *hits, strict=True):
+        judged = {
+            name: gain for name, gain in qrels.judgements[query].items() if name in qrels.documents
+        }
+        names = [*judged, *(ids[i] for i in indices[scores > -np.inf])]
+        right = {form(qrels.documents[name]) for name, gain in judged.items() if gain > 0}
+        texts = dict.fromkeys(qrels.documents[name] for name in names)
+        negatives[query] = [text for text in texts if form(text) not in right][:count]
     return pairs_of(qrels, negatives)
 
 

@@ -23,11 +23,11 @@ from bert_jax.io.datasets.beir import Qrels
 from bert_jax.io.datasets.pairs import Pairs
 from bert_jax.model.dropout import Seeds
 from bert_jax.model.encoder import Batch, Params
-from bert_jax.scoring.bm25 import BM25
 from bert_jax.scoring.classification import regression_scores
 from bert_jax.scoring.retrieval import DEPTH, Run, as_run, retrieval_scores, run_lines
 from bert_jax.storage.source import Source
 from bert_jax.tasks.common import finetuning
+from bert_jax.tasks.retrieval.search_data import bm25_of
 from bert_jax.tasks.retrieval.search_losses import ListOutputs, Loss
 from bert_jax.training import chunks
 from bert_jax.training.task import Evaluation, Outline, Task
@@ -81,18 +81,22 @@ def padded(rows: Sequence[Sequence[Any]], blank: Any, dtype: type) -> np.ndarray
 
 
 def bm25_run(config: ConfigDict, qrels: Qrels, depth: int = DEPTH) -> Run:
-    index = BM25(list(qrels.documents.values()), config.data.language)
-    hits = index.search(list(qrels.queries.values()), depth + 1)
-    return cut(config, as_run(list(qrels.queries), list(qrels.documents), hits), depth)
+    hits = bm25_of(config, qrels).search(list(qrels.queries.values()), depth + 1)
+    return cut(config, qrels, as_run(list(qrels.queries), list(qrels.documents), hits), depth)
 
 
-def cut(config: ConfigDict, run: Run, depth: int = DEPTH) -> Run:
+def cut(config: ConfigDict, qrels: Qrels, run: Run, depth: int = DEPTH) -> Run:
     """Takes a run that has the best first, and one document more than is needed."""
-    skips = config.data.ignore_identical_ids
     return {
-        query: dict([item for item in own.items() if not (skips and item[0] == query)][:depth])
+        query: dict([x for x in own.items() if not is_itself(config, qrels, query, x[0])][:depth])
         for query, own in run.items()
     }
+
+
+def is_itself(config: ConfigDict, qrels: Qrels, query: str, document: str) -> bool:
+    """In ArguAna and Quora each query is a document too, and finding it does not count."""
+    is_same = config.data.ignore_identical_ids and query == document
+    return is_same and qrels.judgements[query].get(document, 0) <= 0
 
 
 def run_scores(config: ConfigDict, file: epath.Path, run: Run, qrels: Qrels) -> dict[str, float]:

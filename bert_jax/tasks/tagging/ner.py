@@ -51,7 +51,7 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
     known = (
         {tag for s in sentences for tag in s.written}
         if config.mode == "train"
-        else source.head.labels
+        else _without_special(source.head.labels)
     )
     tagged_words.to_bio(sentences, known)
     head = dataclasses.replace(source.head, kind="tagger")
@@ -119,6 +119,11 @@ def _loss(logits: jax.Array, batch: Batch, weights: losses.Weights) -> losses.Lo
     counted = (labels >= 0) * batch["example_weights"][..., None] * losses.weight_of(tags, weights)
     output = jnp.stack([logits.argmax(-1), jax.nn.softmax(logits).max(-1)], axis=-1)
     return weighted(each, counted), output
+
+
+def _without_special(labels: Sequence[str]) -> list[str]:
+    scheme = tags_of_model(labels)
+    return [label for label in labels if scheme.get(label) != "O" or label.upper() == "O"]
 
 
 def _identities(documents: Sequence[Document]) -> list[splitting.Identity]:
