@@ -140,6 +140,7 @@ def write_data(corpus):
     for name in "similar.csv", "new_similar.csv":
         write_table(pathlib.Path(name), [["text", "value"], *([x, len(x)] for x in phrases(20))])
     write("texts.txt", "a cat\na dog\n")
+    shutil.copytree("books", "articles")
     write("questions.txt", "a cat\n")
     write_table(pathlib.Path("documents.jsonl"), [["text"], *([x] for x in phrases(30))])
     write_table(

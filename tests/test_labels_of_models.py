@@ -7,10 +7,10 @@ import unicodedata
 import numpy as np
 import pytest
 import tokenizers
-from support import REFERENCE, SMALL, configure, phrases, write_table
+from support import REFERENCE, SMALL, configure, json_lines, phrases, write_table
 
 import bert_jax
-from bert_jax import UserError, paths
+from bert_jax import UserError, cli, paths
 from bert_jax.heads import classifier
 from bert_jax.heads.head import Head
 from bert_jax.io.columns import ColumnSpec, read_labelled_table
@@ -59,6 +59,20 @@ def test_the_names_say_which_class_is_relevant(names, match, pair_model, tmp_pat
         return
     chances = [x.scores[bert.labels[match]] for x in bert.classify(("cat", x) for x in phrases(5))]
     assert [x.index for x in bert.rank("cat", phrases(5))] == np.argsort(chances)[::-1].tolist()
+
+
+def test_a_reranker_also_gets_the_documents_that_bm25_leaves(pair_model, tmp_path):
+    (tmp_path / "d.txt").write_text("dog\ncat\nlog")
+    (tmp_path / "q.txt").write_text("cat")
+    files = [str(tmp_path / name) for name in ("d.txt", "q.txt")]
+    assert (
+        cli.main(
+            ["search", "bm25", *files, f"--rerank={pair_model}", f"--output={tmp_path}/o.jsonl"]
+        )
+        == 0
+    )
+    wanted = [x.text for x in bert_jax.load(pair_model).rank("cat", ["dog", "cat", "log"])]
+    assert [x["text"] for x in json_lines(tmp_path / "o.jsonl")[0]["results"]] == wanted
 
 
 @pytest.mark.parametrize("architectures", [["BertForMoods"], ["MyModel"], None])
@@ -140,7 +154,7 @@ def test_of_many_labels_the_likeliest_are_written_and_the_sets_score_is_exact():
     for few, whole in zip(
         *(classifier.decode(head, logits, most=x) for x in (7, None)), strict=True
     ):
-        likeliest = sorted(whole.scores, key=whole.scores.get)[-max(7, len(whole.labels)) :]
+        likeliest = sorted(whole.scores, key=whole.scores.get)[-7:]
         assert few.scores == {label: whole.scores[label] for label in likeliest}
         exact = np.prod([p if x in few.labels else 1 - p for x, p in whole.scores.items()])
         assert few.labels == whole.labels and few.set_score == pytest.approx(exact)

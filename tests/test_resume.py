@@ -259,3 +259,21 @@ def test_report_refreshes_its_own_files_and_no_others(fine_tuned, tmp_path, caps
         (tmp_path / name).write_bytes(content)
         assert cli.main(command) == 1 and (tmp_path / name).read_bytes() == content
         assert f"{flag} is {tmp_path / name}" in capsys.readouterr().err
+
+
+def test_raw_text_is_prepared_once_and_changed_text_is_refused_before_it_is(corpus, tmp_path):
+    text, run = shutil.copy(corpus, tmp_path / "a.txt"), tmp_path / "run"
+    keys = {"init": REFERENCE / "pretraining", "data.max_length": 32, "eval.at_start": False}
+
+    def start(file, steps):
+        bert_jax.run(configure("adapt", keys | {"data.train": file, "train.steps": steps}), run)
+        return sorted((run / "records").iterdir())
+
+    made = start(text, 1)
+    assert start(text.rename(tmp_path / "b.txt"), 2) == made
+    (tmp_path / "b.txt").write_text(corpus.read_text() + "a cat.")
+    with pytest.raises(UserError, match="the data has other contents"):
+        start(tmp_path / "b.txt", 3)
+    assert sorted((run / "records").iterdir()) == made
+    shutil.rmtree(run / "checkpoints")
+    assert len(again := start(tmp_path / "b.txt", 1)) == 1 and again != made

@@ -16,7 +16,7 @@ from support import REFERENCE, phrases
 import bert_jax
 from bert_jax import UserError, cli
 from bert_jax.inference import hidden_states, vectors
-from bert_jax.inference.passages import spans_of
+from bert_jax.inference.passages import Sizes, spans_of
 from bert_jax.io.datasets.documents import Document
 from bert_jax.scoring.bm25 import BM25
 
@@ -68,7 +68,7 @@ def test_passages_fit_cover_the_text_and_move_on(text, length):
     def count(texts):
         return [len("".join(each.split())) for each in texts]
 
-    spans = spans_of(Document("", text), count, length)
+    spans = spans_of(Document("", text), count, Sizes(length, length))
     covered = {i for start, end in spans for i in range(start, end)}
     assert all(i in covered or letter.isspace() for i, letter in enumerate(text))
     assert max(count([text[start:end] for start, end in spans])) <= length
@@ -78,7 +78,9 @@ def test_passages_fit_cover_the_text_and_move_on(text, length):
 
 def test_passages_overlap_and_end_with_sentences():
     text = " ".join(f"Sentence {i} is here." for i in range(30))
-    spans = spans_of(Document("", text), lambda texts: [len(x.split()) for x in texts], 20)
+    spans = spans_of(
+        Document("", text), lambda texts: [len(x.split()) for x in texts], Sizes(99, 20)
+    )
     assert all(text[end - 1] == "." and text[start] == "S" for start, end in spans)
     assert len(spans) > 5 and all(b[0] < a[1] for a, b in zip(spans, spans[1:], strict=False))
 

@@ -221,7 +221,10 @@ def test_a_search_reads_the_saved_vectors(name):
         return observe.read_lines(output)
 
     assert_holds(search("found.jsonl"), stored["lines"])
+    assert_holds(search("upgraded.jsonl"), stored["lines"])
     # A search that embedded the documents again would take no notice of this.
+    shutil.rmtree("vectors")
+    copy("4cea522", f"vectors/{name}")
     file = f"vectors/{name}/vectors.npy"
     np.save(file, -np.load(file))
     for line, before in zip(search("negated.jsonl"), stored["lines"], strict=True):

@@ -5,12 +5,15 @@ import signal
 import subprocess
 
 import pytest
-from support import REFERENCE, WORDS, write_table
+from support import REFERENCE, WORDS, phrases, write_table
 
 import bert_jax
 import bert_jax.main
+from bert_jax import cli
+from bert_jax import main as main_module
 from bert_jax.cli import main
 from bert_jax.storage.lookup import open_source
+from bert_jax.sweeps import processes
 from bert_jax.sweeps.processes import Processes
 
 pytestmark = pytest.mark.usefixtures("one_device")
@@ -240,3 +243,36 @@ def test_a_stop_reaches_the_trials_on_all_chips_and_starts_no_other(on_chips, tm
 def test_a_stop_between_trials_is_not_lost():
     with pytest.raises(bert_jax.Stopped), Processes().passing_signals():
         signal.raise_signal(signal.SIGTERM)
+
+
+def test_a_sweep_notices_that_its_data_changed_and_report_keeps_data_apart(
+    tmp_path, monkeypatch, capsys
+):
+    def in_this_process(self, folder, arguments, title, chip):
+        assert main_module.main([f"--workdir={folder}", *arguments]) == 0
+
+    monkeypatch.setattr(processes.Processes, "run", in_this_process)
+    file, texts = tmp_path / "t.csv", phrases(20)
+
+    def sweep(output, rates, label):
+        write_table(file, [["text", "label"], *([x, label(i)] for i, x in enumerate(texts))])
+        keys = [f"--config.data.{split}={file}" for split in ("train", "dev")]
+        flags = [
+            f"--init={REFERENCE / 'pretraining'}",
+            "--tasks=classify",
+            "--config.train.steps=1",
+        ]
+        return cli.main(
+            ["sweep", *flags, *keys, f"--output={tmp_path / output}", f"--rates={rates}"]
+        )
+
+    assert sweep("a", "1e-3", lambda i: i % 2) == 0
+    for rates in "1e-3,1e-2", "1e-2":
+        assert sweep("a", rates, lambda i: i // 10) == 1
+        assert "the data has other contents" in capsys.readouterr().err
+    assert sweep("a", "1e-3", lambda i: i % 2) == 0
+    assert sweep("b", "1e-3", lambda i: i // 10) == 0
+    capsys.readouterr()
+    assert cli.main(["report", str(tmp_path)]) == 0
+    tasks = [line.partition("  ")[0] for line in capsys.readouterr().out.splitlines()[1:]]
+    assert sorted(tasks) == ["classify (t.csv #2)", "classify (t.csv)"]

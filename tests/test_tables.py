@@ -130,6 +130,8 @@ def test_labels_as_people_write_them(tmp_path, content, data, right):
         ("text,score\na,4.5\nb,1.25\nc,-0.5\nTotal,5.25\n", {}, "line 5: .* looks like a total"),
         ("text,score\na,4.5\nb,1\nAverage,2.75\n", {}, "line 4: .* looks like a total"),
         (column("a", "b", "c", "a,b"), {}, "'a,b', which looks like a list.*data.target=labels"),
+        (column("a#b", "b#a", "c"), {}, "data.separator='#'"),
+        (column("joy", "joy;anger"), {}, "'joy;anger', which looks like a list"),
         (column("a", "b", "a#b"), {"target": "labels"}, "data.separator='#'"),
         (column(*[*range(101, 126)] * 3), {}, "25 numbers as labels .101, 102.*data.target"),
         (column(*[1.1, 1.2, 2.1] * 3), {}, "classes or measures"),

@@ -41,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from bert_jax.inference import mining, search
+    from bert_jax.inference.passages import NO_SPLIT
     from bert_jax.inference.vectors import Corpus
 
     search_flags.check(args, args.teacher)
@@ -59,11 +60,11 @@ def run(args: argparse.Namespace) -> None:
         search_flags.cross_encoder(args.teacher, args.dtype) as teacher,
     ):
         with search_flags.embedder(args) as engine:
-            length = search.passage_length(engine, length)
-            have = {document.with_title for document in whole + more * (not length)}
+            sizes = search.passage_sizes(engine, length)
+            have = {document.with_title for document in whole + more * (sizes == NO_SPLIT)}
             texts = dict.fromkeys(x for row in pairs.rows for x in row.fields[1:] if x not in have)
             whole += [Document("", text) for text in texts]
-            corpus = Corpus([*more, *whole], [length] * len(more) + [0] * len(whole))
+            corpus = Corpus([*more, *whole], [sizes] * len(more) + [NO_SPLIT] * len(whole))
             if engine:
                 index = search.by_model(engine, queries, corpus, args.vectors)
             else:

@@ -77,8 +77,8 @@ def run(args: argparse.Namespace) -> None:
         search_flags.cross_encoder(args.rerank, args.dtype) as reranker,
     ):
         with search_flags.embedder(args) as engine:
-            length = search.passage_length(engine, length, args.max_length)
-            corpus = Corpus(documents, [length] * len(documents))
+            sizes = search.passage_sizes(engine, length, args.max_length)
+            corpus = Corpus(documents, [sizes] * len(documents))
             if engine:
                 more = args.vectors, args.dimensions, args.max_length
                 index = search.by_model(engine, asked, corpus, *more)
@@ -94,6 +94,7 @@ def run(args: argparse.Namespace) -> None:
         else:
             hits = search.best(index, len(asked), depth, owners)
         if reranker:
+            hits = search.topped_up(hits, depth, owners)
             hits = search.reranked(reranker, asked, passages, hits, args.top_k)
         results = ([_result(passages, *hit) for hit in own] for own in hits)
         write(stream, map(_Answer, queries, results))

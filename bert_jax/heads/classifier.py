@@ -113,26 +113,20 @@ def chosen(head: Head, probabilities: np.ndarray, thresholds: Thresholds) -> np.
 def decode(
     head: Head, logits: np.ndarray, thresholds: Thresholds | None = None, most: int | None = None
 ) -> Iterator[Prediction]:
-    """With `most`, `scores` has only so many of the likeliest labels, and any that were chosen."""
+    """With `most`, `scores` has only so many of the likeliest labels."""
+    names = np.array(head.labels, object)
     for block in np.array_split(logits, 1 + logits.size // 2**20):
         probabilities = scores(head, block)
         is_set = head.target == "labels"
         flags = chosen(head, probabilities, thresholds or Thresholds()) if is_set else None
         for i, row in enumerate(probabilities):
-            kept = np.arange(len(row))
-            if most and most < len(row):
-                kept = np.sort(np.argpartition(-row, most)[:most])
-                kept = kept if flags is None else np.union1d(kept, np.flatnonzero(flags[i]))
-            by_label = {
-                head.labels[k]: x for k, x in zip(kept.tolist(), row[kept].tolist(), strict=True)
-            }
-            best = head.labels[row.argmax()], float(row.max()), by_label
+            kept = np.sort(np.argpartition(-row, most)[:most]) if most and most < len(row) else ...
+            by_label = dict(zip(names[kept], row[kept].tolist(), strict=True))
+            best = names[row.argmax()], float(row.max()), by_label
             if flags is None:
                 yield Prediction(*best)
                 continue
-            labels = [
-                head.labels[k] for k in kept[np.argsort(-row[kept], stable=True)] if flags[i, k]
-            ]
+            labels = names[flags[i]][np.argsort(-row[flags[i]], stable=True)].tolist()
             yield LabelSet(*best, labels, float(np.where(flags[i], row, 1 - row).prod()))
 
 

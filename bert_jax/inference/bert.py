@@ -142,9 +142,10 @@ class Bert:
     ) -> list[list[Found]]:
         """For each query its nearest documents, the best first, by exact search.
 
-        It uses the model's prompts and its similarity. A long document is split into passages of
-        `passage_length` tokens, by default as many as the model reads up to 512; 0 truncates it
-        instead. `hybrid` joins the scores with those of BM25 in `language`. `rerank` is a
+        It uses the model's prompts and its similarity. A document that is longer than the model
+        reads, or than 512 tokens, is split into passages of 128. `passage_length` takes the place
+        of both numbers, and 0 truncates instead.
+        `hybrid` joins the scores with those of BM25 in `language`. `rerank` is a
         cross-encoder, which scores the `candidates` nearest. `vectors` is a folder that keeps the
         vectors, so that only new and changed documents are embedded. `dimensions` is as in `embed`.
         """
@@ -154,8 +155,8 @@ class Bert:
                 raise UserError(f"rerank is {rerank!r:.60}. Pass a model from bert_jax.load.")
             rerank.rank("", [])  # Another kind of model is refused before the search.
         depth = search.depth(top_k, candidates if rerank else None)
-        length = search.passage_length(self._engine, passage_length)
-        corpus = Corpus([Document("", text) for text in documents], [length] * len(documents))
+        sizes = search.passage_sizes(self._engine, passage_length)
+        corpus = Corpus([Document("", text) for text in documents], [sizes] * len(documents))
         index = search.by_model(self._engine, queries, corpus, vectors, dimensions)
         passages = index.passages
         if hybrid:

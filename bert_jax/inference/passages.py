@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,16 @@ _PARAGRAPH_START = re.compile(r"[^\S\n]*\n")
 _MOST_SENTENCE_CHARACTERS = 4096
 # Of a passage's length: what it repeats of the one before, if its sentences are short enough.
 _OVERLAP = 0.25
+
+
+class Sizes(NamedTuple):
+    """A document that is longer than `whole` is split into passages of `passage` at most."""
+
+    whole: int
+    passage: int
+
+
+NO_SPLIT = Sizes(0, 0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,19 +55,19 @@ class Passages:
         return self.documents[self.owners[index]].passage(*self.spans[index])
 
 
-def spans_of(document: Document, count: Count, length: int) -> list[Span]:
-    """Passages that cover the text, of `length` at most with the title. 0 keeps it whole."""
-    text = document.text
-    whole = [(0, len(text))]
-    if not length or len(document.with_title.encode(errors="replace")) <= length:
+def spans_of(document: Document, count: Count, sizes: Sizes) -> list[Span]:
+    """Passages that cover the text. The title goes with each, and counts towards its size."""
+    text, whole = document.text, [(0, len(document.text))]
+    if sizes == NO_SPLIT or len(document.with_title.encode(errors="replace")) <= sizes.whole:
         return whole
-    room = max(length - count([document.title[:_MOST_SENTENCE_CHARACTERS]])[0], length // 2)
-    if len(text) <= _MOST_SENTENCE_CHARACTERS and count([text])[0] <= room:
+    (title,) = count([document.title[:_MOST_SENTENCE_CHARACTERS]])
+    if len(text) <= _MOST_SENTENCE_CHARACTERS and title + count([text])[0] <= sizes.whole:
         return whole
-    ends, sizes = _sentences(text, count, room)
-    if sum(sizes) <= room:
+    room = max(sizes.passage - title, sizes.passage // 2)
+    ends, lengths = _sentences(text, count, room)
+    if sum(lengths) <= max(sizes.whole - title, room):
         return whole
-    starts, totals = [0, *ends], np.cumsum([0, *sizes])
+    starts, totals = [0, *ends], np.cumsum([0, *lengths])
     spans, first, covered = [], 0, 0
     while covered < len(ends):
         stop = int(np.searchsorted(totals, totals[first] + room, side="right")) - 1

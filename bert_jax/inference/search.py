@@ -11,14 +11,15 @@ from bert_jax.errors import UserError
 from bert_jax.heads import classifier
 from bert_jax.inference import hidden_states
 from bert_jax.inference.engine import Engine
-from bert_jax.inference.passages import Passages, spans_of
+from bert_jax.inference.passages import NO_SPLIT, Passages, Sizes, spans_of
 from bert_jax.inference.vectors import Corpus, passage_vectors
 from bert_jax.scoring import bm25
 from bert_jax.scoring.nearest import Hits, nearest, similarity
 
 MOST_RESULTS = 10_000
-# The tokens of a passage, however many a model reads. For BM25 they are words.
-LONGEST_PASSAGE = 512
+# In tokens, or for BM25 in words. A passage of about a paragraph is found more often than one of
+# the model's full length: see benchmarks/README.md.
+_USUAL = Sizes(whole=512, passage=128)
 # The documents that each side of a hybrid search brings.
 _HYBRID_DEPTH = 100
 
@@ -48,16 +49,18 @@ def depth(top_k: int, candidates: int | None) -> int:
     return max(top_k, candidates or 0)
 
 
-def passage_length(engine: Engine | None, wanted: int | None, max_length: int | None = None) -> int:
-    """The tokens of a passage beside the prompt, [CLS] and [SEP]. 0 keeps documents whole."""
+def passage_sizes(
+    engine: Engine | None, wanted: int | None, max_length: int | None = None
+) -> Sizes:
+    """Without the prompt, [CLS] and [SEP]. A `wanted` length of 0 keeps all documents whole."""
     most = engine.length(max_length) if engine else 2**20
+    if wanted == 0:
+        return NO_SPLIT
     if wanted and not 16 <= wanted <= most:
         raise UserError(f"The passage length is {wanted}. It must be from 16 to {most}, or 0.")
-    length = min(most, LONGEST_PASSAGE) if wanted is None else wanted
-    if not (engine and length):
-        return length
-    prompt = engine.source.head.pooling.prompt("document")
-    return max(length - len(engine.tokenizer.tokenize(prompt).ids), 2)
+    prompt = engine.source.head.pooling.prompt("document") if engine else ""
+    taken = len(engine.tokenizer.tokenize(prompt).ids) if engine else 0
+    return Sizes(*(max(min(wanted or usual, most) - taken, 2) for usual in _USUAL))
 
 
 def by_model(
@@ -92,8 +95,8 @@ def by_model(
 def by_bm25(language: str, queries: Sequence[str], corpus: Corpus | Passages) -> Index:
     """It takes the passages of a model, or makes its own."""
     if isinstance(passages := corpus, Corpus):
-        each = zip(passages.documents, passages.lengths, strict=True)
-        spans = [spans_of(document, bm25.count_words, length) for document, length in each]
+        each = zip(passages.documents, passages.sizes, strict=True)
+        spans = [spans_of(document, bm25.count_words, sizes) for document, sizes in each]
         passages = Passages.of(passages.documents, spans)
     index = bm25.BM25(list(map(passages.text, range(len(passages)))), language)
 
@@ -144,6 +147,16 @@ def hybrid(
         ]
         fused.append(sorted(means, key=_score, reverse=True)[:count])
     return fused
+
+
+def topped_up(hits: list[list[Hit]], count: int, owners: np.ndarray) -> list[list[Hit]]:
+    """A reranker needs no word in common, so the first other owners fill any free places."""
+    firsts = np.unique(owners, return_index=True)[1][: 2 * count].tolist()
+    filled = []
+    for own in hits:
+        have = {owners[hit.passage] for hit in own}
+        filled.append([*own, *(Hit(i, 0.0) for i in firsts if owners[i] not in have)][:count])
+    return filled
 
 
 def relevance(engine: Engine, pairs: Sequence[tuple[str, str]]) -> np.ndarray:

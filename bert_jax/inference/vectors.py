@@ -17,7 +17,7 @@ from bert_jax import paths
 from bert_jax.errors import UserError
 from bert_jax.inference import hidden_states
 from bert_jax.inference.engine import Engine
-from bert_jax.inference.passages import Passages, Span, spans_of
+from bert_jax.inference.passages import NO_SPLIT, Passages, Sizes, Span, spans_of
 from bert_jax.inference.weights import plain
 from bert_jax.io.datasets.documents import Document
 from bert_jax.model.config import EncoderConfig
@@ -25,14 +25,14 @@ from bert_jax.model.config import EncoderConfig
 FORMAT_VERSION = 2
 VECTORS_FILE, PASSAGES_FILE, ABOUT_FILE = "vectors.npy", "passages.npy", "vectors.json"
 
-# A row of `PASSAGES_FILE`. `length` is the one that its document was split by, and `checksum` is
+# A row of `PASSAGES_FILE`. `sizes` are those that its document was split by, and `checksum` is
 # of its vector and its digest together.
 _ROW = np.dtype(
     [
         ("document", "<i8"),
         ("start", "<i8"),
         ("end", "<i8"),
-        ("length", "<i4"),
+        ("sizes", "<i4", 2),
         ("digest", "S32"),
         ("checksum", "<u4"),
     ]
@@ -47,8 +47,8 @@ _log = logging.getLogger(__name__)
 @dataclasses.dataclass(frozen=True)
 class Corpus:
     documents: Sequence[Document]
-    # For each document, the tokens of its passages at most. 0 keeps it whole.
-    lengths: Sequence[int]
+    # How each one is to be split, in tokens.
+    sizes: Sequence[Sizes]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +81,7 @@ def passage_vectors(
     old = _read(folder, width, corpus) or old
     passages, rows, old_rows = _plan(engine, corpus, old)
     is_whole = len(rows) == len(old.rows) and (old_rows == np.arange(len(rows))).all()
-    if is_whole and is_current and (rows["length"] == old.rows["length"]).all():
+    if is_whole and is_current and (rows["sizes"] == old.rows["sizes"]).all():
         return passages, old.vectors
     lost = len(old.rows) - len(np.unique(old_rows[old_rows >= 0]))
     if old.ranges and lost > max(_MOST_TO_LOSE, len(old.rows) / 2):
@@ -119,17 +119,17 @@ def _plan(engine: Engine, corpus: Corpus, old: _Saved) -> tuple[Passages, np.nda
         return list(map(len, engine.tokenizer.piece_ids(texts)))
 
     digests, spans, old_rows = list(map(_digest, corpus.documents)), [], []
-    lengths, starts, ends = (old.rows[name].tolist() for name in ("length", "start", "end"))
-    for document, length, digest in zip(corpus.documents, corpus.lengths, digests, strict=True):
+    old_sizes, starts, ends = (old.rows[name].tolist() for name in ("sizes", "start", "end"))
+    for document, sizes, digest in zip(corpus.documents, corpus.sizes, digests, strict=True):
         before = old.ranges.get(digest, range(0))
         by_span: dict[Span, int] = {(starts[row], ends[row]): row for row in before}
-        is_split = before and lengths[before[0]] == length
-        spans.append(list(by_span) if is_split else spans_of(document, count, length))
+        is_split = before and tuple(old_sizes[before[0]]) == sizes
+        spans.append(list(by_span) if is_split else spans_of(document, count, sizes))
         old_rows += [by_span.get(span, -1) for span in spans[-1]]
     passages = Passages.of(corpus.documents, spans)
     rows = np.zeros(len(passages), _ROW)
     rows["document"], (rows["start"], rows["end"]) = passages.owners, passages.spans.T
-    rows["length"] = np.array(corpus.lengths)[passages.owners]
+    rows["sizes"] = np.array(corpus.sizes).reshape(-1, 2)[passages.owners]
     rows["digest"] = np.array(digests, "S32")[passages.owners]
     return passages, rows, np.array(old_rows, int)
 
@@ -213,7 +213,7 @@ def _rows_of_format_1(folder: epath.Path, corpus: Corpus, vectors: np.ndarray) -
             "Search the same documents once, after which the folder follows any change."
         )
     each = enumerate(corpus.documents)
-    rows = np.array([(i, 0, len(x.text), 0, _digest(x), 0) for i, x in each], _ROW)
+    rows = np.array([(i, 0, len(x.text), NO_SPLIT, _digest(x), 0) for i, x in each], _ROW)
     rows["checksum"] = _checksums(vectors, rows)
     return rows
 

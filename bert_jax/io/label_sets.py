@@ -1,6 +1,7 @@
 """Turns the last field of each row into any number of labels."""
 
 import itertools
+import math
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
@@ -51,12 +52,12 @@ def refuse_joined(rows: Sequence[Row], marks: str = _SEPARATORS + "#") -> None:
     """Refuses labels that look like the others with one of these marks between them."""
     texts = {row.fields[-1] for row in rows}
     split = [(text, mark, _parts(text, mark)) for text in sorted(texts) for mark in marks]
-    joined = [each for each in split if len(each[2]) > 1 and set(each[2]) <= texts]
+    split = [(text, mark, parts) for text, mark, parts in split if len(parts) > 1]
+    # A list shows by a part that also stands alone, or that is first in one and later in another.
+    later = {part for _, _, parts in split for part in parts[1:]}
+    joined = [each for each in split if each[2][0] in later or not texts.isdisjoint(each[2])]
     # Two numbers with a comma between them are most likely one.
-    are_numbers = all(text[0].isdigit() for text, _, _ in joined)
-    if len({parts[-1] for _, _, parts in joined}) > are_numbers and not (
-        are_numbers and all(mark == "," and len(parts) == 2 for _, mark, parts in joined)
-    ):
+    if joined and not all(math.isfinite(loose_value(text)) for text, _, _ in joined):
         text, mark, _ = joined[0]
         separator = "" if mark in _SEPARATORS else f" and data.separator='{mark}'"
         raise UserError(

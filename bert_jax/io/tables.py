@@ -180,7 +180,7 @@ def format_of(file: File) -> str:
     if start in (_PARQUET, _ZIP):
         return "parquet" if start == _PARQUET else "xlsx"
     head = textfiles.head(file.path).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe")
-    is_named = file.path.suffix.lower() == ".jsonl"
+    is_named = file.path.suffix.lower() in (".json", ".jsonl")
     return "json" if is_named or json_records.is_json(head.decode("latin-1")) else "text"
 
 

@@ -37,12 +37,16 @@ def scores_by_class(
 
     Of [examples, labels] flags, every label counts.
     """
-    from sklearn import metrics
-
-    present = np.union1d(gold, predicted) if gold.ndim == 1 else np.arange(len(names))
-    precision, recall, f1, count = metrics.precision_recall_fscore_support(
-        gold, predicted, labels=present, average=None, zero_division=0
-    )
+    if gold.ndim == 1:
+        counted = gold, predicted, gold[gold == predicted]
+        count, said, right = (np.bincount(each, minlength=len(names)) for each in counted)
+        present = np.flatnonzero(count + said)
+    else:
+        count, said, right = gold.sum(0), predicted.sum(0), (gold & predicted).sum(0)
+        present = np.arange(len(names))
+    count, said, right = count[present], said[present], right[present]
+    precision, recall = right / np.maximum(said, 1), right / np.maximum(count, 1)
+    f1 = 2 * right / np.maximum(count + said, 1)
     columns = {
         "precision": 100 * precision,
         "recall": 100 * recall,

@@ -115,7 +115,7 @@ def _label_set(line: dict[str, Any], text: str) -> tuple[list[Any], float]:
     pairs = [(x, x) for x in said if x in gold]
     missed, extra = [x for x in gold if x not in said], [x for x in said if x not in gold]
     pairs += itertools.zip_longest(missed, extra, fillvalue=NONE)
-    own = [(text, a, b, 1 - scores.get(a, 0) if b == NONE else scores[b]) for a, b in pairs]
+    own = [(text, a, b, 1 - scores.get(a, 0) if b == NONE else scores.get(b)) for a, b in pairs]
     of_all = np.prod([p if x in said else 1 - p for x, p in scores.items()])
     return own, line.get("set_score", float(of_all))
 

@@ -163,9 +163,13 @@ def _read_qrels(file: File) -> list[Row]:
 
 
 def _with_ids(table: Table, columns: Sequence[str]) -> list[Row]:
-    return [
-        Row(row.origin, row.line, list(map(as_id, cells))) for row, cells in table.cells(columns)
-    ]
+    rows = []
+    for row, cells in table.cells(columns):
+        row.fields.extend(map(as_id, cells))
+        if not all(row.fields):
+            raise row.error(f"has no {columns[row.fields.index('')]}. Correct or remove the line.")
+        rows.append(row)
+    return rows
 
 
 def read_run(file: File) -> list[Row]:

@@ -1,6 +1,7 @@
 """Rerankers: a cross-encoder with one logit, judged on the best documents of a first stage."""
 
 import functools
+import itertools
 import logging
 from collections.abc import Mapping, Sequence
 
@@ -176,12 +177,11 @@ def _reranked(
         first = given
         others |= retrieval_scores(first, qrels.judgements, "first_stage_")
     ranked = {query: ranking(own) for query, own in first.items()}
-    if not any(ranked.values()):
-        _log.warning(
-            f"No query of the {split} split has a word in common with a document, so the first "
-            f"{count} documents are reranked. Name a better ranking with data.first_stage."
-        )
-        ranked = dict.fromkeys(ranked, list(qrels.documents)[:count])
+    # As in `bert-jax search`, the first other documents fill the places that BM25 leaves.
+    for query, names in ranked.items() if first is bm25 and config.data.bm25 == "full" else ():
+        rest = (x for x in qrels.documents if x not in bm25[query])
+        rest = (x for x in rest if not search_task.is_itself(config, qrels, query, x))
+        names += itertools.islice(rest, max(0, count - len(names)))
     ids = [(query, name) for query, names in ranked.items() for name in names[:count]]
 
     def score(logits: np.ndarray) -> dict[str, float]:
