@@ -5,6 +5,7 @@ python benchmarks/search_memory.py --pairs PAIRS --batches 64 4096
 """
 
 import argparse
+import hashlib
 import os
 import pathlib
 import re
@@ -46,7 +47,10 @@ def search(folder):
     (saved := folder / "vectors").mkdir()
     shape = args.vectors, engine.config.width
     np.save(saved / vectors.VECTORS_FILE, np.random.default_rng(0).random(shape, "f4") - 0.5)
-    about = vectors.description(engine, documents, None)
+    about = vectors.description(engine, None)
+    # As format 1, which the first search upgrades.
+    texts = "".join(f"{len(text)} {text}" for text in documents)
+    about |= {"format_version": 1, "documents": hashlib.sha256(texts.encode()).hexdigest()}
     paths.write_json(paths.absolute(saved / vectors.ABOUT_FILE), about)
     for count in args.queries:
         (folder / "queries.txt").write_text("\n".join(f"query {i}" for i in range(count)))

@@ -9,11 +9,8 @@ from support import REFERENCE, WORDS, phrases, write_table
 
 import bert_jax
 import bert_jax.main
-from bert_jax import cli
-from bert_jax import main as main_module
 from bert_jax.cli import main
 from bert_jax.storage.lookup import open_source
-from bert_jax.sweeps import processes
 from bert_jax.sweeps.processes import Processes
 
 pytestmark = pytest.mark.usefixtures("one_device")
@@ -249,9 +246,9 @@ def test_a_sweep_notices_that_its_data_changed_and_report_keeps_data_apart(
     tmp_path, monkeypatch, capsys
 ):
     def in_this_process(self, folder, arguments, title, chip):
-        assert main_module.main([f"--workdir={folder}", *arguments]) == 0
+        assert bert_jax.main.main([f"--workdir={folder}", *arguments]) == 0
 
-    monkeypatch.setattr(processes.Processes, "run", in_this_process)
+    monkeypatch.setattr(Processes, "run", in_this_process)
     file, texts = tmp_path / "t.csv", phrases(20)
 
     def sweep(output, rates, label):
@@ -262,9 +259,7 @@ def test_a_sweep_notices_that_its_data_changed_and_report_keeps_data_apart(
             "--tasks=classify",
             "--config.train.steps=1",
         ]
-        return cli.main(
-            ["sweep", *flags, *keys, f"--output={tmp_path / output}", f"--rates={rates}"]
-        )
+        return main(["sweep", *flags, *keys, f"--output={tmp_path / output}", f"--rates={rates}"])
 
     assert sweep("a", "1e-3", lambda i: i % 2) == 0
     for rates in "1e-3,1e-2", "1e-2":
@@ -273,6 +268,6 @@ def test_a_sweep_notices_that_its_data_changed_and_report_keeps_data_apart(
     assert sweep("a", "1e-3", lambda i: i % 2) == 0
     assert sweep("b", "1e-3", lambda i: i // 10) == 0
     capsys.readouterr()
-    assert cli.main(["report", str(tmp_path)]) == 0
+    assert main(["report", str(tmp_path)]) == 0
     tasks = [line.partition("  ")[0] for line in capsys.readouterr().out.splitlines()[1:]]
     assert sorted(tasks) == ["classify (t.csv #2)", "classify (t.csv)"]
