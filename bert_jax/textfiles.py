@@ -141,7 +141,8 @@ def read_pieces(
 def _remedy(codec: str) -> str:
     return (
         f"cannot be read as {codec}. If it is text, name its encoding with data.encoding or "
-        "--encoding, as in cp1252, cp1251 or shift_jis."
+        "--encoding, as in cp1252, cp1251 or shift_jis. That holds for all files, so if they "
+        "differ, save this one as UTF-8."
     )
 
 

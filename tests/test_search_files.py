@@ -8,6 +8,7 @@ from support import REFERENCE, configure, write_beir, write_table
 
 import bert_jax
 from bert_jax import UserError, paths
+from bert_jax.cli import main
 from bert_jax.io.datasets import beir, documents, pair_tables
 from bert_jax.io.datasets.pair_tables import read_pairs
 from bert_jax.io.tables import File
@@ -328,3 +329,16 @@ def test_scores_follow_trec_eval_and_beir(texts, queries, qrels, ndcg, recall, t
     assert (scores["bm25_ndcg_at_10"], scores["bm25_recall_at_100"]) == pytest.approx(
         (ndcg, recall)
     )
+
+
+def test_a_folder_of_notes_may_hold_any_table(tmp_path, capsys):
+    saved(tmp_path, "notes/a.md", "Call the plumber.")
+    saved(tmp_path, "notes/empty.md", "")
+    saved(tmp_path, "notes/bank.csv", "date,amount,payee\n2024-01-02,80,plumber\n")
+    saved(tmp_path, "notes/faq.csv", "id,text\nq1,Who is our plumber?\n")
+    saved(tmp_path, "notes/package.json", {"description": "a tool", "scripts": {"x": "plumber"}})
+    queries = saved(tmp_path, "queries.txt", "plumber")
+    for model in "bm25", REFERENCE / "pretraining":
+        assert main(["search", str(model), str(tmp_path / "notes"), str(queries.path)]) == 0
+        found = [result["id"] for result in json.loads(capsys.readouterr().out)["results"]]
+        assert sorted(found) == ["a.md", "bank.csv", "package.json", "q1"]

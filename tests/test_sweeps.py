@@ -202,6 +202,31 @@ def test_seeds_give_mean_and_spread_in_a_table_a_csv_and_a_plot(write_run, tmp_p
     assert main(["report", str(tmp_path / "nothing")]) == 1
 
 
+def test_runs_of_one_seed_or_of_other_code_are_no_samples_of_a_spread(write_run, tmp_path, capsys):
+    def rows():
+        assert main(["report", str(tmp_path / "runs")]) == 0
+        return [line for line in capsys.readouterr().out.splitlines() if line.startswith("rte")]
+
+    def code(text):
+        (file := tmp_path / "mine.py").write_text(
+            f"import bert_jax\ndef get_config(): return bert_jax.get_config('classify')\n{text}"
+        )
+        return bert_jax.get_config(str(file)).code.fingerprint
+
+    for seed in 0, 1:
+        write_run("rte", seed, 1e-5, {"dev": {"accuracy": 60.0 + seed}})
+    first = next((tmp_path / "runs").iterdir())
+    shutil.copytree(first, tmp_path / "runs/again")
+    assert len(rows()) == 3 and any(" again " in row for row in rows())
+    shutil.rmtree(tmp_path / "runs/again")
+    assert len(rows()) == 1
+    own = code("def build(): return 1")
+    assert own == code("def build():\n    return 1  # Why.") != code("def build(): return 2")
+    stored = json.loads((first / "config.json").read_text())
+    (first / "config.json").write_text(json.dumps(stored | {"code": own}))
+    assert len(rows()) == 2 and any(own in row for row in rows())
+
+
 @pytest.fixture
 def on_chips(tmp_path, monkeypatch):
     """A sweep of five trials on the chips 3 and 6, whose processes are a shell script."""

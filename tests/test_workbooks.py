@@ -122,3 +122,30 @@ def test_json_lines_have_no_infinity(tmp_path):
     assert main(["predict", str(CLASSIFIER), str(file), f"--output={tmp_path}/out.jsonl"]) == 0
     line = json.loads((tmp_path / "out.jsonl").read_text(), parse_constant=pytest.fail)
     assert (line["n"], line["all"]) == ("inf", [None])
+
+
+def test_the_predictions_are_shown_and_sort_with_their_rows(tmp_path):
+    book = openpyxl.Workbook()
+    table, filtered = book.active, book.create_sheet("Filtered")
+    for sheet in table, filtered:
+        for row in ["id", "text"], [1, "the cat"], ["id", "text"], [2, "a dog"]:
+            sheet.append(row)
+    table.add_table(openpyxl.worksheet.table.Table(displayName="Tickets", ref="A1:B4"))
+    filtered.auto_filter.ref = "A1:B4"
+    filtered.column_dimensions.group("B", "XFD", hidden=True)
+    book.save(file := tmp_path / "in.xlsx")
+
+    def predicted(title):
+        flags = [f"--output={tmp_path}/{title}.xlsx", f"--sheet={title}"]
+        assert main(["predict", str(CLASSIFIER), str(file), *flags]) == 0
+        return openpyxl.load_workbook(tmp_path / f"{title}.xlsx")[title]
+
+    wider = predicted(table.title).tables["Tickets"]
+    assert wider.ref == wider.autoFilter.ref == "A1:D4"
+    columns = [(column.id, column.name) for column in wider.tableColumns]
+    assert columns == list(enumerate(["id", "text", "prediction", "score"], 1))
+    sheet = predicted("Filtered")
+    assert sheet.auto_filter.ref == "A1:D4" and sheet.parent.active.tables["Tickets"].ref == "A1:B4"
+    hidden = [(x.min, x.max) for x in sheet.column_dimensions.values() if x.hidden]
+    assert hidden == [(2, 2), (5, 16384)]
+    assert sheet["C2"].value and sheet["C3"].value is None  # That row repeats the header.

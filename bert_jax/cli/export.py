@@ -3,6 +3,7 @@
 import argparse
 
 import bert_jax
+from bert_jax import paths
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,4 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     kind = bert_jax.export(args.source, args.output, args.encoder_only)
-    print(f"Load it with transformers.{kind}.from_pretrained({args.output!r})")
+    if kind.endswith("Model") and (paths.absolute(args.output) / "modules.json").exists():
+        print(f"Load it with sentence_transformers.SentenceTransformer({args.output!r})")
+    else:
+        print(f"Load it with transformers.{kind}.from_pretrained({args.output!r})")

@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", metavar="DATA.json", help="version 1.1 or 2.0")
     parser.add_argument("predictions", metavar="PREDICTIONS.json", help="the answer for each id")
     parser.add_argument(
-        "--encoding", default="", metavar="CODEC", help="of files that are not UTF-8"
+        "--encoding", default="", metavar="CODEC", help="of all text files; default: UTF-8"
     )
 
 

@@ -71,6 +71,8 @@ def run(args: argparse.Namespace) -> None:
     candidates = 100 if args.candidates is None else args.candidates
     depth = search.depth(args.top_k, candidates if args.rerank else None)
     (documents, length), queries = search_flags.read_documents(args), _read_queries(args)
+    # The vector of an empty text may lie near that of any query.
+    documents = [document for document in documents if document.with_title.strip()]
     asked = [query.text for query in queries]
     with (
         output.file(args.output) as stream,

@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import difflib
+import hashlib
 import inspect
 import math
 import pathlib
@@ -48,6 +49,19 @@ class Code:
     build: Callable[..., Any] | None = None
     optimizer: Callable[..., Any] | None = None
     on_log: Callable[..., Any] | None = None
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the files that define `build` and `optimizer`, without comments or `get_config`."""
+        functions = (x for x in (self.build, self.optimizer) if inspect.isfunction(x))
+        files = {pathlib.Path(function.__code__.co_filename) for function in functions}
+        described = []
+        for file in sorted(file for file in files if file.is_file()):  # A notebook has none.
+            statements = ast.parse(file.read_bytes()).body
+            own = [x for x in statements if getattr(x, "name", "") not in ("get_config", "on_log")]
+            digest = hashlib.sha256("\n".join(map(ast.unparse, own)).encode()).hexdigest()
+            described.append(f"{file.name} {digest[:6]}")
+        return ", ".join(described)
 
 
 def get_config(spec: str) -> ConfigDict:

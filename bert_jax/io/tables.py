@@ -101,15 +101,18 @@ class Table:
         start = self.first_line[:200]
         return Unlabelled(f"{self.path} has no header with {wanted}. It starts {start!r}. {remedy}")
 
+    def repeats_header(self, cells: Sequence[Any]) -> bool:
+        names = (plain(as_text(cell)) for cell in itertools.chain(cells, itertools.repeat("")))
+        may_repeat = self.has_header and len(self.names) > 1
+        return may_repeat and all(a == b for a, b in zip(self.names, names, strict=False))
+
     def cells(self, columns: Sequence[str]) -> Iterator[tuple[Row, list[Any]]]:
         """Those columns of each row, but for empty rows and a header that is repeated."""
         picks, origin, count = [self.index(column) for column in columns], str(self.path), 0
-        may_repeat = self.has_header and len(self.names) > 1
         for line, cells in self.rows():
             if not any(cell is UNCOMPUTED or as_text(cell).strip() for cell in cells):
                 continue
-            names = (plain(as_text(cell)) for cell in itertools.chain(cells, itertools.repeat("")))
-            if may_repeat and all(a == b for a, b in zip(self.names, names, strict=False)):
+            if self.repeats_header(cells):
                 _log.warning("%s, line %d: repeats the header, and is left out.", origin, line)
                 continue
             count += 1

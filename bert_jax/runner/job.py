@@ -65,6 +65,7 @@ class Job:
             self.reasons,
             task.about.main_score or task.best_by,
             task.about.dev_texts,
+            self.code.fingerprint,
         )
         workdir.write_description(self.folder, description, self.source.tokenizer)
         workdir.write_trained_texts(self.folder, task.about.trained_texts)

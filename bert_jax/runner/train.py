@@ -34,6 +34,12 @@ def train(job: Job, start: Start) -> Results:
     train_step, eval_step, batches = compile_run(job, start.optimizer, state)
     evaluate = make_evaluator(task, job.mesh, eval_step, config.train.accumulation)
 
+    if job.earlier and job.earlier.code not in ("", job.code.fingerprint):
+        _log.warning(
+            f"This run began with the code {job.earlier.code}, and goes on with "
+            f"{job.code.fingerprint or 'none of your own'}. If what it computes has changed, stop "
+            "it and name another --workdir."
+        )
     hosts.wait("the others have read the workdir")
     permanent_steps = hosts.from_first(_prepare_workdir(job, start) if hosts.is_first() else [])
     count = sum(leaf.size for leaf in jax.tree.leaves(task.trained(state.params)))

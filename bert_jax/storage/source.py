@@ -177,7 +177,8 @@ def take_params(
         if path not in have:
             raise UserError(
                 f"{source.name} lacks the weight {source.spell(path)}. Copy or download the "
-                "model again, and check that its config belongs to its weights."
+                "model again, and check that its config, and any code of your own, belong to its "
+                "weights."
             )
         if have[path].shape != leaf.shape:
             raise UserError(

@@ -43,11 +43,13 @@ class Description:
     # Checkpoints that the settings of an earlier start kept for good.
     permanent_steps: tuple[int, ...] = ()
     # The keys that the user set, and why some of the others have their values. Workdirs that are
-    # older than these four fields have them empty.
+    # older than these fields have them empty.
     given: tuple[str, ...] = ()
     reasons: dict[str, str] = dataclasses.field(default_factory=dict)
     main_score: str = ""
     dev_texts: str = ""
+    # The `Code.fingerprint` of the user's own task or optimizer.
+    code: str = ""
 
 
 def read_description(folder: epath.Path) -> Description | None:
@@ -71,6 +73,7 @@ def read_description(folder: epath.Path) -> Description | None:
             stored.get("reasons", {}),
             stored.get("main_score", ""),
             stored.get("dev_texts", ""),
+            stored.get("code", ""),
         )
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"{file} is damaged ({error!r}). Restore it from a copy.") from None

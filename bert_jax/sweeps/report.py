@@ -5,6 +5,7 @@ import csv
 import dataclasses
 import io
 import json
+import os
 import re
 import statistics
 from collections.abc import Sequence
@@ -75,9 +76,16 @@ def settings(trials: Sequence[Trial]) -> list[Setting]:
     varying = {key for (_, key), found in seen.items() if len(found) > 1}
     incidental = {key for trial in trials for key in incidental_keys(trial.config["task"])}
     keys = sorted(varying - incidental - {"seed"})
+    each = [{key: trial.config.get(key, "") for key in keys} for trial in trials]
+    names = [json.dumps([trial.task, values]) for trial, values in zip(trials, each, strict=True)]
+    # Runs with the same seed are not samples of a spread, so each gets a row.
+    seeds = collections.Counter(zip(names, (trial.config["seed"] for trial in trials), strict=True))
+    repeated = {name for (name, _), count in seeds.items() if count > 1}
+    above = os.path.commonpath([str(trial.folder) for trial in trials]) if repeated else ""
     groups: dict[str, Setting] = {}
-    for trial in trials:
-        values = {key: trial.config.get(key, "") for key in keys}
+    for trial, values, name in zip(trials, each, names, strict=True):
+        if repeated:
+            values["run"] = os.path.relpath(trial.folder, above) if name in repeated else ""
         name = json.dumps([trial.task, values])
         groups.setdefault(name, Setting(trial.task, values, [])).trials.append(trial)
     return sorted(groups.values(), key=lambda setting: (setting.task, -setting.merit))

@@ -23,7 +23,7 @@ _DEEPEST = 4
 @dataclasses.dataclass(frozen=True)
 class Trial:
     folder: epath.Path
-    # By dotted key.
+    # By dotted key, and under "code" the fingerprint of the user's own.
     config: dict[str, Any]
     # Empty until it has finished.
     results: dict[str, dict[str, float]]
@@ -85,7 +85,7 @@ def read_trial(folder: epath.Path) -> Trial | None:
     )
     return Trial(
         folder,
-        config,
+        config | {"code": description.code},
         results,
         workdir.main_score(description, dev),
         description.data_fingerprint,

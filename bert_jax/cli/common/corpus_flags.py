@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--text-field", default="text", metavar="NAME", help="of JSON Lines, Parquet and TFDS")
     add("--language", default="en", metavar="CODE", help="for splitting sentences; default: en")
     add("--document", choices=DOCUMENT_RULES, default="auto", help="what a document is")
-    add("--encoding", default="", metavar="CODEC", help="of text that is not UTF-8")
+    add("--encoding", default="", metavar="CODEC", help="of all text files; default: UTF-8")
     about = "a function that changes or drops each document; several run in this order"
     add("--step", action="append", default=[], metavar="FILE.py:NAME", help=about)
     add(

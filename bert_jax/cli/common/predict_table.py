@@ -80,7 +80,10 @@ def run(args: argparse.Namespace) -> None:
         write(stream, table, _unused_names(table, dict(added.types)), rows())
     _log.info(f"Wrote {counts['rows']:,} rows, with predictions from {', '.join(texts)}.")
     if counts["empty"]:
-        _log.warning(f"{counts['empty']:,} row(s) have an empty text, and so no prediction.")
+        _log.warning(
+            f"{counts['empty']:,} row(s) have an empty text or repeat the header, and so have no "
+            "prediction."
+        )
 
 
 def _check_count(kind: Any, request: Any) -> None:
@@ -113,9 +116,10 @@ def _lines(table: Table, texts: Sequence[str], has_offsets: bool) -> Iterator[_L
             continue
         yield from itertools.repeat(_Line(number, (), cells=[None] * width), waiting)
         waiting = 0
-        if any(as_text(cell).strip() for cell in cells[width:]):
+        if stray := [i for i in range(width, len(cells)) if as_text(cells[i]).strip()]:
             raise Row(str(table.path), number, []).error(
-                "has a cell past the last column. Give it a name."
+                f"has a cell past the last column, {as_text(cells[stray[0]])!r:.40} in column "
+                f"{stray[0] + 1}. Give that column a name."
             )
         cells = [*cells[:width], *[None] * (width - len(cells))]
         if nested := [
@@ -126,4 +130,5 @@ def _lines(table: Table, texts: Sequence[str], has_offsets: bool) -> Iterator[_L
         own = tuple(as_text(cells[i]) for i in picks)
         if not has_offsets:  # As training reads them.
             own = tuple(text.strip().replace("\r\n", "\n") for text in own)
-        yield _Line(number, own if all(map(str.strip, own)) else (), cells=cells)
+        has_text = all(map(str.strip, own)) and not table.repeats_header(cells)
+        yield _Line(number, own if has_text else (), cells=cells)

@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--text", default="", metavar="COLUMN", help="of the documents, or several with commas")
     add("--id", default="", metavar="COLUMN", help="of the documents")
     add("--sheet", default="", metavar="NAME", help="of the documents' .xlsx file")
-    add("--encoding", default="", metavar="CODEC", help="of files that are not UTF-8")
+    add("--encoding", default="", metavar="CODEC", help="of all text files; default: UTF-8")
     about = "tokens, or 0 for none; default: 128 for documents too long to read whole"
     add("--passage-length", type=int, metavar="N", help=about)
     add("--vectors", metavar="DIR", help="keeps the documents' vectors, and embeds only new ones")

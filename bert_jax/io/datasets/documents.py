@@ -82,10 +82,14 @@ def read_place(name: str, what: str, named: Named, encoding: str, sheet: str) ->
             f"name the text files by a glob in quotation marks, as in '{path}/**/*.txt'."
         )
     documents: list[Document] = []
-    for each in files:
+    layouts = [_layout(File(each, encoding, sheet), named, in_folder=True) for each in files]
+    for each, layout in zip(files, layouts, strict=True):
         shown = str(each.relative_to(path) if path.is_dir() else _from_here(each))
         file = File(each, encoding, sheet)
-        if what == "document" and _layout(file, named, in_folder=True) == "lines":
+        if layout == "table" and "lines" in layouts and not _holds_texts(file, what, named):
+            _log.info(f"{shown} has no column of texts, so it is searched as one text.")
+            layout = "lines"
+        if what == "document" and layout == "lines":
             documents.append(Document(shown, _whole_text(file), file=str(_from_here(each))))
         else:
             documents += _read(file, what, named, shown)
@@ -94,6 +98,17 @@ def read_place(name: str, what: str, named: Named, encoding: str, sheet: str) ->
 
 def read_file(file: File, what: str, named: Named) -> list[Document]:
     return _checked(list(_read(file, what, named)), what, str(file))
+
+
+def _holds_texts(file: File, what: str, named: Named) -> bool:
+    """Among text files, a table without a column for them, as of a bank's, is one more of those."""
+    if what == "query" or re.search(r"\.(xlsx|parquet)$", file.path.name, re.I):
+        return True
+    try:
+        table = open_table(file, lambda table: _may_be_header(table, what, named))
+    except UserError:
+        return False
+    return table.has(*_named_texts(table, named)) if named.text else bool(table.find(_TEXTS[what]))
 
 
 def _from_here(path: epath.Path) -> str:

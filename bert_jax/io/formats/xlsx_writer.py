@@ -17,15 +17,13 @@ from openpyxl.cell import WriteOnlyCell
 from openpyxl.utils.cell import get_column_letter
 
 from bert_jax.errors import UserError
-from bert_jax.io.formats import sheet_xml, xlsx
+from bert_jax.io.formats import sheet_ranges, sheet_xml, xlsx
+from bert_jax.io.formats.sheet_ranges import NewColumns
 from bert_jax.io.formats.sheet_xml import XmlRow
 from bert_jax.io.rows import as_text
 
 _NOT_XML = re.compile("[\0-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 _MOST_CELL_CHARACTERS = 32_767
-_DIMENSION = re.compile(
-    rb"""(dimension ref=["'][A-Z]+\d+:)[A-Z]+|(dimension ref=["'])[A-Z]+(?=\d+["'])"""
-)
 _SPANS = re.compile(rb"""\sspans=["'][^"']*["']""")
 _STYLE = re.compile(rb"""\ss=["']\d+["']""")
 
@@ -75,7 +73,9 @@ def write_wider(
         zipfile.ZipFile(packed) as old,
         zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED) as new,
     ):
-        first_column = 1 + _last_column(old, member)
+        header = next(added := iter(added))
+        columns = NewColumns(first_row, 1 + _last_column(old, member), list(map(as_text, header)))
+        tables = sheet_ranges.table_members(old, member)
         for entry in old.infolist():
             is_large = entry.file_size > 2**28
             with (
@@ -83,7 +83,9 @@ def write_wider(
                 new.open(entry.filename, "w", force_zip64=is_large) as target,
             ):
                 if entry.filename == member:
-                    target.writelines(_widened(source, first_row, first_column, iter(added)))
+                    target.writelines(_widened(source, columns, added))
+                elif entry.filename in tables:
+                    target.write(columns.in_table(source.read()))
                 else:
                     shutil.copyfileobj(source, target)
 
@@ -96,14 +98,13 @@ def _last_column(archive: zipfile.ZipFile, member: str) -> int:
     return max([filled, *(merged[2] for merged in sheet_xml.marks(archive, member).merged)])
 
 
-def _widened(
-    source: Any, first_row: int, first_column: int, added: Iterator[Sequence[Any]]
-) -> Iterator[bytes]:
-    number, values = first_row, next(added)
-    last_column = get_column_letter(first_column + len(values) - 1).encode()
+def _widened(source: Any, columns: NewColumns, added: Iterator[Sequence[Any]]) -> Iterator[bytes]:
+    first_row, first_column = columns.header_row, columns.first
+    number = first_row
+    values: Sequence[Any] = columns.names
     for piece in sheet_xml.pieces(source):
         if isinstance(piece, bytes):
-            yield _DIMENSION.sub(lambda x: (x[1] or x[2] + b"A1:") + last_column, piece)
+            yield columns.in_sheet(piece)
             continue
         while number < piece.number:
             number, values = number + 1, next(added, ())
