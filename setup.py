@@ -42,6 +42,7 @@ setup(
         f"jax{JAX_VERSIONS}",
         "matplotlib>=3.11,<4",
         "ml-collections>=1.1,<2",
+        "ml-dtypes>=0.5,<1",
         "mwparserfromhell>=0.7.2,<0.8",
         "numpy>=2.4,<2.6",  # TensorFlow 2.22 cannot be imported with 2.6.
         "openpyxl>=3.1.5,<4",

@@ -3,6 +3,7 @@
 Run by a Python that has transformers and sentence-transformers: FOLDER FIRST_SEED COUNT
 """
 
+import io
 import json
 import pathlib
 import random
@@ -10,6 +11,7 @@ import string
 import sys
 
 import sentence_transformers as st
+import sentencepiece
 import tokenizers
 import torch
 import transformers as hf
@@ -23,6 +25,10 @@ TEXTS = [
 ]
 PAIR = "Where is Ada?", "Ada lives in Oslo near the river."
 CORPUS = [*TEXTS[:2], *PAIR, string.printable] * 3
+DECODER_LIKE = "EuroBert", "Ultrabert"
+UNIGRAM = "XLMRoberta", "Albert", "DebertaV2", "Camembert", "BigBird"
+FAMILIES = ["Bert", "Bert", "DistilBert", "Electra", "Roberta", "Roberta", "NomicBert", "Gte"]
+FAMILIES += [*DECODER_LIKE, *UNIGRAM, "DebertaV2"]
 SPECIAL = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
 ROLES = dict(
     zip(["cls_token", "pad_token", "sep_token", "unk_token", "mask_token"], SPECIAL, strict=True)
@@ -54,10 +60,38 @@ def wordpiece(rng, family):
     return made
 
 
+def from_sentencepiece(rng, family, folder):
+    """The folder gets only that model, as the older releases have it."""
+    special = {
+        "DebertaV2": {"pad_id": 0, "bos_id": 1, "eos_id": 2, "unk_id": 3, "pad_piece": "[PAD]"}
+        | {"bos_piece": "[CLS]", "eos_piece": "[SEP]", "unk_piece": "[UNK]"},
+        "Albert": {"pad_id": 0, "unk_id": 1, "bos_id": -1, "eos_id": -1}
+        | {"control_symbols": ["[CLS]", "[SEP]", "[MASK]"]},
+        "BigBird": {"pad_id": 0, "eos_id": 1, "bos_id": 2, "unk_id": 3}
+        | {"user_defined_symbols": ["[CLS]", "[SEP]", "[MASK]"]},
+    }.get(family, {})
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(CORPUS),
+        model_writer=(model := io.BytesIO()),
+        vocab_size=130,
+        hard_vocab_limit=False,
+        normalization_rule_name=rng.choice(["nmt_nfkc", "nmt_nfkc", "identity"]),
+        minloglevel=2,
+        **special,
+    )
+    kind = getattr(hf, f"{family}Tokenizer")
+    folder.mkdir(parents=True)
+    (folder / kind.vocab_files_names["vocab_file"]).write_bytes(model.getvalue())
+    keys = {"DebertaV2": ["do_lower_case", "split_by_punct"], "Albert": ["keep_accents"]}
+    settings = {key: rng.random() < 0.5 for key in keys.get(family, ())}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return kind.from_pretrained(folder)
+
+
 def learnt(rng, family):
     """Byte-level BPE or unigram, in the family's own class or in the plain one."""
     prefix = rng.random() < 0.5
-    if family == "Roberta":
+    if family in ("Roberta", *DECODER_LIKE):
         backend = tokenizers.Tokenizer(models.BPE())
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix)
         backend.decoder = tokenizers.decoders.ByteLevel()
@@ -73,6 +107,17 @@ def learnt(rng, family):
             add_prefix_space=prefix,
             trim_offsets=rng.random() < 0.7,
         )
+        if family in DECODER_LIKE:
+            templates = [
+                ("$A </s>", "$A </s> $B </s>"),
+                ("<s> $A", "<s> $A <s> $B"),
+                ("<s> $A </s>", "<s> $A </s> <s> $B </s>"),
+                ("$A </s>", "$A $B:1"),
+            ]
+            ends = [("<s>", 0), ("</s>", 2)]
+            backend.post_processor = processors.TemplateProcessing(*rng.choice(templates), ends)
+            roles = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"}
+            return hf.TokenizersBackend(tokenizer_object=backend, mask_token="<mask>", **roles)
         if rng.random() < 0.6:
             return own
         steps = [
@@ -107,7 +152,8 @@ def learnt(rng, family):
 
 
 def make_tokenizer(rng, family):
-    made = (learnt if family in ("Roberta", "XLMRoberta", "Albert") else wordpiece)(rng, family)
+    is_learnt = family in ("Roberta", "XLMRoberta", "Albert", *DECODER_LIKE)
+    made = (learnt if is_learnt else wordpiece)(rng, family)
     if rng.random() < 0.4:
         flags = {flag: rng.random() < 0.3 for flag in ("lstrip", "rstrip", "single_word")}
         made.add_tokens(["zorbitol", tokenizers.AddedToken("wifi-7", **flags)])
@@ -130,7 +176,12 @@ def make_model(rng, family, tokenizer, head):
         "max_position_embeddings": 258,
         "pad_token_id": tokenizer.pad_token_id,
     }
-    if family != "DistilBert":
+    if family == "DebertaV2":
+        shape |= {"relative_attention": True, "share_att_key": True, "norm_rel_ebd": "layer_norm"}
+        shape |= {"pos_att_type": "p2c|c2p", "position_biased_input": False, "position_buckets": 8}
+    if family in DECODER_LIKE:
+        shape |= {"num_key_value_heads": rng.choice([1, 2]), "bos_token_id": 0, "eos_token_id": 2}
+    elif family != "DistilBert":
         shape["layer_norm_eps"] = rng.choice([1e-12, 1e-12, 1e-2])
     if rng.random() < 0.25:
         activation = "activation" if family == "DistilBert" else "hidden_act"
@@ -173,6 +224,12 @@ def edit_settings(rng, folder):
         else:
             ids = {token["content"]: i for i, token in added.items() if i >= len(vocab)}
             (folder / "added_tokens.json").write_text(json.dumps(ids))
+    elif settings["tokenizer_class"] == "RobertaTokenizer" and rng.random() < 0.4:
+        (folder / "tokenizer.json").unlink()
+        (folder / "vocab.json").write_text(json.dumps(spec["model"]["vocab"]))
+        merges = ["#version: 0.2", *map(" ".join, spec["model"]["merges"]), ""]
+        (folder / "merges.txt").write_text("\n".join(merges))
+        settings["added_tokens_decoder"] = {x.pop("id"): x for x in spec["added_tokens"]}
     file.write_text(json.dumps(settings))
 
 
@@ -213,8 +270,11 @@ def observe(folder):
             {x["label"]: x["score"] for x in own} for own in pipeline(TEXTS, truncation=True)
         ]
     if "Masked" in config.architectures[0]:
-        ids = [*found["input_ids"][0][:-1], tokenizer.mask_token_id, tokenizer.sep_token_id]
-        logits = model(torch.tensor([ids])).logits[0, -2, : len(tokenizer)]
+        ids = list(found["input_ids"][0])
+        ids.insert(
+            place := len(ids) - (ids[-1] in tokenizer.all_special_ids), tokenizer.mask_token_id
+        )
+        logits = model(torch.tensor([ids])).logits[0, place, : len(tokenizer)]
         seen["fill_mask"] = logits.softmax(0).topk(3).values.tolist()
     return seen
 
@@ -222,26 +282,24 @@ def observe(folder):
 def build(folder, seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    family = rng.choice(
-        [
-            "Bert",
-            "Bert",
-            "Bert",
-            "DistilBert",
-            "Electra",
-            "Roberta",
-            "Roberta",
-            "XLMRoberta",
-            "Albert",
-        ]
-    )
+    family = FAMILIES[seed % len(FAMILIES)]
     head = rng.choice(["ForSequenceClassification", "ForMaskedLM", "Model"])
-    tokenizer = make_tokenizer(rng, family)
-    tokenizer.save_pretrained(folder)
-    make_model(rng, family, tokenizer, head).save_pretrained(folder)
+    is_older = family in UNIGRAM[2:] or family in UNIGRAM and rng.random() < 0.5
+    tokenizer = from_sentencepiece(rng, family, folder) if is_older else make_tokenizer(rng, family)
+    if is_saved := not is_older or rng.random() < 0.3:
+        tokenizer.save_pretrained(folder)
+    model = make_model(rng, family, tokenizer, head)
+    model.save_pretrained(folder)
     if head == "Model":
         as_embedder(rng, folder)
-    edit_settings(rng, folder)
+    elif rng.random() < 0.3:
+        (folder / "model.safetensors").unlink()
+        is_zip = rng.random() < 0.5
+        torch.save(
+            model.state_dict(), folder / "pytorch_model.bin", _use_new_zipfile_serialization=is_zip
+        )
+    if is_saved:
+        edit_settings(rng, folder)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ import json
 import os
 import pathlib
 import pickle
-import shutil
 import subprocess
 
 import jax
@@ -80,7 +79,8 @@ def test_special_tokens_in_a_text_stay_text(hub, name):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"model_type": "deberta-v2"}, "deberta-v2"),
+        ({"model_type": "deberta"}, "model_type is 'deberta'"),
+        ({"model_type": "deberta-v2"}, "relative_attention"),
         ({"model_type": "albert", "num_hidden_groups": 2}, "num_hidden_groups"),
         ({"model_type": "roberta", "hidden_act": "gelu_new"}, "hidden_act"),
     ],
@@ -125,6 +125,8 @@ def exports(tmp_path_factory, tokenizer, bytes_tokenizer):
         config = preset("tiny", family=family, **shape)
         kinds = MODELS | ({"ForPreTraining": PretrainingModel} if family == "albert" else {})
         for kind, make in kinds.items():
+            if kind not in dict(FAMILIES[family].classes):
+                continue
             shapes = expected_params(model := make(config))
             params = jax.tree.map(lambda x: rng.normal(0, 0.4, x.shape).astype("f4"), shapes)
             labels = ("a", "b", "c") if kind.endswith("Classification") else ()
@@ -182,14 +184,6 @@ def test_what_transformers_cannot_hold_is_not_exported(tmp_path, tokenizer, chan
     with pytest.raises(UserError, match="one way" if "direction" in change else "Bert has only"):
         export(Source("own", preset("tiny", **change), tokenizer), tmp_path / "out")
     assert not (tmp_path / "out").exists()
-
-
-def test_a_folder_with_only_the_older_tokenizer_files_says_what_to_do(tmp_path):
-    for name in "config.json", "model.safetensors":
-        shutil.copy(REFERENCE / "electra" / name, tmp_path)
-    (tmp_path / "spiece.model").touch()
-    with pytest.raises(UserError, match="spiece.model.*save_pretrained"):
-        bert_jax.load(tmp_path)
 
 
 @pytest.mark.slow

@@ -23,7 +23,7 @@ from bert_jax.storage.locations import open_tokenizer
 from bert_jax.text.subwords import Subwords
 
 # The settings of peer_folders.py that may be refused.
-REFUSED = "hidden_act|activation|is_decoder|post_processor|add_prefix_space|do_lower_case"
+REFUSED = "hidden_act|activation|is_decoder|add_prefix_space|do_lower_case"
 
 
 def edited(tmp_path, name="pretraining", tensors=None, **files):
@@ -202,7 +202,7 @@ def test_random_folders_match_their_libraries_or_are_refused_by_name(tmp_path):
     """BERT_JAX_TEST_FOLDERS=FIRST,COUNT tries other seeds."""
     if not (peer := os.environ.get("BERT_JAX_TEST_PEER")):
         pytest.skip("BERT_JAX_TEST_PEER does not name a Python that has transformers")
-    seeds = os.environ.get("BERT_JAX_TEST_FOLDERS", "0,24").split(",")
+    seeds = os.environ.get("BERT_JAX_TEST_FOLDERS", "0,32").split(",")
 
     def theirs(folder):
         script = pathlib.Path(__file__).with_name("peer_folders.py")

@@ -144,7 +144,9 @@ def test_relative_positions_see_distances_only(positions):
 def test_rotary_is_multiplication_by_a_complex_phase():
     x = np.random.RandomState(0).randn(1, 5, 1, 4).astype(np.float32)
     turned = (x[..., :2] + 1j * x[..., 2:]) * np.exp(1j * np.arange(5)[:, None, None] * [1, 0.01])
-    ours = attention.rotated(jnp.asarray(x), jnp.arange(5)[None], 10_000)
+    row = jnp.ones((1, 5), int), jnp.arange(5)[None]
+    angles = attention.rotary_angles(preset("tiny", width=4), attention.LayerKind(), *row)
+    ours = attention.rotated(jnp.asarray(x), angles)
     np.testing.assert_allclose(ours, np.concatenate([turned.real, turned.imag], -1), atol=1e-5)
 
 

@@ -1,4 +1,4 @@
-"""ModernBERT, MPNet, Longformer and BigBird: against transformers, and through the product."""
+"""The families from MPNet on: against transformers, and through the product."""
 
 import dataclasses
 import os
@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax.traverse_util import flatten_dict
 from jax.sharding import AbstractMesh, AxisType
 from safetensors.numpy import load_file, save_file
 from support import (
@@ -33,6 +34,7 @@ from bert_jax.families.family import Exported
 from bert_jax.heads.classifier import Classifier
 from bert_jax.heads.head import Head
 from bert_jax.heads.masked_lm import MaskedLM, PretrainingModel
+from bert_jax.heads.question_answering import QuestionAnswerer
 from bert_jax.heads.registry import model_of
 from bert_jax.heads.tagger import TokenClassifier
 from bert_jax.model.dropout import row_seeds
@@ -59,7 +61,7 @@ MODELS = {
     "SequenceClassification": lambda c: Classifier(c, 2),
     "MultipleChoice": lambda c: Classifier(c, 1, "chooser"),
     "TokenClassification": lambda c: TokenClassifier(c, 2, "tagger"),
-    "QuestionAnswering": lambda c: TokenClassifier(c, 2, "span", 2),
+    "QuestionAnswering": lambda c: QuestionAnswerer(c),
 }
 
 
@@ -70,7 +72,7 @@ def test_random_models_match_transformers_in_every_head_and_in_gradients(tmp_pat
     script = pathlib.Path(__file__).with_name("peer_families.py")
     subprocess.run([peer, script, tmp_path, REFERENCE / "pretraining/vocab.txt"], check=True)
     theirs, folders = np.load(tmp_path / "theirs.npz"), sorted(tmp_path.glob("*-*"))
-    assert len(folders) == 26
+    assert len(folders) == 58
     for folder in folders:
         source, head = open_source(folder), folder.name.partition("-")[2]
         ids = [theirs[f"{folder.name}/{n}/ids"] for n in (9, 403)]
@@ -90,26 +92,24 @@ def test_random_models_match_transformers_in_every_head_and_in_gradients(tmp_pat
         read = known > -1e5  # BigBird's head masks the question.
         np.testing.assert_allclose(np.ravel(logits)[read], known[read], 0, 2e-4, True, folder.name)
         if has_gradient:
-            parts = set(params) - {"encoder"}
-            ours = Names(family_of(source.config), parts).theirs(gradient, prefixed=True)
-            wanted = {
-                k.split("/")[2]: theirs[k] for k in theirs if k.startswith(f"{folder.name}/grad")
+            family, start = family_of(source.config), f"{folder.name}/gradient/"
+            tensors = {
+                family.respell_tensor(source.given.config, key.removeprefix(start)): theirs[key]
+                for key in theirs
+                if key.startswith(start)
             }
+            wanted = flatten_dict(Names(family, set(params) - {"encoder"}).ours(tensors), sep="/")
             # Softmax cancels a key's bias, and the last layer's own keys reach no global token.
             wanted = {
-                k: v
-                for k, v in wanted.items()
-                if abs(v).max() > 1e-5 and not re.search(r"\.k(ey|ey_global)?\.bias", k)
+                path: leaf
+                for path, leaf in wanted.items()
+                if abs(leaf).max() > 1e-5 and not path.endswith("key/bias")
             }
-            assert_gradients_close({key: ours[key] for key in wanted}, wanted, 2e-4)
+            ours = flatten_dict(gradient, sep="/")
+            assert len(wanted) > 0.75 * len(ours), folder.name
+            assert_gradients_close({path: ours[path] for path in wanted}, wanted, 2e-4)
         bert_jax.export(folder, tmp_path / "exports" / folder.name)
-        back = load_file(tmp_path / "exports" / folder.name / "model.safetensors")
-        given = load_file(folder / "model.safetensors")
-        assert given.keys() - back.keys() <= {
-            "cls.predictions.decoder.bias",
-            "lm_head.decoder.bias",
-        }
-        assert back.keys() <= given.keys(), folder.name
+    subprocess.run([peer, script, tmp_path], check=True)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -152,6 +152,12 @@ def test_modernberts_task_heads_start_from_its_pre_trained_head(tokenizer):
                 ("longformer", "ner", True),
                 ("longformer", "squad", False),
                 ("big_bird", "classify", False),
+                ("camembert", "classify", True),
+                ("eurobert", "roberta", True),
+                ("ultrabert", "roberta", True),
+                ("nomic_bert", "classify", True),
+                ("gte", "ner", True),
+                ("deberta-v2", "classify", False),
             ]
         ),
     ],
@@ -172,7 +178,10 @@ def test_the_train_step_lowers_for_16_tpu_devices_at_8192_tokens(family, spec, f
     exported = train_step(state, abstract(batch, devices.by_rows(mesh)))
     text = exported.mlir_module()
     assert exported.nr_devices == 16 and ("tpu_custom_call" in text) == fused
-    assert not re.search(r"8192x8192x(f32|bf16)", text)
+    if family == "deberta-v2":  # It has all scores at once, and never one for each of the width.
+        assert not re.search(r"(8192|16384)x(8192|16384)x(\d+x)*(64|768)x(f32|bf16)", text)
+    else:
+        assert not re.search(r"8192x8192x(f32|bf16)", text)
 
 
 @pytest.mark.parametrize("name", ["mlm", "span", "electra", "lm", "distil"])

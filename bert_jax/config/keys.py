@@ -1,7 +1,6 @@
 """The keys of every task. docs/reference/config.md is generated from the declarations."""
 
 from bert_jax.config.key import Key, Resume
-from bert_jax.families import FAMILIES
 from bert_jax.model.config import DIRECTIONS, DTYPES, GELUS, POSITIONS, SIZES
 
 BRANCH, MOVABLE, FREE = Resume.BRANCH, Resume.MOVABLE, Resume.FREE
@@ -35,7 +34,8 @@ COMMON = (
         "the learned table. transformers cannot load them.", choices=POSITIONS),
     Key("model.gelu", "erf", "The exact form, as in BERT's release, or the approximation.",
         choices=GELUS),
-    Key("model.family", "bert", "The architecture.", choices=FAMILIES),
+    Key("model.family", "bert", "The [architecture](../how-to/family.md#load-a-released-model), by "
+        "its `model_type`."),
     Key("model.embedding_width", int, "The width of narrower embeddings, which are then projected.",
         range=(1, 65536)),
     Key("model.direction", "both", "What a token can attend to. Any value but `both` needs "

@@ -171,7 +171,8 @@ def _count(file: str, shape: Shape, tokenizer: Tokenizer) -> int:
                     f"{file} has {key} of {bad[0]}, outside 0 to {limit - 1}. Give the vocabulary "
                     "that made the records (vocab or init), or make them again."
                 )
-        if (batch["token_ids"][:, 0] != tokenizer.cls_id).any():
+        has_cls = tokenizer.frame(1).before and tokenizer.frame(2).before
+        if has_cls and (batch["token_ids"][:, 0] != tokenizer.cls_id).any():
             raise UserError(
                 f"{file} has rows that do not start with [CLS] (id {tokenizer.cls_id}). Give the "
                 "vocabulary that made the records (vocab or init), or make them again."

@@ -25,11 +25,10 @@ class Example:
 
 def join(tokenizer: Tokenizer, a: Ids, b: Ids | None = None) -> Example:
     """Adds the special tokens to the ids of one text, or of a pair."""
-    first = len(a) + 1 + (1 if b is None else tokenizer.separators)
-    ids = np.full(first + (0 if b is None else len(b) + 1), tokenizer.sep_id, np.int32)
-    ids[0], ids[1 : len(a) + 1] = tokenizer.cls_id, a
-    if b is not None:
-        ids[first:-1] = b
+    before, between, after = tokenizer.frame(1 if b is None else 2)
+    parts = before, a, between, () if b is None else b, after
+    ids = np.concatenate(parts, dtype=np.int32, casting="unsafe")
+    first = len(ids) if b is None else len(before) + len(a) + len(between)
     return Example(ids, first, tokenizer.second_type)
 
 

@@ -1,4 +1,4 @@
-"""The architectures, one file each. Nothing here imports JAX."""
+"""The architectures, one file each."""
 
 from typing import Any
 
@@ -6,12 +6,17 @@ from bert_jax.families import (
     albert,
     bert,
     bigbird,
+    deberta,
     distilbert,
     electra,
+    eurobert,
+    gte,
     longformer,
     modernbert,
     mpnet,
+    nomic,
     roberta,
+    ultrabert,
 )
 from bert_jax.families.family import Family
 from bert_jax.model.config import SIZES, EncoderConfig
@@ -20,6 +25,7 @@ _BUILT_IN = (
     bert.BERT,
     roberta.ROBERTA,
     roberta.XLM_ROBERTA,
+    roberta.CAMEMBERT,
     albert.ALBERT,
     distilbert.DISTILBERT,
     electra.ELECTRA,
@@ -27,6 +33,11 @@ _BUILT_IN = (
     mpnet.MPNET,
     longformer.LONGFORMER,
     bigbird.BIGBIRD,
+    deberta.DEBERTA,
+    eurobert.EUROBERT,
+    ultrabert.ULTRABERT,
+    nomic.NOMIC,
+    gte.GTE,
 )
 FAMILIES = {family.name: family for family in _BUILT_IN}
 

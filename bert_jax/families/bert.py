@@ -11,13 +11,9 @@ SHAPE_KEYS = {
     "intermediate_size": "mlp_width",
     "vocab_size": "vocab_size",
 }
-# The fine-tuned classes, which every family has.
-TASK_CLASSES = (
-    ("ForSequenceClassification", ("classifier", "pooler")),
-    ("ForMultipleChoice", ("chooser", "pooler")),
-    ("ForTokenClassification", ("tagger",)),
-    ("ForQuestionAnswering", ("span",)),
-)
+CLASSIFIER = ("ForSequenceClassification", ("classifier", "pooler"))
+TAGGER, ANSWERER = ("ForTokenClassification", ("tagger",)), ("ForQuestionAnswering", ("span",))
+TASK_CLASSES = (CLASSIFIER, ("ForMultipleChoice", ("chooser", "pooler")), TAGGER, ANSWERER)
 MASKED_LM = ("ForMaskedLM", ("mlm",))
 PRETRAINING = ("ForPreTraining", ("mlm", "nsp", "pooler"))
 WITH_POOLER, WITHOUT_POOLER = ("Model", ("pooler",)), ("Model", ())
@@ -43,6 +39,12 @@ def read_config(theirs: Json) -> Json:
         "type_count": theirs.get("type_vocab_size", 2),
         "norm_epsilon": theirs.get("layer_norm_eps", 1e-12),
     }
+
+
+def check_head_width(theirs: Json) -> None:
+    usual = theirs["hidden_size"] // theirs["num_attention_heads"]
+    if theirs.get("head_dim") not in (None, usual):
+        raise ValueError(f"head_dim is {theirs['head_dim']}, and bert_jax has only {usual}")
 
 
 def write_config(config: EncoderConfig) -> Json:

@@ -1,4 +1,4 @@
-"""RoBERTa (Liu et al. 2019) and XLM-R (Conneau et al. 2020), which differ in the tokenizer only."""
+"""RoBERTa (Liu et al. 2019), and XLM-R and CamemBERT, which differ in the tokenizer only."""
 
 import dataclasses
 
@@ -40,3 +40,4 @@ ROBERTA = dataclasses.replace(
     prefix="roberta",
 )
 XLM_ROBERTA = dataclasses.replace(ROBERTA, name="xlm-roberta", class_name="XLMRoberta")
+CAMEMBERT = dataclasses.replace(ROBERTA, name="camembert", class_name="Camembert")

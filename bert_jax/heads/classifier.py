@@ -23,7 +23,7 @@ from bert_jax.model.config import EncoderConfig
 from bert_jax.model.dropout import Seeds, dropout, fold
 from bert_jax.model.encoder import Batch, Encoder, Params
 from bert_jax.model.layers import dense
-from bert_jax.model.pooling import pool, summaries
+from bert_jax.model.pooling import mean_pool, pool, summaries
 
 NAME = "classifier"
 # The name among a checkpoint's dev scores of what its logits are to be divided by.
@@ -48,8 +48,11 @@ class Classifier(nn.Module):
     @nn.compact
     def __call__(self, batch: Batch, seeds: Seeds = None) -> jax.Array:
         c, encoder = self.config, Encoder(self.config, name="encoder")
-        cls_BxExD = summaries(encoder, self.with_global_tokens(batch), fold(seeds, 0))
-        pooled_BxExD = pool(c, cls_BxExD, c.classifier_pooler if self.head == NAME else "")
+        batch, pooler = self.with_global_tokens(batch), c.classifier_pooler * (self.head == NAME)
+        if c.summary == "late":
+            pooled_BxExD = mean_pool(pool(c, encoder(batch, fold(seeds, 0)), pooler), batch)
+        else:
+            pooled_BxExD = pool(c, summaries(encoder, batch, fold(seeds, 0)), pooler)
         pooled_BxExD = dropout(pooled_BxExD, c.dropout, fold(seeds, 1))
         return dense(c, self.classes, self.head, bias=True)(pooled_BxExD).astype(jnp.float32)
 

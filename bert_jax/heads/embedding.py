@@ -55,7 +55,7 @@ def prompt_tokens(tokenizer: Tokenizer, pooling: Pooling, prompt: str) -> int:
     """Those that pooling leaves out, with [CLS]."""
     if pooling.include_prompt or not prompt:
         return 0
-    return len(tokenizer.tokenize(pooling.prepared(prompt, "")).ids) - 1
+    return len(tokenizer.tokenize(pooling.prepared(prompt, "")).ids) - len(tokenizer.frame(1).after)
 
 
 class Projection(nn.Module):

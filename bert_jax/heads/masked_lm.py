@@ -41,10 +41,13 @@ class MaskedLMHead(nn.Module):
     @nn.compact
     def __call__(self, x_BxPxD: jax.Array, table_VxD: jax.Array) -> jax.Array:
         c, width = self.config, table_VxD.shape[1]
-        x_BxPxD = transformed(c, x_BxPxD, width)
+        own = c.modules.mlm
+        x_BxPxD = own(c, name="own")(x_BxPxD) if own else transformed(c, x_BxPxD, width)
         if c.own_decoder:
             table_VxD = self.param("decoder", INIT, table_VxD.shape)
         logits_VxN = vocabulary_logits(c, table_VxD.astype(c.dtype), x_BxPxD.reshape(-1, width))
+        if own:
+            return logits_VxN
         return logits_VxN + self.param("bias", nn.initializers.zeros, (c.vocab_size,))[:, None]
 
 
@@ -94,7 +97,7 @@ def fill_masks(engine: "Engine", texts: Iterable[str], top_k: int) -> list[list[
     engine.head(NAME)
     if top_k < 1:
         raise UserError(f"top_k is {top_k}. It must be 1 or more.")
-    tokenizer, room = engine.tokenizer, engine.config.max_positions - 2
+    tokenizer, room = engine.tokenizer, engine.config.max_positions - engine.tokenizer.specials(1)
     # Each mask is a window's number and a place in it. A long text has a window around each mask.
     windows, masks = [], []
     for text in kind.as_texts(texts):
@@ -106,7 +109,7 @@ def fill_masks(engine: "Engine", texts: Iterable[str], top_k: int) -> list[list[
         for place in np.flatnonzero(np.array(ids) == tokenizer.mask_id).tolist():
             if (start := max(0, min(place - room // 2, len(ids) - room))) != begun:
                 windows.append(join(tokenizer, ids[start : start + room]))
-            of_text.append((len(windows) - 1, place - start + 1))
+            of_text.append((len(windows) - 1, place - start + len(tokenizer.frame(1).before)))
             begun = start
         masks.append(of_text)
 

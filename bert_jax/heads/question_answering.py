@@ -103,9 +103,9 @@ class Span:
 
 
 def tokenize_context(tokenizer: Tokenizer, text: str) -> Context:
-    tokens = tokenizer.tokenize(text)
-    offsets = np.array(tokens.offsets[1:-1], np.int32).reshape(-1, 2)
-    return Context(text, np.array(tokens.ids[1:-1], np.int32), offsets)
+    tokens, inside = tokenizer.tokenize(text), tokenizer.frame(1).inside
+    offsets = np.array(inside(tokens.offsets), np.int32).reshape(-1, 2)
+    return Context(text, np.array(inside(tokens.ids), np.int32), offsets)
 
 
 def make_windows(
@@ -191,10 +191,12 @@ def answer(
     longest = head.max_question_length
     if length <= longest + tokenizer.specials(2):  # A model too short for the usual lengths.
         longest = length // 2
-    questions = engine.examples(kind.as_texts(q for q, _ in pairs), longest + 2)
+    questions = engine.examples(kind.as_texts(q for q, _ in pairs), longest + tokenizer.specials(1))
     contexts = [tokenize_context(tokenizer, text) for text in kind.as_texts(c for _, c in pairs)]
     windows = [
-        make_windows(tokenizer, question.ids[1:-1].tolist(), context, length, stride)
+        make_windows(
+            tokenizer, tokenizer.frame(1).inside(question.ids).tolist(), context, length, stride
+        )
         for question, context in zip(questions, contexts, strict=True)
     ]
     model = QuestionAnswerer(engine.head_config, head.max_question_length)
@@ -207,7 +209,8 @@ def answer(
         logits = np.full((len(its_windows), length, 2), -np.inf)
         for row, window in zip(logits, its_windows, strict=True):
             first, output = window.example.first_length, next(outputs)
-            row[0], row[first : len(output) - 1] = output[0], output[first:-1]
+            context_places = slice(first, first + window.stop - window.start)
+            row[0], row[context_places] = output[0], output[context_places]
         if not its_windows:
             answers.append(Answer("", 0, 0, 1.0))
             continue

@@ -67,7 +67,7 @@ def word_windows(
     tokens of the document on either side. With 0 it shows one sentence alone. A sentence that is
     too long for a window is split between words.
     """
-    room = max_length - 2
+    room, before = max_length - tokenizer.specials(1), len(tokenizer.frame(1).before)
     core = room - 2 * context
     # A word that cleans to nothing still needs a place for its tag.
     words = [pieces[:core] or [tokenizer.unk_id] for sentence in sentences for pieces in sentence]
@@ -83,7 +83,10 @@ def word_windows(
         low, high = np.searchsorted(sentence_ends, [first, reach], side="right")
         stop = reach if low == high else int(sentence_ends[high - 1 if context else low])
         left = max(0, starts[first] - context)
-        yield join(tokenizer, ids[left : starts[stop] + context]), starts[first:stop] - left + 1
+        yield (
+            join(tokenizer, ids[left : starts[stop] + context]),
+            starts[first:stop] - left + before,
+        )
         first = stop
 
 

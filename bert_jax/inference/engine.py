@@ -18,6 +18,7 @@ from bert_jax import kernel_check
 from bert_jax.data.long_texts import fit_texts
 from bert_jax.data.packing import Arrays, Example, power_of_two
 from bert_jax.errors import UserError
+from bert_jax.families import family_of
 from bert_jax.heads.embedding import Embedder
 from bert_jax.heads.head import Head
 from bert_jax.heads.kind import Text, as_list, as_texts
@@ -70,9 +71,10 @@ class Engine:
             )
         if kind not in self.params:
             own = ", ".join(HEADS[k].title if k in HEADS else k for k in self.heads) or "no head"
+            why = family_of(self.config).absent_heads.get(kind, "")
             raise UserError(
-                f"{self.source.name} has no {HEADS[kind].title} (it has: {own}). Load a model that "
-                "was trained with one, or train this one."
+                f"{self.source.name} has no {HEADS[kind].title} (it has: {own}). {why}"
+                f"{' ' * bool(why)}Load a model that was trained with one, or train this one."
             )
         head = dataclasses.replace(self.source.head, kind=kind)
         if self.source.head.kind == kind or "kernel" not in self.params[kind]:

@@ -64,10 +64,6 @@ def embed(
 
 def attention(engine: Engine, example: Example) -> np.ndarray:
     """[layers, heads, queries, keys]."""
-    if engine.config.blocks.attention:
-        raise UserError(
-            f"{engine.source.name} has an attention of its own, which shows no weights."
-        )
     size, (batch,) = len(example.ids), engine.shapes.batches([example])
     weights = _attention(Encoder(engine.config), engine.params["encoder"], batch)
     return np.stack([np.asarray(layer)[0, :, :size, :size] for layer in weights])
@@ -76,7 +72,9 @@ def attention(engine: Engine, example: Example) -> np.ndarray:
 @functools.partial(jax.jit, static_argnums=0)
 def _attention(encoder: Encoder, params: Params, batch: Batch) -> list[jax.Array]:
     variables = {"params": plain(params)}
-    sown = encoder.apply(variables, batch, mutable="intermediates")[1]["intermediates"]
+    sown = encoder.apply(variables, batch, mutable="intermediates")[1].get("intermediates")
+    if not sown:
+        raise UserError("This model has an attention of its own, which shows no weights.")
     # A shared layer has an entry for each use. The heads of two stacks lie side by side.
     uses = {name: iter(layer["attention"]["weights"]) for name, layer in sown.items()}
     by_height = zip(*encoder.config.stacks.values(), strict=True)

@@ -15,7 +15,7 @@ from bert_jax.model import kernels, tuning
 from bert_jax.model.config import EncoderConfig, LayerKind
 from bert_jax.model.dropout import Seeds, dropout
 from bert_jax.model.layers import gather, layer_dense
-from bert_jax.model.positions import rotated, score_bias
+from bert_jax.model.positions import rotary_angles, rotated, score_bias
 
 
 def attend(
@@ -117,15 +117,18 @@ class Attention(nn.Module):
         """The queries at these places, all the keys, and all the values."""
         c, kind = self.config, self.kind
 
-        def by_head(name: str, x: jax.Array) -> jax.Array:
-            return layer_dense(c, c.width, prefix + name)(x).reshape(*x.shape[:2], c.heads, -1)
+        def by_head(name: str, x: jax.Array, heads: int) -> jax.Array:
+            y = layer_dense(c, heads * c.width // c.heads, prefix + name)(x)
+            y = y.reshape(*x.shape[:2], heads, -1)
+            return y if heads == c.heads else jnp.repeat(y, c.heads // heads, axis=2)
 
-        q_BxQxHxK = by_head("query", gather(x_BxLxD, places_BxQ))
-        k_BxLxHxK = by_head("key", x_BxLxD)
+        q_BxQxHxK = by_head("query", gather(x_BxLxD, places_BxQ), c.heads)
+        k_BxLxHxK = by_head("key", x_BxLxD, c.key_heads or c.heads)
         if (kind.positions or c.positions) == "rotary":
-            q_BxQxHxK = rotated(q_BxQxHxK, layout.at(places_BxQ).positions, kind.rope_theta)
-            k_BxLxHxK = rotated(k_BxLxHxK, layout.positions, kind.rope_theta)
-        return q_BxQxHxK, k_BxLxHxK, by_head("value", x_BxLxD)
+            angles_BxLxK = rotary_angles(c, kind, layout.segments, layout.positions)
+            q_BxQxHxK = rotated(q_BxQxHxK, gather(angles_BxLxK, places_BxQ))
+            k_BxLxHxK = rotated(k_BxLxHxK, angles_BxLxK)
+        return q_BxQxHxK, k_BxLxHxK, by_head("value", x_BxLxD, c.key_heads or c.heads)
 
     @nn.nowrap
     def is_fused(self, layout: Layout, seeds: Seeds) -> bool:

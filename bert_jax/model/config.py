@@ -8,6 +8,7 @@ from typing import Any
 POSITIONS = ("learned", "rotary", "alibi")
 DTYPES = ("float32", "bfloat16")
 GELUS = ("erf", "tanh")
+ACTIVATIONS = ("gelu", "silu")
 DIRECTIONS = ("both", "left_to_right", "right_to_left", "two_way")
 # The fields of `EncoderConfig` that say how it computes. They are not stored.
 COMPUTE_FIELDS = ("dtype", "remat", "scan", "frozen", "frozen_layers", "kernel", "platform")
@@ -38,7 +39,7 @@ class LayerKind:
 
     # LayerNorm comes after each residual sum ("post"), or at the start of each branch ("pre").
     norm: str = "post"
-    # "gated" multiplies the MLP's activation by a second projection (GeGLU).
+    # "gated" multiplies the MLP's activation by a second projection (GeGLU, SwiGLU).
     mlp: str = "plain"
     # One of `POSITIONS`, for this layer's attention. Empty: the encoder's.
     positions: str = ""
@@ -53,6 +54,12 @@ class LayerKind:
     # `random_blocks` others, and the first and last read all (BigBird). 0: no blocks.
     block: int = 0
     random_blocks: int = 0
+    # Rotary positions are divided by this.
+    rope_scale: float = 1.0
+    # In an example of over `rope_length` tokens, theta grows with its length by this factor
+    # ("dynamic NTK"). 0: it does not grow.
+    rope_growth: float = 0.0
+    rope_length: int = 0
 
     def __post_init__(self) -> None:
         _check_choice("norm", self.norm, ("post", "pre"))
@@ -85,6 +92,14 @@ class Blocks:
     dense: Any = None
     # From the config to the shapes of tables that all layers share, which are `Layout.tables`.
     tables: Callable[["EncoderConfig"], Mapping[str, tuple[int, int]]] | None = None
+    # Whether each of those tables passes through a LayerNorm of its own.
+    normed_tables: bool = False
+    # Made as `after_first(config)`. It takes the embeddings, the first layer's states, the `Layout`
+    # and the seeds, and gives the states that the second layer reads.
+    after_first: Any = None
+    # Made as `mlm(config)`, for all of the MLM head but its output table. It takes states, and
+    # gives vectors as wide as the table. Such a head has no bias.
+    mlm: Any = None
 
 
 BLOCKS = {"": Blocks()}
@@ -114,8 +129,8 @@ class EncoderConfig:
     positions: str = "learned"
     gelu: str = "erf"
     norm_epsilon: float = 1e-12
-    # "tanh", DistilBERT's "relu", ELECTRA's "gelu", or ModernBERT's "transform", which is built as
-    # the first half of the MLM head is, starts from it, and comes before the token heads too.
+    # "tanh", DistilBERT's "relu", ELECTRA's "gelu", "none", or ModernBERT's "transform", which is
+    # built as the first half of the MLM head is, starts from it, and precedes the token heads too.
     pooler: str = "tanh"
     # The layers whose states the heads read, side by side; 0 is the embeddings. Empty: the last.
     read_layers: tuple[int, ...] = ()
@@ -158,7 +173,8 @@ class EncoderConfig:
     first_norm: bool = True
     # The rows of a table of biases by distance, which all layers add to their scores (MPNet).
     relative_buckets: int = 0
-    # What a classifier reads: the state at "cls", or the "mean" of an example's states.
+    # What a classifier reads: the state at "cls", the "mean" of an example's states, or with "late"
+    # the mean of what the pooler makes of each.
     summary: str = "cls"
     # The pooler of a sequence classifier, where it differs from that of the other heads.
     classifier_pooler: str = ""
@@ -168,16 +184,31 @@ class EncoderConfig:
     blocks: Blocks = Blocks()
     # The embeddings and this many of the lowest layers do not train. None: all of them train.
     frozen_layers: int | None = None
+    # Of the MLPs, and of the MLM head.
+    activation: str = "gelu"
+    # RMSNorm, which subtracts no mean and has no bias, takes the place of every LayerNorm.
+    rms_norm: bool = False
+    embedding_norm: bool = True
+    # Each head of keys and values serves several heads of queries. 0: each serves one.
+    key_heads: int = 0
+    # The names of the dense layers in a layer that have no bias, where the rest has `biases`.
+    unbiased: tuple[str, ...] = ()
+    # The name of the family's own `Blocks`, and the settings that only those read.
+    family_blocks: str = ""
+    block_settings: tuple[tuple[str, Any], ...] = ()
 
     def __post_init__(self) -> None:
         # JSON gives lists and dicts.
         kinds = (LayerKind(**k) if isinstance(k, dict) else k for k in self.layer_kinds)
         object.__setattr__(self, "layer_kinds", tuple(kinds))
         object.__setattr__(self, "read_layers", tuple(self.read_layers))
+        object.__setattr__(self, "unbiased", tuple(self.unbiased))
+        object.__setattr__(self, "block_settings", tuple(sorted(dict(self.block_settings).items())))
         if isinstance(self.blocks, str):
             object.__setattr__(self, "blocks", BLOCKS.get(self.blocks, Blocks(self.blocks)))
         _check_choice("positions", self.positions, POSITIONS)
-        _check_choice("summary", self.summary, ("cls", "mean"))
+        _check_choice("summary", self.summary, ("cls", "mean", "late"))
+        _check_choice("activation", self.activation, ACTIVATIONS)
         _check_choice("gelu", self.gelu, GELUS)
         _check_choice("direction", self.direction, DIRECTIONS)
         if not self.layer_kinds or (self.shared_layers and len(self.layer_kinds) > 1):
@@ -186,12 +217,20 @@ class EncoderConfig:
             raise ValueError("global tokens and blocks need the direction both")
         if self.heads < 1 or self.width % self.heads:
             raise ValueError(f"width {self.width} does not divide into {self.heads} heads")
+        if self.key_heads < 0 or self.heads % (self.key_heads or 1):
+            raise ValueError(f"{self.heads} heads do not divide into {self.key_heads} groups")
         if "rotary" in self.attention_positions and self.width // self.heads % 2:
             raise ValueError("rotary positions need heads of an even width")
 
     @property
     def attention_positions(self) -> set[str]:
         return {kind.positions or self.positions for kind in self.layer_kinds}
+
+    @property
+    def modules(self) -> Blocks:
+        """The user's blocks, and the family's for whatever those leave."""
+        own = {name: value for name, value in vars(self.blocks).items() if value}
+        return dataclasses.replace(BLOCKS[self.family_blocks], **own)
 
     @property
     def table_width(self) -> int:
@@ -214,7 +253,7 @@ class EncoderConfig:
 
     def shared_tables(self) -> dict[str, tuple[int, int]]:
         """The shapes of the tables that every layer's attention may read."""
-        tables = dict(self.blocks.tables(self)) if self.blocks.tables else {}
+        tables = dict(shapes(self)) if (shapes := self.modules.tables) else {}
         if self.relative_buckets:
             tables["relative_bias"] = self.relative_buckets, self.heads
         return tables

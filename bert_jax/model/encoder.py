@@ -16,7 +16,7 @@ from bert_jax.model import long_attention
 from bert_jax.model.attention import Attention, Layout
 from bert_jax.model.config import EncoderConfig, LayerKind
 from bert_jax.model.dropout import Seeds, dropout, fold
-from bert_jax.model.layers import INIT, dense, gather, gelu, layer_dense, layer_norm
+from bert_jax.model.layers import INIT, activated, dense, gather, layer_dense, layer_norm
 from bert_jax.model.scanned import scan_layers
 
 # Arrays of one shape for each key, with the rows first. The encoder reads four, each [B, L]:
@@ -63,8 +63,8 @@ class Layer(nn.Module):
         self, x_BxLxD: jax.Array, layout: Layout, places_BxQ: jax.Array | None, seeds: Seeds
     ) -> jax.Array:
         c, kind = self.config, self.kind
-        if c.blocks.attention:
-            y_BxLxD = c.blocks.attention(c, kind, name="attention")(x_BxLxD, layout, seeds)
+        if c.modules.attention:
+            y_BxLxD = c.modules.attention(c, kind, name="attention")(x_BxLxD, layout, seeds)
             return gather(y_BxLxD, places_BxQ).astype(c.dtype)
         is_long = long_attention.is_needed(kind, x_BxLxD.shape[1])
         module = long_attention.LongAttention if is_long else Attention
@@ -73,9 +73,9 @@ class Layer(nn.Module):
     @nn.nowrap
     def _mlp(self, x: jax.Array) -> jax.Array:
         c = self.config
-        if c.blocks.mlp:
-            return c.blocks.mlp(c, name="mlp")(x).astype(c.dtype)
-        hidden = gelu(c, layer_dense(c, c.mlp_width, "mlp_in")(x))
+        if c.modules.mlp:
+            return c.modules.mlp(c, name="mlp")(x).astype(c.dtype)
+        hidden = activated(c, layer_dense(c, c.mlp_width, "mlp_in")(x))
         if self.kind.mlp == "gated":
             hidden *= layer_dense(c, c.mlp_width, "mlp_gate")(x)
         return layer_dense(c, c.width, "mlp_out")(hidden)
@@ -103,7 +103,8 @@ class Encoder(nn.Module):
         if c.position_table:
             offset = c.position_offset
             x += self._embed("positions", c.max_positions + offset, batch["positions"] + offset)
-        x = dropout(layer_norm(c, "embedding_norm")(x), c.dropout, fold(seeds, 0))
+        x = layer_norm(c, "embedding_norm")(x) if c.embedding_norm else x.astype(c.dtype)
+        x = dropout(x, c.dropout, fold(seeds, 0))
         if c.embedding_width:
             x = dense(c, c.width, "embedding_projection")(x)
 
@@ -111,6 +112,8 @@ class Encoder(nn.Module):
             name: nn.Embed(*shape, embedding_init=INIT, name=name).embedding
             for name, shape in c.shared_tables().items()
         }
+        if c.modules.normed_tables:
+            tables = {name: layer_norm(c, f"{name}_norm")(table) for name, table in tables.items()}
         global_places, starts = batch.get("global_places"), batch.get("cls_places")
         layout = Layout(
             batch["segment_ids"], batch["positions"], global_places, starts, tables or None
@@ -158,6 +161,12 @@ class Encoder(nn.Module):
                     modules[names[i]] = layer(c, c.kind_of(i), i == 0, name=names[i])
                 layer_places = places if i == c.layers - 1 else None
                 states.append(modules[names[i]](states[-1], layout, layer_places, seeds[i]))
+
+        if c.modules.after_first:
+            modules[names[0]] = layer(c, c.kind_of(0), True, name=names[0])
+            y = modules[names[0]](x, layout, None, seeds[0])
+            y = c.modules.after_first(c, name="after_first")(x, y, layout, fold(seeds[0], 3))
+            states.append(gather(y, places if c.layers == 1 else None))
 
         # Without `scan`, what follows is only `unroll(c.layers)`. With it, the frozen layers are
         # one loop and the others another, but for the last, and a first one with fewer weights.

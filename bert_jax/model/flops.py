@@ -29,7 +29,8 @@ def model_flops(
         pairs = jnp.sum(real * (2 * earlier + 1))
         mlp = (3 if kind.mlp == "gated" else 2) * c.mlp_width
         # Keys and values are needed at every position, and the rest only where it is read.
-        forward = 2.0 * c.width * tokens + share * ((2.0 * c.width + mlp) * tokens + 2 * pairs)
+        keys = c.width * (c.key_heads or c.heads) / c.heads
+        forward = 2.0 * keys * tokens + share * ((2.0 * c.width + mlp) * tokens + 2 * pairs)
         per_stack += forward / 3 if layer < (c.frozen_layers or 0) and not c.frozen else forward
     multiply_adds = c.width * (len(c.stacks) * per_stack + c.embedding_width * tokens)
     multiply_adds += float(c.table_width * (c.width + c.vocab_size)) * predictions

@@ -42,7 +42,9 @@ _OUTSIDE_KERNEL = {
     *("gelu", "norm_epsilon", "pooler", "read_layers", "dropout", "family", "embedding_width"),
     *("shared_layers", "position_offset", "layer_kinds", "final_norm", "own_decoder"),
     *("position_table", "biases", "first_norm", "summary", "classifier_pooler", "span_mlp"),
-    *("norm", "mlp", "rope_theta", "global_weights"),
+    *("norm", "mlp", "rope_theta", "global_weights", "rope_scale", "rope_growth", "rope_length"),
+    *("activation", "rms_norm", "embedding_norm", "key_heads", "unbiased"),
+    *("family_blocks", "block_settings"),
 }
 # What the kernels compute, by the mask or because the queries and keys already hold it.
 _SUPPORTED_SETTINGS = {"window"}
@@ -56,7 +58,7 @@ _SUPPORTED_INPUTS = {"segments", "positions", "starts"}
 def unsupported(config: EncoderConfig, kind: LayerKind, training: bool) -> list[str]:
     """The settings of a layer that are switched on, and that no kernel computes."""
     settings = vars(config) | vars(kind) | {"positions": kind.positions or config.positions}
-    settings["blocks"] = config.blocks.attention  # The others act outside a kernel.
+    settings["blocks"] = config.modules.attention  # The others act outside a kernel.
     if not training:
         del settings["attention_dropout"]
     return [

@@ -12,15 +12,19 @@ INIT = nn.initializers.truncated_normal(stddev=INIT_STD)
 
 
 def dense(
-    config: EncoderConfig, width: int, name: str, bias: bool = False, module: type | None = None
+    config: EncoderConfig,
+    width: int,
+    name: str,
+    bias: bool | None = None,
+    module: type | None = None,
 ) -> nn.Dense:
-    """A dense layer in the config's precision. With `bias`, it has one whatever the config says.
+    """A dense layer in the config's precision. Unless `bias` says, the config says if it has one.
 
     `module` is a subclass of `nn.Dense` to make it of.
     """
     return (module or nn.Dense)(
         width,
-        use_bias=bias or config.biases,
+        use_bias=config.biases if bias is None else bias,
         dtype=config.dtype,
         precision=tuning.precision(config),
         kernel_init=INIT,
@@ -31,10 +35,13 @@ def dense(
 
 def layer_dense(config: EncoderConfig, width: int, name: str) -> nn.Dense:
     """One inside a layer of the encoder, where the config may have a module for it."""
-    return dense(config, width, name, module=config.blocks.dense)
+    bias = config.biases and name not in config.unbiased
+    return dense(config, width, name, bias, config.modules.dense)
 
 
-def layer_norm(config: EncoderConfig, name: str) -> nn.LayerNorm:
+def layer_norm(config: EncoderConfig, name: str) -> nn.LayerNorm | nn.RMSNorm:
+    if config.rms_norm:
+        return nn.RMSNorm(config.norm_epsilon, config.dtype, name=name)
     return tuning.LayerNorm(
         config.norm_epsilon,
         config.dtype,
@@ -50,6 +57,12 @@ def gelu(config: EncoderConfig, x: jax.Array) -> jax.Array:
         return jax.nn.gelu(wide, approximate=True).astype(x.dtype)
     # jax.nn.gelu goes through erfc, which costs several times as much as erf.
     return (0.5 * wide * (1 + jax.lax.erf(wide * 0.5**0.5))).astype(x.dtype)
+
+
+def activated(config: EncoderConfig, x: jax.Array) -> jax.Array:
+    if config.activation == "silu":
+        return jax.nn.silu(x.astype(jnp.float32)).astype(x.dtype)
+    return gelu(config, x)
 
 
 def gather(x: jax.Array, places: jax.Array | None) -> jax.Array:

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from bert_jax.model.config import EncoderConfig
 from bert_jax.model.dropout import Seeds
 from bert_jax.model.encoder import Batch, Encoder
-from bert_jax.model.layers import dense, gather, gelu, layer_norm
+from bert_jax.model.layers import activated, dense, gather, gelu, layer_norm
 
 
 def transformed(config: EncoderConfig, x: jax.Array, width: int) -> jax.Array:
-    return layer_norm(config, "norm")(gelu(config, dense(config, width, "transform")(x)))
+    return layer_norm(config, "norm")(activated(config, dense(config, width, "transform")(x)))
 
 
 class Transform(nn.Module):
@@ -31,6 +31,8 @@ def pool(config: EncoderConfig, cls_BxExD: jax.Array, kind: str = "") -> jax.Arr
     """The pooler. Call it inside a compact module, which gets its weights as `pooler`."""
     if (kind := kind or config.pooler) == "transform":
         return Transform(config, name="pooler")(cls_BxExD)
+    if kind == "none":
+        return cls_BxExD
     x_BxExD = dense(config, config.width, "pooler")(cls_BxExD)
     if kind == "gelu":
         return gelu(config, x_BxExD)
@@ -57,7 +59,7 @@ def weighted_sum(x_BxLxD: jax.Array, weights_BxExL: jax.Array, power: float = 1)
 def summaries(encoder: Encoder, batch: Batch, seeds: Seeds) -> jax.Array:
     """[B, E, D]: each example's mean, or its state at [CLS], or from left to right at its end."""
     first_BxE, stacks = batch["cls_places"], encoder.config.stacks
-    if encoder.config.summary == "mean":
+    if encoder.config.summary != "cls":
         return mean_pool(encoder(batch, seeds), batch)
     if "left_to_right" not in stacks:
         return encoder(batch, seeds, first_BxE)

@@ -7,17 +7,29 @@ import jax.numpy as jnp
 import numpy as np
 
 from bert_jax.model.config import EncoderConfig, LayerKind
+from bert_jax.model.patterns import example_lengths
 
 # From this distance on, all keys on one side share a bias.
 _MOST_RELATIVE_DISTANCE = 128
 
 
-def rotated(x_BxLxHxK: jax.Array, positions_BxL: jax.Array, theta: float) -> jax.Array:
-    """Rotary positions (Su et al. 2021), pairing each head's first half with its second."""
-    half = x_BxLxHxK.shape[-1] // 2
+def rotary_angles(
+    config: EncoderConfig, kind: LayerKind, segments_BxL: jax.Array, positions_BxL: jax.Array
+) -> jax.Array:
+    """[B, L, K / 2]: how far each pair of a head's numbers is turned (Su et al. 2021)."""
+    half = config.width // config.heads // 2
     # Rounded as transformers does, since a position in the thousands magnifies the last bit.
-    frequencies = 1 / (theta ** (np.arange(half) / half)).astype(np.float32)
-    angles = positions_BxL[:, :, None, None] * frequencies
+    frequencies = 1 / (kind.rope_theta ** (np.arange(half) / half)).astype(np.float32)
+    angles = positions_BxL[..., None] * (frequencies / np.float32(kind.rope_scale))
+    if kind.rope_growth and positions_BxL.shape[1] > kind.rope_length:
+        excess = jnp.maximum(example_lengths(segments_BxL, positions_BxL) / kind.rope_length - 1, 0)
+        angles /= (1 + kind.rope_growth * excess[..., None]) ** (np.arange(half) / (half - 1))
+    return angles
+
+
+def rotated(x_BxLxHxK: jax.Array, angles_BxLxK: jax.Array) -> jax.Array:
+    """Rotary positions, pairing each head's first half with its second."""
+    half, angles = angles_BxLxK.shape[-1], angles_BxLxK[:, :, None]
     waves = jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], -1)
     # No compiler fuses across this product. A CPU's would compute the waves anew for each head.
     cos, sin = jnp.split(

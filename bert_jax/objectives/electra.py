@@ -31,7 +31,7 @@ def generator_config(c: EncoderConfig, share: float) -> EncoderConfig:
     width, mlp_width = c.width // c.heads * heads, max(1, c.mlp_width * heads // c.heads)
     table_width = 0 if c.table_width == width else c.table_width
     return dataclasses.replace(
-        c, heads=heads, width=width, mlp_width=mlp_width, embedding_width=table_width
+        c, heads=heads, key_heads=0, width=width, mlp_width=mlp_width, embedding_width=table_width
     )
 
 

@@ -62,7 +62,7 @@ def with_near_attention(params: Params, config: EncoderConfig) -> Params:
             encoder["tokens"]["embedding"] = tokens.at[:, 0].set(energy**0.5)
         if projection := encoder.get("embedding_projection"):
             projection["kernel"] += np.eye(*projection["kernel"].shape)
-        for direction, names in () if config.blocks.attention else config.stacks.items():
+        for direction, names in () if config.modules.attention else config.stacks.items():
             query, key = (encoder[names[0]]["attention"][name] for name in ("query", "key"))
             heads = len(key["kernel"]) // size
             sides = {"left_to_right": (-1,), "right_to_left": (1,)}.get(direction, (-1, 1))

@@ -65,6 +65,7 @@ def chip_memory(
     fused = any(each.primitive.name.startswith(_KERNEL_CALLS) for each in operations)
     kinds = [c.kind_of(layer) for layer in range(c.layers)]
     keys = statistics.fmean(long_attention.keys_held(kind, length) for kind in kinds)
+    keys = length if c.modules.attention else keys
     of_score = _BYTES_OF_SCORE_ON_CPU if on_cpu(c) else _BYTES_OF_SCORE * size / 2
     scores = c.heads * (_BYTES_OF_SPLASH_SUM if fused else of_score * keys)
     mlp_width = c.mlp_width * statistics.fmean(1 + (kind.mlp == "gated") for kind in kinds)

@@ -56,7 +56,9 @@ def export(source: Source, place: paths.PathLike, encoder_only: bool = False) ->
             "transformers only truncates.",
             source.head.long_texts,
         )
-    exported = Exported(config, kind, source.tokenizer.pad_id, source.tokenizer.separators)
+    exported = Exported(
+        config, kind, source.tokenizer.pad_id, len(source.tokenizer.frame(2).between)
+    )
     if caveat := family.caveat(exported):
         _log.warning(caveat)
     params = {part: found[part] for part in ("encoder", *parts)}

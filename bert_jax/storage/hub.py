@@ -17,37 +17,42 @@ def could_be_model(name: str) -> bool:
     return bool(_NAME.fullmatch(name)) and not name.endswith(".txt")
 
 
-def download(name: str, patterns: Sequence[str], needed: str) -> epath.Path:
+def download(name: str, patterns: Sequence[str], forms: Sequence[Sequence[str]] = ()) -> epath.Path:
     """Fetches the files that match, and gives the model's folder in the local cache.
 
-    A cached folder in which nothing matches `needed` is not taken to be whole.
+    Of the `forms` of its weights, it fetches the first that the model has.
     """
     repository, _, revision = name.partition("@")
     try:
         with process.quiet_logger("huggingface_hub"):
-            return _snapshot(repository, revision or None, list(patterns), needed)
+            return _snapshot(repository, revision or None, patterns, forms)
     except Exception as error:  # The client raises its own errors and those of its HTTP library.
         raise UserError(_explained(error, name)) from None
 
 
 def _snapshot(
-    repository: str, revision: str | None, patterns: list[str], needed: str
+    repository: str, revision: str | None, patterns: Sequence[str], forms: Sequence[Sequence[str]]
 ) -> epath.Path:
     import huggingface_hub as hub
 
     try:
-        folder = hub.snapshot_download(repository, revision=revision, allow_patterns=patterns)
-        # If it cannot list the files, the client gives what is cached: perhaps a tokenizer alone.
-        if paths.matching(epath.Path(folder), needed):
-            return epath.Path(folder)
+        for form in forms or [()]:
+            wanted = [*patterns, *form]
+            folder = hub.snapshot_download(repository, revision=revision, allow_patterns=wanted)
+            # If it cannot list the files, the client gives what is cached: perhaps a tokenizer.
+            if any(paths.matching(epath.Path(folder), each) for each in form[:2] or patterns):
+                return epath.Path(folder)
     except hub.errors.LocalEntryNotFoundError as error:
         if not isinstance(error.__cause__, hub.errors.HfHubHTTPError):
             raise
     # A mirror of the Hub may list a model's files by branch only, and not by commit.
     listed = hub.list_repo_files(repository, revision=revision)
-    files = list(hub.utils.filter_repo_objects(listed, allow_patterns=patterns))
-    if not files:
-        raise FileNotFoundError("it has no config.json, tokenizer or safetensors")
+
+    def matching(some: Sequence[str]) -> list[str]:
+        return list(hub.utils.filter_repo_objects(listed, allow_patterns=list(some)))
+
+    if not (files := matching(patterns) + next(filter(None, map(matching, forms)), [])):
+        raise FileNotFoundError("it has no config.json, tokenizer or weights")
     downloaded = [hub.hf_hub_download(repository, file, revision=revision) for file in files]
     return epath.Path(downloaded[0].removesuffix(files[0]))
 

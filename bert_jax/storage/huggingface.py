@@ -1,9 +1,9 @@
-"""Reads Hugging Face folders and Hub models. Only safetensors: nothing is unpickled."""
+"""Reads Hugging Face folders and Hub models. No code of theirs is ever run."""
 
 import dataclasses
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,10 +16,9 @@ from bert_jax.families.family import Family
 from bert_jax.heads.head import Head, Pooling, Thresholds
 from bert_jax.model.encoder import Params
 from bert_jax.storage import known_prompts, sentence_transformers
-from bert_jax.storage.huggingface_config import encoder_config, unknown_keys
-from bert_jax.storage.locations import WEIGHTS_FILE, is_path
+from bert_jax.storage.huggingface_config import encoder_config, respelt, unknown_keys
 from bert_jax.storage.source import HfExtras, ObjectiveState, Source, TrainingData, head_from_notes
-from bert_jax.storage.tensor_files import read_tensors, tensor_names
+from bert_jax.storage.tensor_files import read_tensors, tensor_names, weight_files
 from bert_jax.storage.tensor_names import Names
 from bert_jax.text.files import read_tokenizer
 from bert_jax.text.settings import read_settings, warn_of_unknown
@@ -39,21 +38,27 @@ _log = logging.getLogger(__name__)
 
 
 def read_source(name: str, folder: epath.Path, lowercase: bool | None) -> Source:
-    theirs = paths.read_json(file := folder / "config.json")
     # Another architecture is refused by its name, whatever tokenizer it has.
-    config = encoder_config(theirs, file)
+    theirs = respelt(paths.read_json(file := folder / "config.json"), file)
+    family = family_of(config := encoder_config(theirs, file))
     if (folder / "adapter_config.json").exists():
         raise UserError(
             f"{folder} has an adapter_config.json, and bert_jax has no adapters. Merge the adapter "
             "into the weights in peft, and save the model again."
         )
     warn_of_unknown(file, unknown_keys(theirs, config))
-    files, tokenizer = _weight_files(name, folder), read_tokenizer(folder, lowercase)
-    stored = [tensor for each in files for tensor in tensor_names(each)]
-    parts = _parts(family_of(config), theirs, stored)
-    names = Names(family_of(config), parts)
+    files, tokenizer = weight_files(name, folder), read_tokenizer(folder, lowercase)
+    spelt = {x: family.respell_tensor(theirs, x) for each in files for x in tensor_names(each)}
+    stored = list(filter(None, spelt.values()))
+
+    def read(wanted: Collection[str]) -> dict[str, np.ndarray]:
+        only = {x for x in spelt if spelt[x] in wanted}
+        return {spelt[k]: v for each in files for k, v in read_tensors(each, only).items()}
+
+    names = Names(family, parts := _parts(family, theirs, stored))
     unused = _unused(name, stored, names)
-    config = dataclasses.replace(config, own_decoder=_has_own_decoder(files, stored, names))
+    if not family.fields.get("own_decoder"):
+        config = dataclasses.replace(config, own_decoder=_has_own_decoder(read, stored, names))
     if (
         not theirs.get("tie_word_embeddings", True)
         and "mlm" in parts
@@ -81,8 +86,11 @@ def read_source(name: str, folder: epath.Path, lowercase: bool | None) -> Source
         head = _with_labels(head, theirs, file, "classifier" in parts)
 
     def read_params() -> Params:
-        tensors = {k: v for each in files for k, v in read_tensors(each).items() if k not in unused}
-        params = names.ours(tensors)
+        params = names.ours(read(set(stored) - set(unused)))
+        if config.own_decoder and "mlm" in parts and names.decoder not in stored:
+            # The family's output table is always its own, so a tied one is copied.
+            table = params.get("encoder", {}).get("tokens", {}).get("embedding")
+            params.setdefault("mlm", {})["decoder"] = np.array(table)
         if not config.own_decoder and "decoder" in params.get("mlm", {}):
             # Of two tied tensors, a file may keep either one.
             table = params["mlm"].pop("decoder")
@@ -142,37 +150,17 @@ def _unused(name: str, stored: Sequence[str], names: Names) -> tuple[str, ...]:
     return unused
 
 
-def _has_own_decoder(files: Sequence[epath.Path], stored: Sequence[str], names: Names) -> bool:
+def _has_own_decoder(
+    read: Callable[[Collection[str]], dict[str, np.ndarray]], stored: Sequence[str], names: Names
+) -> bool:
     """As in transformers, one that differs from the embeddings is used, tied or not."""
     wanted = [
         x for x in stored if names.param_path(x) in ("mlm/decoder", "encoder/tokens/embedding")
     ]
     if len(wanted) != 2:
         return False
-    one, other = (x for file in files for x in read_tensors(file, wanted).values())
+    one, other = read(wanted).values()
     return not np.array_equal(one, other)
-
-
-def _weight_files(name: str, folder: epath.Path) -> list[epath.Path]:
-    if (folder / WEIGHTS_FILE).exists():
-        return [folder / WEIGHTS_FILE]
-    if not (index := folder / f"{WEIGHTS_FILE}.index.json").exists():
-        message = (
-            f"{name} has no {WEIGHTS_FILE}. Pickled weights (pytorch_model.bin) are not read: "
-            "load the model and its tokenizer in transformers, and write them again with "
-            "save_pretrained."
-        )
-        if not is_path(name):
-            message += (
-                " Or, if its page on the Hub has a pull request N from SFconvertbot that adds "
-                f"safetensors, name {name.partition('@')[0]}@refs/pr/N."
-            )
-        raise UserError(message)
-    shards = sorted(set(paths.read_json(index).get("weight_map", {}).values()))
-    for shard in shards:
-        if "/" in shard or not (folder / shard).exists():
-            raise UserError(f"{index} lists {shard}, which is not beside it. Copy the model again.")
-    return [folder / shard for shard in shards]
 
 
 def _with_labels(head: Head, theirs: dict[str, Any], file: epath.Path, by_text: bool) -> Head:

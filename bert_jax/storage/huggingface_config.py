@@ -1,5 +1,6 @@
 """Between an `EncoderConfig` and the `config.json` of transformers, by the family's own rules."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,6 +10,7 @@ from bert_jax.errors import UserError
 from bert_jax.families import FAMILIES, family_of
 from bert_jax.model.config import Blocks, EncoderConfig
 
+_FAULTS = KeyError, ValueError, TypeError, AttributeError, ZeroDivisionError
 _DROPOUTS = ("dropout", "attention_dropout")
 # In any family, these would change the model in a way that bert_jax does not have.
 _REFUSED = {
@@ -37,30 +39,57 @@ def unknown_keys(theirs: dict[str, Any], config: EncoderConfig) -> set[str]:
     return theirs.keys() - own - _COMMON_KEYS - _REFUSED.keys()
 
 
-def encoder_config(theirs: dict[str, Any], file: epath.Path | str) -> EncoderConfig:
-    def chosen(key: str, choices: Iterable[Any]) -> Any:
-        values = list(choices)
-        if (value := theirs.get(key, values[0])) not in values:
-            raise UserError(
-                f"{file}: {key} is {value!r}, and bert_jax has only "
-                f"{', '.join(map(str, values))}. Name another model."
-            )
-        return value
+def _chosen(theirs: dict[str, Any], file: object, key: str, choices: Iterable[Any]) -> Any:
+    values = list(choices)
+    if (value := theirs.get(key, values[0])) not in values:
+        raise UserError(
+            f"{file}: {key} is {value!r}, and bert_jax has only "
+            f"{', '.join(map(str, values))}. Name another model."
+        )
+    return value
 
-    family = FAMILIES[chosen("model_type", (k for k, f in FAMILIES.items() if f.class_name))]
-    gelu = family.activations[chosen(family.activation_key, family.activations)]
+
+def respelt(theirs: dict[str, Any], file: epath.Path | str) -> dict[str, Any]:
+    """As transformers' own class spells it, where a release has a spelling and code of its own."""
+    by_type = {
+        name: family
+        for family in FAMILIES.values()
+        for name in (family.name, *family.other_types)
+        if family.class_name
+    }
+    family = by_type[_chosen(theirs, file, "model_type", by_type)]
+    theirs = theirs | {"model_type": family.name}
+    known = rf".*\.({'|'.join(family.own_code)})(Config|Model|For\w+)"
+    named = theirs["auto_map"].values() if isinstance(theirs.get("auto_map"), dict) else [""]
+    if family.own_code and all(re.fullmatch(known, str(name)) for name in named):
+        del theirs["auto_map"]
+    try:
+        return family.respell_config(theirs)
+    except _FAULTS as error:
+        raise _undescribed(file, error) from None
+
+
+def _undescribed(file: object, error: Exception) -> UserError:
+    return UserError(f"{file} does not describe a model that bert_jax has: {error!r}.")
+
+
+def encoder_config(theirs: dict[str, Any], file: epath.Path | str) -> EncoderConfig:
+    theirs = respelt(theirs, file)
+    family = FAMILIES[theirs["model_type"]]
+    form = family.activations[_chosen(theirs, file, family.activation_key, family.activations)]
     for key, values in family.supported.items():
-        chosen(key, values)
+        _chosen(theirs, file, key, values)
     for key in filter(theirs.get, _REFUSED):
         raise UserError(f"{file}: {key} {_REFUSED[key]}. Name another model.")
     try:
         fields = {**family.fields, **family.read_config(theirs)}
-        fields["own_decoder"] = not theirs.get("tie_word_embeddings", True)
+        fields |= {"activation": form} if form == "silu" else {"gelu": form}
+        fields.setdefault("own_decoder", not theirs.get("tie_word_embeddings", True))
         for field, key in zip(_DROPOUTS, family.dropout_keys, strict=True):
             fields[field] = float(theirs.get(key, family.dropout))
-        return EncoderConfig(family=family.name, gelu=gelu, **fields)
-    except (KeyError, ValueError, TypeError) as error:
-        raise UserError(f"{file} does not describe a model that bert_jax has: {error!r}.") from None
+        return EncoderConfig(family=family.name, **fields)
+    except _FAULTS as error:
+        raise _undescribed(file, error) from None
 
 
 def hf_config_of(config: EncoderConfig) -> dict[str, Any]:

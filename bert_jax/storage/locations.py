@@ -7,11 +7,11 @@ from etils import epath
 from bert_jax import paths
 from bert_jax.errors import UserError
 from bert_jax.storage import hub
-from bert_jax.text.files import FILES, read_tokenizer
+from bert_jax.text.files import FILES, OLDER_FILES, read_tokenizer
 from bert_jax.text.settings import ADDED_FILE, SPECIAL_FILE
 from bert_jax.text.tokenizer import SETTINGS_FILE, Tokenizer
 
-WEIGHTS_FILE = "model.safetensors"
+WEIGHTS_FILE, TORCH_FILE = "model.safetensors", "pytorch_model.bin"
 
 
 def open_tokenizer(name: paths.PathLike, lowercase: bool | None = None) -> Tokenizer:
@@ -52,9 +52,14 @@ def locate(name: str, weights: bool) -> epath.Path:
         )
     if not hub.could_be_model(name):
         raise UserError(f"{path} does not exist. Check the path.")
-    wanted = ["config.json", SETTINGS_FILE, SPECIAL_FILE, ADDED_FILE, *FILES]
-    if weights:
-        wanted += [WEIGHTS_FILE, f"{WEIGHTS_FILE}.index.json", "model-*-of-*.safetensors"]
-        wanted += ["modules.json", "sentence_*_config.json", "config_sentence_transformers.json"]
-        wanted += ["[0-9]_*/config.json", f"[0-9]_*/{WEIGHTS_FILE}", "adapter_config.json"]
-    return hub.download(name, wanted, needed=f"{WEIGHTS_FILE}*" if weights else "*")
+    wanted = ["config.json", SETTINGS_FILE, SPECIAL_FILE, ADDED_FILE, *FILES, *OLDER_FILES]
+    if not weights:
+        return hub.download(name, wanted)
+    wanted += ["modules.json", "sentence_*_config.json", "config_sentence_transformers.json"]
+    wanted += ["adapter_config.json", "[0-9]_*/config.json"]
+    wanted += [f"[0-9]_*/{WEIGHTS_FILE}", f"[0-9]_Dense/{TORCH_FILE}"]
+    forms = (
+        [WEIGHTS_FILE, f"{WEIGHTS_FILE}.index.json", "model-*-of-*.safetensors"],
+        [TORCH_FILE, f"{TORCH_FILE}.index.json", "pytorch_model-*-of-*.bin"],
+    )
+    return hub.download(name, wanted, forms)

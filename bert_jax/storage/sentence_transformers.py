@@ -15,7 +15,7 @@ from bert_jax.heads.embedding import ACTIVATIONS, POOLINGS, SIMILARITIES
 from bert_jax.heads.head import Pooling
 from bert_jax.model.encoder import Params
 from bert_jax.storage.locations import WEIGHTS_FILE
-from bert_jax.storage.tensor_files import read_tensors
+from bert_jax.storage.tensor_files import read_tensors, weight_files
 
 _MODULES, _SETTINGS, _MODEL = (
     "modules.json",
@@ -144,9 +144,7 @@ def _followed(folder: epath.Path, files: Mapping[str, epath.Path]) -> Pipeline:
                 or (kind := name.rpartition(".")[2]) not in ACTIVATIONS
             ):
                 raise UserError(f"{place}: bert_jax has no activation_function {name} for Dense.")
-            if not (place / WEIGHTS_FILE).exists():
-                raise UserError(f"{place} has no {WEIGHTS_FILE} for Dense. Pickles are not read.")
-            weights[str(len(steps))] = place / WEIGHTS_FILE
+            weights[str(len(steps))] = weight_files(place, place)[0]
         steps += [kind] * (kind != "Dropout")
     prompts, default = _prompts(folder, model)
     similarity = (model.get("similarity_fn_name") or "cosine").removesuffix("_product")

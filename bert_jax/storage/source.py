@@ -108,9 +108,9 @@ class Source:
 def check_blocks(config: EncoderConfig, owner: str) -> None:
     if not config.blocks.name and config.blocks != Blocks():
         raise UserError(f"{owner} has blocks without a name. Name them for core.register_blocks.")
-    if config.blocks.name not in BLOCKS:
+    for name in {config.blocks.name, config.family_blocks} - BLOCKS.keys():
         raise UserError(
-            f"{owner} has the blocks {config.blocks.name!r}, which are defined outside bert_jax. "
+            f"{owner} has the blocks {name!r}, which are defined outside bert_jax. "
             "Name the file that calls core.register_blocks for them with --register, or in Python "
             "make that call first."
         )
@@ -138,7 +138,9 @@ def checked_params(source: Source) -> Params:
     found = source.read_params()
     for name, part in found.items():
         paths = traverse_util.flatten_dict({name: part}, sep="/")
-        is_encoder = any(path.endswith("embedding_norm/scale") for path in paths)
+        is_encoder = any(
+            path.endswith(("embedding_norm/scale", "final_norm/scale")) for path in paths
+        )
         inside = [path for path in paths if re.search(r"layer_\d.*(attention|mlp_)", path)]
         if inside and not is_encoder and name not in ("encoder", source.head.kind):
             raise UserError(

@@ -17,6 +17,7 @@ class Names:
     def __init__(self, family: Family, parts: Collection[str]) -> None:
         """`parts` are those of the model's class beside the encoder, where that is known."""
         self._prefix, self._fused = f"{family.prefix}.", family.fused
+        self._pooler_in_encoder = family.pooler_in_encoder
         # transformers keeps any of these heads as `classifier`.
         head = next((part for part in parts if part in ("classifier", "chooser", "tagger")), "")
         own = {} if "span" in parts else {head or "classifier": "classifier"}
@@ -47,7 +48,8 @@ class Names:
         tensors = {}
         for path, leaf in traverse_util.flatten_dict(params, sep="/").items():
             name = self.hf_name(path)
-            if prefixed and (path.startswith("encoder/") or name.startswith("pooler.")):
+            is_pooler = self._pooler_in_encoder and name.startswith("pooler.")
+            if prefixed and (path.startswith("encoder/") or is_pooler):
                 name = self._prefix + name
             tensors[name] = np.ascontiguousarray(
                 leaf.T if path.endswith("kernel") else leaf, "float32"
@@ -55,7 +57,7 @@ class Names:
         for whole, (first, *_) in self._fused.items():
             for name in [x.replace(f"{first}.", f"{whole}.") for x in tensors if f"{first}." in x]:
                 tensors[name] = np.concatenate([tensors.pop(part) for part in self._parts(name)])
-        if "decoder" in params.get("mlm", {}):
+        if {"decoder", "bias"} <= params.get("mlm", {}).keys():
             tensors[self._decoder_bias] = tensors[self.hf_name("mlm/bias")].copy()
         return tensors
 
@@ -98,6 +100,6 @@ class Names:
 
 
 def _look_up(module: str, table: Mapping[str, str]) -> str | None:
-    layer = re.search(r"((?<=layer[._])|(?<=^layers\.))\d+", module)
+    layer = re.search(r"((?<=layer[._])|(?<=\blayers\.))\d+", module)
     found = table.get(module.replace(layer[0], "#", 1) if layer else module)
     return found and found.replace("#", layer[0] if layer else "0")

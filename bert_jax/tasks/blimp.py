@@ -27,6 +27,7 @@ from bert_jax.model.encoder import Batch, Params
 from bert_jax.storage.source import Source
 from bert_jax.tasks.common import finetuning
 from bert_jax.tasks.common.kind import TaskKind
+from bert_jax.text.tokenizer import Tokenizer
 from bert_jax.training.task import Arrays, Evaluation, Task
 
 _log = logging.getLogger(__name__)
@@ -47,11 +48,13 @@ def outline(config: ConfigDict, *_: Any) -> NoReturn:
 class _Masked(Sequence[Example]):
     """A copy of a sentence for each of its tokens, made when needed: BLiMP has over a million."""
 
-    def __init__(self, sentences: Sequence[Example], mask_id: int) -> None:
-        self._sentences, self._mask_id = sentences, mask_id
-        inner = [sentence.ids[1:-1] for sentence in sentences]
+    def __init__(self, sentences: Sequence[Example], tokenizer: Tokenizer) -> None:
+        self._sentences, self._mask_id = sentences, tokenizer.mask_id
+        frame = tokenizer.frame(1)
+        inner = [frame.inside(sentence.ids) for sentence in sentences]
         self.owners = np.repeat(np.arange(len(inner)), list(map(len, inner)))
-        self.places = np.concatenate([np.arange(1, len(ids) + 1, dtype=np.int32) for ids in inner])
+        self.places = np.concatenate([np.arange(len(ids), dtype=np.int32) for ids in inner])
+        self.places += len(frame.before)
         self.hidden = np.concatenate(inner)
 
     def __len__(self) -> int:
@@ -69,9 +72,9 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
             f"{source.name} reads one way, and blimp masks. Name a masked model as init."
         )
     pairs = _pairs(config)
-    masked = _Masked(_sentences(source, pairs), source.tokenizer.mask_id)
+    masked = _Masked(_sentences(source, pairs), source.tokenizer)
     _log.info(f"dev: {len(pairs):,} pairs, with {len(masked):,} tokens to mask.")
-    lengths = np.bincount(masked.owners)[masked.owners] + 2
+    lengths = np.bincount(masked.owners)[masked.owners] + source.tokenizer.specials(1)
     # An empty slot would cost its logits over the whole vocabulary.
     slots = row_length(int(lengths.max())) // int(np.median(lengths)) + 1
     labels = np.stack([masked.places, masked.hidden], 1)

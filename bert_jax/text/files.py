@@ -1,26 +1,28 @@
 """Reads whichever tokenizer a file or a folder has, with the settings beside it."""
 
+import contextlib
 import json
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tokenizers
 from etils import epath
 
 from bert_jax.errors import UserError
+from bert_jax.text import older_files
 from bert_jax.text.settings import Settings, read_settings, warn_of_unknown
 from bert_jax.text.subwords import JSON_FILE, SPECIAL, Subwords
 from bert_jax.text.tokenizer import SETTINGS_FILE, Tokenizer
 from bert_jax.text.wordpiece import SPECIAL_TOKENS, VOCAB_FILE, WordPiece
-from bert_jax.textfiles import read_lines
+from bert_jax.textfiles import read_lines, reading
 
 FILES = (VOCAB_FILE, JSON_FILE)
 
 Json = dict[str, Any]
 
-_OLDER_FILES = ("merges.txt", "spiece.model", "sentencepiece.bpe.model")
+OLDER_FILES = (*older_files.SENTENCEPIECE_FILES, *older_files.BPE_FILES)
 _RESERVED = re.compile(r"\[.+\]|<.+>")
 # Classes of transformers that build BERT's pipeline from the vocabulary and their settings.
 _BERT_CLASSES = (
@@ -33,7 +35,8 @@ _UNIGRAM_CLASSES = ("XLMRoberta", "Albert", "Camembert", "BigBird")
 _PLAIN_CLASSES = ("PreTrained", "TokenizersBackend")
 _CLASS_OF_MODEL = {"roberta": "Roberta", "xlm-roberta": "XLMRoberta", "albert": "Albert"}
 _CLASS_OF_MODEL |= {"mpnet": "MPNet", "longformer": "Roberta", "big_bird": "BigBird"}
-_CLASS_OF_MODEL |= dict.fromkeys(("bert", "distilbert", "electra"), "Bert")
+_CLASS_OF_MODEL |= {"deberta-v2": "DebertaV2", "camembert": "Camembert"}
+_CLASS_OF_MODEL |= dict.fromkeys(("bert", "distilbert", "electra", "nomic_bert"), "Bert")
 _CASING = {"do_lower_case": "lowercase", "strip_accents": "strip_accents"}
 _CASING |= {"tokenize_chinese_chars": "handle_chinese_chars"}
 
@@ -53,18 +56,12 @@ def read_tokenizer(path: epath.Path, lowercase: bool | None = None) -> Tokenizer
     warn_of_unknown(folder / SETTINGS_FILE, settings.unknown)
     kind, file = settings.class_name, folder / JSON_FILE
     if file.exists() and path.name != VOCAB_FILE:
-        try:
+        with _reading(file):
             return _from_json(file, settings, lowercase)
-        except (UserError, OSError):
-            raise
-        except Exception as error:  # The backend raises the plain kind.
-            raise UserError(f"{file} is damaged ({error}). Copy or download it again.") from None
     if not (file := folder / VOCAB_FILE).exists():
-        if older := [name for name in _OLDER_FILES if (folder / name).exists()]:
-            raise UserError(
-                f"{folder} has {older[0]} and no {JSON_FILE}. Load the tokenizer in transformers, "
-                "and write it again with save_pretrained."
-            )
+        if older := [folder / name for name in OLDER_FILES if (folder / name).exists()]:
+            with _reading(older[0]):
+                return _from_older(older[0], settings, lowercase)
         raise UserError(
             f"{folder} has no {VOCAB_FILE} or {JSON_FILE}. Name a folder that has one. "
             "In transformers, a tokenizer's save_pretrained writes it."
@@ -77,6 +74,37 @@ def read_tokenizer(path: epath.Path, lowercase: bool | None = None) -> Tokenizer
     return _wordpiece(file, _vocab_lines(file), settings, lowercase)
 
 
+@contextlib.contextmanager
+def _reading(file: epath.Path) -> Iterator[None]:
+    try:
+        with reading(file):
+            yield
+    except UserError:
+        raise
+    except Exception as error:  # The backend raises the plain kind.
+        raise UserError(f"{file} is damaged ({error}). Copy or download it again.") from None
+
+
+def _class_of(settings: Settings) -> str:
+    return settings.class_name or _CLASS_OF_MODEL.get(settings.model.get("model_type", ""), "")
+
+
+def _has_types(settings: Settings) -> bool:
+    """Whether its class gives token types, and the model reads them."""
+    kind = _class_of(settings)
+    return kind == "Albert" or kind == "DebertaV2" and settings.model.get("type_vocab_size", 0) > 1
+
+
+def _from_older(file: epath.Path, settings: Settings, lowercase: bool | None) -> Tokenizer:
+    if lowercase is not None:
+        raise UserError(f"{file} sets its own casing. Leave out lowercase.")
+    if (kind := _class_of(settings)) in ("Roberta", "Longformer"):
+        spec = older_files.from_merges(file.parent, settings)
+    else:
+        spec = older_files.from_sentencepiece(file, kind, settings)
+    return _subwords(file, spec, settings, _has_types(settings))
+
+
 def _vocab_lines(file: epath.Path) -> list[str]:
     vocab = [line.strip(" \t") for line in read_lines(file)]
     while vocab and not vocab[-1]:
@@ -87,7 +115,7 @@ def _vocab_lines(file: epath.Path) -> list[str]:
 def _from_json(file: epath.Path, settings: Settings, lowercase: bool | None) -> Tokenizer:
     text = file.read_bytes().decode("utf-8-sig")
     spec, values = json.loads(text), settings.values
-    kind = settings.class_name or _CLASS_OF_MODEL.get(settings.model.get("model_type", ""), "")
+    kind = _class_of(settings)
     model, normalizer = spec["model"], spec.get("normalizer") or {}
     # The earliest files do not name their type.
     is_wordpiece = model.get("type", "BPE" if "merges" in model else "WordPiece") == "WordPiece"
@@ -114,9 +142,11 @@ def _from_json(file: epath.Path, settings: Settings, lowercase: bool | None) -> 
         _set_prefix_space(file, spec, bool(values.get("add_prefix_space")))
     elif kind in _UNIGRAM_CLASSES:
         _check_unigram(file, spec, kind, values)
+    elif kind == "DebertaV2":
+        spec = older_files.with_deberta_steps(spec, settings)
     elif kind not in ("", *_PLAIN_CLASSES):
         _log.warning("%s is run as it is. Its tokenizer_class, %sTokenizer, may not.", file, kind)
-    return _subwords(file, spec, settings, has_types=kind == "Albert" or not settings.model)
+    return _subwords(file, spec, settings, _has_types(settings) or not settings.model)
 
 
 def _wordpiece(

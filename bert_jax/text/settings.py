@@ -17,7 +17,13 @@ _LISTS = ("additional_special_tokens", "extra_special_tokens")
 # `Tokenizer.save` writes what these say, in its own way.
 REWRITTEN = {
     *("tokenizer_class", "do_lower_case", "strip_accents", "tokenize_chinese_chars", *_LISTS),
-    *("keep_accents", "add_prefix_space", "added_tokens_decoder", "model_specific_special_tokens"),
+    *(
+        "keep_accents",
+        "add_prefix_space",
+        "split_by_punct",
+        "added_tokens_decoder",
+        "model_specific_special_tokens",
+    ),
     *("model_input_names", "format_version", "as_original"),
 }
 _FOLLOWED = {*REWRITTEN, "split_special_tokens", "truncation_side", "model_max_length", "max_len"}
@@ -25,7 +31,7 @@ _HARMLESS = {
     # Where it came from.
     *("name_or_path", "is_local", "local_files_only", "backend", "special_tokens_map_file"),
     *("tokenizer_file", "full_tokenizer_file", "vocab_file", "merges_file", "init_inputs"),
-    *("model_type", "processor_class", "from_slow", "use_fast", "legacy"),
+    *("model_type", "processor_class", "from_slow", "use_fast", "legacy", "vocab_type", "unk_id"),
     # The arguments of its last call, and padding, which segment ids replace.
     *("max_length", "stride", "truncation_strategy", "truncation", "padding", "padding_side"),
     *("pad_to_multiple_of", "pad_token_type_id"),

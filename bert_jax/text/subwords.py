@@ -15,7 +15,7 @@ from tokenizers import pre_tokenizers
 
 from bert_jax import paths
 from bert_jax.errors import UserError
-from bert_jax.text.tokenizer import SETTINGS_FILE, Tokenizer, Word
+from bert_jax.text.tokenizer import SETTINGS_FILE, Frame, Tokenizer, Word
 
 JSON_FILE = "tokenizer.json"
 
@@ -25,8 +25,14 @@ SPECIAL = {
     "unk": ("[UNK]", "<unk>"),
     "cls": ("[CLS]", "<s>"),
     "sep": ("[SEP]", "</s>"),
-    "mask": ("[MASK]", "<mask>"),
+    "mask": ("[MASK]", "<|mask|>", "<mask>"),
 }
+# Of a text A, and of a pair, with s for a special token.
+_TEMPLATES = "(s?)A+()(s?)", "(s?)A+(s{0,2})B+(s?)"
+_OTHER_TEMPLATE = (
+    "its post_processor does not give [CLS] A [SEP] and [CLS] A [SEP] B [SEP], with a special "
+    "token at one end at least, up to two between the texts, and the type 0 or 1 from B on."
+)
 _PROBE = "The naïve ﬁrst  WORDS: ``Zürich's'' 12.5% 東京"
 # After a space, and as in BERT at punctuation or a Chinese character. "Ġ" is a space as a byte.
 _STARTS_WORD = re.compile("[Ġ▁\\u3400-\\u9fff]")
@@ -51,17 +57,25 @@ class Subwords(Tokenizer):
         names = {i: token for token, i in ids.items()}
         self.vocab = tuple(names.get(i, f"[unused-{i}]") for i in range(max(names) + 1))
         added = {token.content for token in whole.get_added_tokens_decoder().values()}
-        for role, usual in SPECIAL.items():
-            key = f"{role}_token"
-            spellings = [self._settings[key]] if key in self._settings else usual
-            if not (
-                known := [x for x in spellings if x in added] or [x for x in spellings if x in ids]
-            ):
-                raise UserError(f"it has no {key} ({' or '.join(spellings)}), which BERT needs.")
-            self._settings[key] = known[0]
-        special_ids = [ids[self._settings[f"{role}_token"]] for role in SPECIAL]
-        self.pad_id, self.unk_id, self.cls_id, self.sep_id, self.mask_id = special_ids
         self._read_template(whole)
+        (before, _, after), between = self.frame(1), self.frame(2).between
+        self.cls_id, self.sep_id = (*before, *after)[0], (*after, *between, *before)[0]
+        self._settings |= {"cls_token": names[self.cls_id], "sep_token": names[self.sep_id]}
+
+        def id_of(role: str, otherwise: int | None = None) -> int:
+            key = f"{role}_token"
+            spellings = [self._settings[key]] if key in self._settings else SPECIAL[role]
+            if known := [x for x in spellings if x in added] or [x for x in spellings if x in ids]:
+                self._settings[key] = known[0]
+                return int(ids[known[0]])
+            if otherwise is None or key in self._settings:
+                raise UserError(f"it has no {key} ({' or '.join(spellings)}), which BERT needs.")
+            return otherwise
+
+        # A vocabulary of bytes knows every text, and one from a decoder may have no padding.
+        self.mask_id = id_of("mask")
+        self.pad_id, self.unk_id = id_of("pad", self.sep_id), id_of("unk", self.mask_id)
+        special_ids = {self.pad_id, self.unk_id, self.cls_id, self.sep_id, self.mask_id}
         self.truncates_left = self._settings.get("truncation_side") == "left"
 
         # The backend must not find these five in a text: neither whole, nor as pieces. It does
@@ -85,31 +99,26 @@ class Subwords(Tokenizer):
         self._backend.encode_special_tokens = True
 
     def _read_template(self, whole: tokenizers.Tokenizer) -> None:
-        def layout(text: str, pair: str | None = None) -> tuple[str, list[int]]:
-            found = whole.encode(text, pair)
-            marks = {self.cls_id: "C", self.sep_id: "S"}
-            tokens = zip(found.ids, found.special_tokens_mask, strict=True)
-            shape = "".join(marks.get(i, "?") if is_added else "x" for i, is_added in tokens)
-            return shape, found.type_ids
+        def read(*texts: str) -> tuple[Frame, list[int], list[int]]:
+            """Also the types of the tokens before B, and of the rest."""
+            found = whole.encode(texts[0], texts[1] if texts[1:] else None)
+            shape = "".join("s" if i is None else "AB"[i] for i in found.sequence_ids)
+            if not (parts := re.fullmatch(_TEMPLATES[len(texts) - 1], shape)):
+                raise UserError(_OTHER_TEMPLATE)
+            frame = Frame(*(tuple(found.ids[slice(*parts.span(i))]) for i in (1, 2, 3)))
+            return frame, found.type_ids[: parts.end(2)], found.type_ids[parts.end(2) :]
 
-        (single, own), (pair, types) = layout("a 1"), layout("a 1", "b 2")
-        found = re.fullmatch("(Cx+(S{1,2}))x+S", pair)
-        first = found.end(1) if found else 0
-        self.separators, self.second_type = len(found[2]) if found else 0, types[-1]
-        wanted = [0] * first + [self.second_type] * (len(pair) - first)
+        (single, *own), (pair, first, second) = read("a 1"), read("a 1", "b 2")
+        self._frames = single, pair
         is_typed = "token_type_ids" in self._settings.get("model_input_names", ["token_type_ids"])
-        if not is_typed:
-            self.second_type, own, types = 0, [0], wanted
-        if (
-            not (found and re.fullmatch("Cx+S", single))
-            or any(own)
-            or types != wanted
-            or self.second_type > 1
-        ):
-            raise UserError(
-                "its post_processor does not give [CLS] A [SEP] and [CLS] A [SEP] B [SEP], with "
-                "one or two [SEP] between the texts, and the type 0 or 1 from B on."
-            )
+        self.second_type = second[0] if is_typed else 0
+        has_other_types = any([*own[0], *own[1], *first]) or set(second) not in ({0}, {1})
+        specials = {i for frame in self._frames for part in frame for i in part}
+        if not any(single) or len(specials) > 2 or is_typed and has_other_types:
+            raise UserError(_OTHER_TEMPLATE)
+
+    def frame(self, texts: int) -> Frame:
+        return self._frames[texts - 1]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Subwords, (self._text, self._settings)

@@ -7,7 +7,7 @@ import functools
 import itertools
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import regex
@@ -51,6 +51,18 @@ class Word:
     end: int
 
 
+class Frame(NamedTuple):
+    """The special tokens around a text or a pair. BERT's are [CLS] A [SEP] B [SEP]."""
+
+    before: tuple[int, ...]
+    between: tuple[int, ...]
+    after: tuple[int, ...]
+
+    def inside(self, items: Any) -> Any:
+        """Of a sequence with an item for each token, those between `before` and `after`."""
+        return items[len(self.before) : len(items) - len(self.after)]
+
+
 class Tokenizer(abc.ABC):
     """A literal "[SEP]" in a text is ordinary text. The names are BERT's: [CLS] may be "<s>"."""
 
@@ -60,8 +72,8 @@ class Tokenizer(abc.ABC):
     cls_id: int
     sep_id: int
     mask_id: int
-    # The [SEP]s between A and B, and the type of B's tokens. RoBERTa has 2 and 0.
-    separators, second_type = 1, 1
+    # The type of B's tokens. RoBERTa has 0.
+    second_type = 1
     # Whether a long text loses its start, and not its end.
     truncates_left = False
     _backend: tokenizers.Tokenizer
@@ -69,18 +81,23 @@ class Tokenizer(abc.ABC):
     def __len__(self) -> int:
         return len(self.vocab)
 
+    def frame(self, texts: int) -> Frame:
+        """That of an example of one or two texts."""
+        return Frame((self.cls_id,), (self.sep_id,) * (texts - 1), (self.sep_id,))
+
     def specials(self, texts: int) -> int:
         """How many [CLS] and [SEP] an example of one or two texts has."""
-        return 2 + (texts - 1) * self.separators
+        return sum(map(len, self.frame(texts)))
 
     def tokenize(self, text: str, pair: str | None = None) -> Tokens:
-        ids, offsets, type_ids = [self.cls_id], [(0, 0)], [0]
-        for second, part in enumerate([text] if pair is None else [text, pair]):
-            own, places = self._encode(part)
-            more = second * (self.separators - 1)
-            ids += [*[self.sep_id] * more, *own, self.sep_id]
-            offsets += [*[(0, 0)] * more, *places, (0, 0)]
-            type_ids += [second * self.second_type] * (len(ids) - len(type_ids))
+        before, between, after = self.frame(1 if pair is None else 2)
+        a, a_offsets = self._encode(text)
+        b, b_offsets = ([], []) if pair is None else self._encode(pair)
+        ids, none = [*before, *a, *between, *b, *after], [(0, 0)]
+        offsets = none * len(before) + a_offsets + none * len(between) + b_offsets
+        offsets += none * len(after)
+        second = 0 if pair is None else len(b) + len(after)
+        type_ids = [0] * (len(ids) - second) + [self.second_type] * second
         return Tokens(ids, [self.vocab[i] for i in ids], offsets, type_ids)
 
     def _encode(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:

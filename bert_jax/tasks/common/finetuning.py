@@ -178,9 +178,10 @@ def tokenize_windows(
     if config.mode != "train":
         sides = list(map(source.head.prompted, sides))
     windows, is_cut = fit_texts(tokenizer, sides, length, head.long_texts, head.max_windows)
+    before, between, after = map(len, tokenizer.frame(texts))
     for row, (example, *_) in zip(rows, windows, strict=True):
-        lacks_first = example.first_length == 1 + (tokenizer.separators if texts == 2 else 1)
-        if lacks_first or len(example.ids) == example.first_length + 1:
+        lacks_first = example.first_length == before + (between if texts == 2 else after)
+        if lacks_first or texts == 2 and len(example.ids) == example.first_length + after:
             raise row.error("a text is empty. Correct or remove the line.")
     return windows, is_cut
 

@@ -49,6 +49,9 @@ def named_or_random(draft: Draft, fallback: Tokenizer | None = None) -> Source:
             "The run has no model. Set init (--config.init=google-bert/bert-base-uncased), or for "
             "random weights set vocab to a model or a vocab.txt."
         )
+    if config.model.family not in FAMILIES:
+        names = ", ".join(FAMILIES)
+        raise UserError(f"model.family is {config.model.family!r}. It must be one of: {names}.")
     shape = {key: config.model[key] for key in _SHAPE_KEYS if config.model[key] is not None}
     shape["position_offset"] = FAMILIES[config.model.family].position_offset(tokenizer.pad_id)
     try:
