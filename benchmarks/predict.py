@@ -11,7 +11,7 @@ import tempfile
 
 from speed import turns
 
-from bert_jax.io.table_writers import writer_for
+from bert_jax.io.table_writers import WRITERS
 from bert_jax.io.tables import Table
 
 TEXT = "my card has not come yet how do I top up why was the payment declined fee"
@@ -29,9 +29,7 @@ for kind in args.formats:
             file, rng = pathlib.Path(scratch, f"in.{kind}"), random.Random(0)
             rows = ([f"{i:07}", " ".join(rng.choices(TEXT.split(), k=6))] for i in range(count))
             with file.open("wb") as stream:
-                writer_for(file.name)(
-                    stream, Table(file, "text", ("id", "text"), list, ""), {}, rows
-                )
+                WRITERS[kind](stream, Table(file, "text", ("id", "text"), list, ""), {}, rows)
             command = [sys.executable, "-m", "bert_jax", "predict", args.model, file, "--text=text"]
             run = turns.whole([*command, f"--output={scratch}/out.{kind}"], {})
         print(

@@ -50,8 +50,10 @@ def bucket(tmp_path, monkeypatch):
     class Backend(type(backend.tf_backend)):
         gfile = property(lambda _: Files())
 
+    remote = Backend()
+
     def backend_of(path):
-        return Backend() if path._uri_scheme else backend.os_backend
+        return remote if path._uri_scheme else backend.os_backend
 
     def dataset(real, files, **options):
         return real(tf.strings.regex_replace(files, "^gs://[^/]*/", f"{home}/"), **options)
@@ -61,6 +63,7 @@ def bucket(tmp_path, monkeypatch):
 
     monkeypatch.setattr(socket.socket, "connect", refuse)
     monkeypatch.setattr(gpath._GPath, "_backend", property(backend_of))
+    monkeypatch.setattr(gpath, "_GCS_BACKENDS", {remote})  # It is the one to copy from a disk.
     monkeypatch.setattr(
         tf.data, "TFRecordDataset", functools.partial(dataset, tf.data.TFRecordDataset)
     )

@@ -214,7 +214,8 @@ def test_a_beam_corpus_of_tfds_is_read_only_once_it_is_prepared(name, example, m
 )
 def test_real_corpora_come_out_clean(real_data, path, documents, sentence):
     counts = collections.Counter()
-    found = [s for document in read_documents([real_data / path], counts) for s in document]
+    reading = Reading(encoding="latin-1" if "latin1" in path else "")
+    found = [s for each in read_documents([real_data / path], counts, reading) for s in each]
     assert counts["documents"] == documents
     assert any(s.startswith(sentence) for s in found)
     left = re.compile(r"\{\{|\[\[|</?\w+>|&[a-z]+;|thumb\||@-@|Project Gutenberg|\ufffd|\r")

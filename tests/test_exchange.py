@@ -45,6 +45,7 @@ def runs(trained, tmp_path_factory):
             "train.batch_size": 4,
             "data.max_length": 200,
         }
+        settings |= {"data.target": "number"} if name == "number" else {}
         found[name] = tmp_path_factory.mktemp(name)
         config = configure(spec, settings | {"optimizer.learning_rate": 0.03})
         results = bert_jax.run(config, found[name], train=examples, dev=iter(examples))

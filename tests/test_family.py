@@ -120,6 +120,7 @@ def exports(tmp_path_factory, tokenizer, bytes_tokenizer):
     for family in [*FAMILIES][1:]:
         own = bytes_tokenizer if family in ("roberta", "longformer") else tokenizer
         shape = {"width": 16, "heads": 2, "vocab_size": len(own), "max_positions": 32}
+        shape |= {"layers": 3} if family == "ultrabert" else {}  # A whole turn of its kinds.
         shape |= {"position_offset": FAMILIES[family].position_offset(own.pad_id)}
         shape |= {"embedding_width": 8} if family in ("albert", "electra") else {}
         config = preset("tiny", family=family, **shape)
@@ -146,7 +147,10 @@ def test_every_family_and_head_comes_back_from_its_export(exports):
     for folder, source, _ in exports:
         back = open_source(folder)
         assert back.config == source.config
-        assert back.tokenizer.fingerprint == source.tokenizer.fingerprint
+        # A tagger's tokenizer reads each word as after a space.
+        assert back.tokenizer.word_ids(WORDS) == source.tokenizer.word_ids(WORDS)
+        if "Token" not in folder.name:
+            assert back.tokenizer.fingerprint == source.tokenizer.fingerprint
         found, given = back.read_params(), source.read_params()
         if folder.name in FAMILIES[source.name].idle_poolers and "pooler" not in given:
             found.pop("pooler", None)
@@ -162,7 +166,8 @@ def test_transformers_loads_every_family_and_head(exports):
     script = pathlib.Path(__file__).with_name("peer_process.py")
     output = subprocess.check_output([python, script, *PAIR, *(e[0] for e in exports)])
     for (folder, source, model), theirs in zip(exports, json.loads(output), strict=True):
-        example = join(source.tokenizer, *source.tokenizer.piece_ids(PAIR))
+        tokenizer = open_tokenizer(folder) if "Token" in folder.name else source.tokenizer
+        example = join(tokenizer, *tokenizer.piece_ids(PAIR))
         assert (theirs["problems"], theirs["ids"]) == ([], example.ids.tolist()), folder
         batch = lay_out([example], [[0]], len(example.ids), 1)
         ours = model.apply(

@@ -1,7 +1,10 @@
 """Hub sources, through the real client, whose requests a stand-in answers."""
 
 import hashlib
+import json
+import pathlib
 import re
+import shutil
 import urllib.parse
 
 import httpx2
@@ -9,16 +12,18 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
-from support import REFERENCE
+from support import REFERENCE, WORDS, configure
 
+import bert_jax
 from bert_jax import UserError
 from bert_jax.storage.locations import open_tokenizer, settled
 from bert_jax.storage.lookup import open_source
 
 TAGGER = {file.name: file.read_bytes() for file in (REFERENCE / "tagger").iterdir()}
-PICKLED = {"config.json": TAGGER["config.json"], "pytorch_model.bin": b"pickle"}
+PICKLED = {name: content for name, content in TAGGER.items() if name != "model.safetensors"}
+PICKLED["pytorch_model.bin"] = b"pickle"
 MAIN_COMMIT, OTHER_COMMIT = "a" * 40, "1" * 40
-FILES = {MAIN_COMMIT: PICKLED, OTHER_COMMIT: TAGGER}
+FILES = {MAIN_COMMIT: PICKLED, OTHER_COMMIT: PICKLED | TAGGER}
 REVISIONS = ["v1.0", "fix/casing", "refs/pr/3", "2024", OTHER_COMMIT]
 COMMITS = {"main": MAIN_COMMIT, MAIN_COMMIT: MAIN_COMMIT} | dict.fromkeys(REVISIONS, OTHER_COMMIT)
 ROUTE = re.compile(r"(?:/api/models)?/org/(\w+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?")
@@ -69,13 +74,34 @@ def test_a_revision_names_a_model_and_its_vocabulary(name):
     assert open_tokenizer(name).vocab == local.tokenizer.vocab
     assert open_source(name).head.labels == local.head.labels
     assert settled(name) == name
+    assert not list(pathlib.Path("cache").rglob("*.bin"))  # It has safetensors too.
+
+
+def test_a_run_stores_its_commit_and_starts_again_from_that_one(monkeypatch):
+    keys = {"init": "org/model@v1.0", "train.steps": 1, "data.max_length": 16}
+    examples = [(word, word < "m") for word in WORDS]
+
+    def run():
+        bert_jax.run(configure("classify", keys), "run", train=examples, dev=examples)
+        return json.loads(pathlib.Path("run/config.json").read_text())
+
+    assert run()["revision"] == f"org/model@{OTHER_COMMIT}"
+    monkeypatch.setitem(COMMITS, "v1.0", MAIN_COMMIT)  # Its weights cannot be read.
+    keys["train.steps"] = 2
+    assert run()["revision"] == f"org/model@{OTHER_COMMIT}"
+    shutil.rmtree("run/checkpoints")
+    stored = run()
+    assert (stored["revision"], stored["config"]["init"]) == (
+        f"org/model@{OTHER_COMMIT}",
+        keys["init"],
+    )
 
 
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("org/model", "Pickled.*org/model@refs/pr/N"),
-        ("org/model@main", "Pickled.*org/model@refs/pr/N"),
+        ("org/model", "pytorch_model.bin is damaged"),
+        ("org/mirror@main", "pytorch_model.bin is damaged"),
         ("org/model@v9", "org/model has no revision v9"),
         ("org/gated", "is gated.*HF_TOKEN.*hf auth login"),
         ("org/private", "private.*HF_TOKEN.*hf auth login"),

@@ -40,7 +40,7 @@ def test_classes_ranks_answers_and_tags_match_transformers(models):
     assert found.score == found.scores[found.label] == max(found.scores.values())
     ranked = classifier.rank(A, ["x", B, "y z"])
     assert [r.score for r in ranked] == sorted((r.score for r in ranked), reverse=True)
-    odds = np.log(KNOWN["classes"]["NEGATIVE"] / KNOWN["classes"]["POSITIVE"])
+    odds = np.log(KNOWN["classes"]["POSITIVE"] / KNOWN["classes"]["NEGATIVE"])
     assert [r.score for r in ranked if (r.index, r.text) == (1, B)] == pytest.approx(
         [odds], abs=1e-4
     )

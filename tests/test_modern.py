@@ -31,6 +31,7 @@ from bert_jax.config import checked
 from bert_jax.data.packing import Example, lay_out
 from bert_jax.families import family_of, preset
 from bert_jax.families.family import Exported
+from bert_jax.heads.choices import MultipleChoice
 from bert_jax.heads.classifier import Classifier
 from bert_jax.heads.head import Head
 from bert_jax.heads.masked_lm import MaskedLM, PretrainingModel
@@ -59,7 +60,7 @@ STORED = pathlib.Path(__file__).parent / "stored" / "805c30d" / "data"
 MODELS = {
     "MaskedLM": MaskedLM,
     "SequenceClassification": lambda c: Classifier(c, 2),
-    "MultipleChoice": lambda c: Classifier(c, 1, "chooser"),
+    "MultipleChoice": lambda c: MultipleChoice(c, 1, "chooser"),
     "TokenClassification": lambda c: TokenClassifier(c, 2, "tagger"),
     "QuestionAnswering": lambda c: QuestionAnswerer(c),
 }
@@ -105,6 +106,8 @@ def test_random_models_match_transformers_in_every_head_and_in_gradients(tmp_pat
                 for path, leaf in wanted.items()
                 if abs(leaf).max() > 1e-5 and not path.endswith("key/bias")
             }
+            if not source.config.own_decoder and "mlm/decoder" in wanted:  # They are tied.
+                wanted["encoder/tokens/embedding"] = wanted.pop("mlm/decoder")
             ours = flatten_dict(gradient, sep="/")
             assert len(wanted) > 0.75 * len(ours), folder.name
             assert_gradients_close({path: ours[path] for path in wanted}, wanted, 2e-4)

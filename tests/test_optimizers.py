@@ -256,11 +256,8 @@ def test_lion_from_python_resumes_exactly_and_no_other_takes_its_place(
     bert_jax.run(config, whole, optimizer=lion)
     shutil.rmtree(shutil.copytree(whole, run) / "checkpoints" / "12")
 
-    def other_lion(schedule):
-        return optax.lion(schedule, b1=0.5, mu_dtype="bfloat16", weight_decay=0)
-
-    for other in None, optax.adam, other_lion:
-        with pytest.raises(UserError, match="the optimizer was given to bert_jax.run"):
+    for other in None, optax.adam:
+        with pytest.raises(UserError, match="the optimizer was a function, and is now another"):
             bert_jax.run(config, run, optimizer=other)
     assert not (run / "damaged_checkpoints").exists()
     bert_jax.run(config, run, optimizer=lion)

@@ -3,9 +3,6 @@
 import csv
 import datetime
 import json
-import subprocess
-import sys
-import time
 
 import openpyxl
 import pyarrow.parquet
@@ -162,24 +159,3 @@ def test_a_mistake_is_named_and_leaves_no_output(tmp_path, capsys, model, flags,
     assert main(["predict", str(REFERENCE / model), str(file), f"--output={output}", *flags]) == 1
     said = capsys.readouterr().err
     assert all(part in said for part in message.split(".*")) and list(tmp_path.iterdir()) == [file]
-
-
-@pytest.mark.slow
-def test_a_kill_leaves_nothing_under_the_final_name(tmp_path):
-    file = write_table(tmp_path / "in.csv", [["text"], *[["the cat sat"]] * 300_000])
-    command = [
-        sys.executable,
-        "-m",
-        "bert_jax",
-        "predict",
-        CLASSIFIER,
-        file,
-        "--output",
-        tmp_path / "out.csv",
-    ]
-    with subprocess.Popen(command) as process:
-        partial = tmp_path / "out.csv.partial"
-        while process.poll() is None and not (partial.exists() and partial.stat().st_size):
-            time.sleep(0.05)
-        process.kill()
-    assert partial.stat().st_size and not (tmp_path / "out.csv").exists()

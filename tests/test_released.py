@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from reference import modern
+from reference import deberta, modern
 from support import REFERENCE, configure
 
 import bert_jax
@@ -67,6 +67,20 @@ def test_modernbert_matches_transformers_alone_and_packed():
     (found,) = bert.fill_mask(modern.GAP, 3)
     assert [c.token for c in found] == [bert.tokenizer.spelling(i) for i in known["gap_ids"]]
     np.testing.assert_allclose([c.score for c in found], known["gap_scores"], atol=1e-4)
+
+
+def test_deberta_matches_transformers_alone_and_packed():
+    bert, known = bert_jax.load(deberta.NAME), np.load(REFERENCE / "deberta.npz")
+    ids = [bert.tokenize(*pair).ids for pair in deberta.PAIRS]
+    assert ids == [known[f"{i}/ids"].tolist() for i in range(3)]
+    batch = lay_out([Example(np.array(x), len(x)) for x in ids], [[0, 1, 2]], 768, 3)
+    (row,) = jax.jit(Encoder(bert.config).apply)({"params": bert.params["encoder"]}, batch)
+    for i, (pair, found) in enumerate(
+        zip(deberta.PAIRS, bert.classify(deberta.PAIRS), strict=True)
+    ):
+        for states in row[batch["segment_ids"][0] == i + 1], bert.encode([pair])[0]:
+            np.testing.assert_allclose(states[:, :: deberta.EVERY], known[f"{i}/states"], 0, 2e-4)
+        np.testing.assert_allclose(list(found.scores.values()), known[f"{i}/scores"], 0, 2e-4)
 
 
 def test_all_mpnet_matches_sentence_transformers():

@@ -33,6 +33,7 @@ FREE = {
     *("data.null_threshold", "data.usual_vocab", "data.usual_flags", "train.tokens"),
     "checkpoint.export",
 }
+COLUMNS = "data.text", "data.pair", "data.label"
 # These are compared by what they hold, which other tests check.
 BY_CONTENTS = {
     "data.dir",
@@ -72,7 +73,9 @@ def test_each_key_in_turn_is_refused_by_name_or_is_listed_as_free(copy, task):
         changed.given[name] = another(key, flatten(config)[name])
         if name == "task":  # Another task has other keys.
             changed = Draft(configure_task("swag" if task == "ner" else "ner"))
-        if name in FREE | BY_CONTENTS:
+        # The columns of a search's table are known by what they hold, too.
+        is_column = task in ("embedding", "reranker") and name in COLUMNS
+        if name in FREE | BY_CONTENTS or is_column:
             assert resume.earlier_run(paths.absolute(copy), changed)
         else:
             with pytest.raises(UserError, match=f"\n  {name} was "):
@@ -80,7 +83,7 @@ def test_each_key_in_turn_is_refused_by_name_or_is_listed_as_free(copy, task):
 
         if name not in ("mode", "resume_from"):
             changed.given["resume_from"] = f"{copy}@6"
-            if name in FREE | BY_CONTENTS | {"seed"} or name.startswith("optimizer."):
+            if name in FREE | BY_CONTENTS | {"seed"} or name.startswith("optimizer.") or is_column:
                 assert resume.branch_point(changed)[1] == 6
             else:
                 with pytest.raises(UserError, match=f"\n  {name} was "):
@@ -258,7 +261,7 @@ def test_report_refreshes_its_own_files_and_no_others(fine_tuned, tmp_path, caps
     for content in theirs:
         (tmp_path / name).write_bytes(content)
         assert cli.main(command) == 1 and (tmp_path / name).read_bytes() == content
-        assert f"{flag} is {tmp_path / name}" in capsys.readouterr().err
+        assert f"{tmp_path / name} exists" in capsys.readouterr().err
 
 
 def test_raw_text_is_prepared_once_and_changed_text_is_refused_before_it_is(corpus, tmp_path):

@@ -176,7 +176,9 @@ def test_exports_give_our_vectors_and_scores_in_sentence_transformers(embedder, 
             ours = bert.embed(texts[key], prompt=prompt, dimensions=8)
             np.testing.assert_allclose(ours, theirs[key], atol=1e-4)
         for found, scores in zip(
-            bert.search(QUERIES, FIRST, dimensions=8), theirs["scores"], strict=True
+            bert.search(QUERIES, FIRST, dimensions=8, passage_length=0),
+            theirs["scores"],
+            strict=True,
         ):
             assert [x.score for x in found] == pytest.approx(sorted(scores)[::-1], abs=1e-4)
 

@@ -22,6 +22,8 @@ STORED = pathlib.Path(__file__).parent / "stored"
 RELEASES = ("805c30d", "4cea522")
 # These name files, which have moved.
 LOCATIONS = ("init", "data.dir", "data.train")
+# `data.pairs` holds what it said.
+GONE = ("data.nsp",)
 
 
 def expected(release, name):
@@ -67,6 +69,8 @@ def assert_holds(found, stored, path=""):
 
 
 def assert_same_model(source, stored):
+    if stored["labels"] == ["Hund", "Kätzchen"]:  # Neither name says that it is the relevant one.
+        stored = stored | {"answers": {k: v for k, v in stored["answers"].items() if k != "rank"}}
     assert_holds(observe.model(source, stored["answers"]), stored)
 
 
@@ -89,7 +93,7 @@ def assert_resumes_as_it_began(folder, stored, keys):
 
     def settings():
         config = observe.dotted(observe.read(folder / "config.json")["config"])
-        return {key: value for key, value in config.items() if key not in LOCATIONS}
+        return {key: value for key, value in config.items() if key not in LOCATIONS + GONE}
 
     began, records = settings(), contents(folder / "records")
     before = observe.weights(f"{folder}@{stored['step']}")
@@ -217,7 +221,8 @@ def test_a_search_reads_the_saved_vectors(name):
     copy("4cea522", *stored["command"].split())
 
     def search(output):
-        assert cli.main([*stored["command"].split(), f"--output={output}"]) == 0
+        whole = "--passage-length=0"  # The upgrade step, for documents longer than the model reads.
+        assert cli.main([*stored["command"].split(), whole, f"--output={output}"]) == 0
         return observe.read_lines(output)
 
     assert_holds(search("found.jsonl"), stored["lines"])

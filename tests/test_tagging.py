@@ -193,5 +193,5 @@ def test_real_exports_of_prodigy_and_doccano(real_data, tmp_path):
     )
     assert (
         "B-PERSON"
-        in task_of(tmp_path, real_data / "ner_spans/doccano_example_relations.jsonl").labels
+        in task_of(tmp_path, real_data / "ner_spans/doccano_example_relations.jsonl").head.labels
     )

@@ -231,8 +231,8 @@ def test_packing_does_not_change_fine_tuning(sst2, tmp_path):
 
 
 def test_the_best_checkpoint_is_kept_across_a_resume_and_is_the_default(sst2, tmp_path):
-    # A checkpoint has one score, however often it is evaluated. The second wins its tie.
-    scores, turns = [50, 90, 60, 90, 70], {}
+    # A checkpoint has one score, however often it is evaluated. The later wins a tie.
+    scores, turns = [90, 90, 60, 80, 70], {}
 
     def score(means, outputs):
         turn = turns.setdefault(round(means["loss"], 6), len(turns))

@@ -109,7 +109,7 @@ def test_a_learnt_vocabulary_has_its_size_and_the_common_words(corpus, tmp_path,
     assert len(tokenizer.piece_ids([" ".join(WORDS)])[0]) < 1.5 * len(WORDS)
     assert tokenizer.unk_id not in tokenizer.tokenize("Gloat. Rotted").ids
     assert main(command) == 1
-    assert "exists" in capsys.readouterr().err
+    assert "is not empty" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("size", "message"), [(8, "Raise --size"), (5000, "Lower --size")])

@@ -48,6 +48,10 @@ def embedded_records(tokenizer: Tokenizer | None = None, recipe: Recipe = RECIPE
     return folder
 
 
+def has_made(folder: str) -> bool:
+    return folder.startswith(str(paths.root() / "records" / "python_docs"))
+
+
 def python_documents() -> Iterator[Sentences]:
     """One document for each help topic and each module of the standard library.
 

@@ -8,6 +8,8 @@ def respelt(theirs: Json, usual_theta: float) -> Json:
     """With `rope_parameters` in place of the older keys, for a model whose layers are all alike."""
     given = theirs.get("rope_scaling") or theirs.get("rope_parameters") or {}
     rope = {"rope_theta": theirs.get("rope_theta", usual_theta), **given}
+    if theirs.get("partial_rotary_factor") not in (None, 1):
+        raise ValueError("partial_rotary_factor turns part of a head, and bert_jax all of it")
     rest = {key: theirs[key] for key in theirs.keys() - {"rope_theta", "rope_scaling"}}
     return rest | {"rope_parameters": rope}
 

@@ -66,6 +66,7 @@ class Job:
             task.about.main_score or task.best_by,
             task.about.dev_texts,
             self.code.fingerprint,
+            self.source.revision,
         )
         workdir.write_description(self.folder, description, self.source.tokenizer)
         workdir.write_trained_texts(self.folder, task.about.trained_texts)

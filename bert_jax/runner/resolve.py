@@ -4,9 +4,10 @@ An unset key takes its value from the first of these that has one: the run that 
 model, the data, the devices, and the key's default.
 """
 
+import contextlib
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from etils import epath
@@ -23,7 +24,7 @@ from bert_jax.runner.state import ResumePoint, find_resume_point
 from bert_jax.runtime import process
 from bert_jax.storage import workdir
 from bert_jax.storage.huggingface_config import hf_config_of
-from bert_jax.storage.locations import settled
+from bert_jax.storage.locations import is_path, settled
 from bert_jax.storage.lookup import open_source, training_data
 from bert_jax.storage.source import check_blocks
 from bert_jax.tasks.common.kind import Builder, LearnVocabulary
@@ -78,7 +79,8 @@ def open_job(
         model = open_source(f"{point.folder}@{point.checkpoint.step}" if point else folder)
     else:
         learnt = (learn_vocabulary or kind.learn_vocabulary)(draft.locked(), folder)
-        model = kind.open_model(draft, learnt)
+        with _same_revision(draft, folder):
+            model = kind.open_model(draft, learnt)
         warn_of_unused(draft, model, learnt is not None)
     defaults.follow_model(draft, model)
     defaults.follow_texts(draft, model)
@@ -101,6 +103,20 @@ def open_job(
             fitting.fit_to_devices(draft, job)
     choices = {"config": draft.locked(), "given": tuple(draft.given), "reasons": {**draft.reasons}}
     return dataclasses.replace(job, **choices, code=draft.code), point
+
+
+@contextlib.contextmanager
+def _same_revision(draft: Draft, folder: epath.Path) -> Iterator[None]:
+    """A run that was stopped before its first checkpoint starts again from the same commit."""
+    began, named = workdir.read_description(folder), draft["init"]
+    if not (began and began.revision and began.config["init"] == named) or is_path(named):
+        yield
+        return
+    draft.change("init", began.revision)
+    try:
+        yield
+    finally:
+        draft.change("init", named)
 
 
 def log_choices(draft: Draft) -> None:

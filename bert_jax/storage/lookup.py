@@ -1,5 +1,6 @@
 """Finds what the name of a source means: a workdir, another library's folder or a Hub id."""
 
+import dataclasses
 import functools
 
 from etils import epath
@@ -10,7 +11,7 @@ from bert_jax.heads.head import Thresholds
 from bert_jax.heads.registry import HEADS
 from bert_jax.model.encoder import Params
 from bert_jax.storage import checkpoints, huggingface, tensorflow1, workdir
-from bert_jax.storage.locations import locate, split_step
+from bert_jax.storage.locations import is_path, locate, split_step
 from bert_jax.storage.source import Source, TrainingData
 from bert_jax.text.files import read_tokenizer
 
@@ -23,7 +24,10 @@ def open_source(name: paths.PathLike, lowercase: bool | None = None) -> Source:
     description = workdir.read_description(folder) if folder.is_dir() else None
     if description is None:
         if step is None and folder.is_dir() and (folder / "config.json").exists():
-            return huggingface.read_source(name, folder, lowercase)
+            # The Hub's cache names a folder after its commit.
+            revision = "" if is_path(name) else f"{name.partition('@')[0]}@{folder.name}"
+            source = huggingface.read_source(name, folder, lowercase)
+            return dataclasses.replace(source, revision=revision)
         if step is None and (prefix := tensorflow1.find_checkpoint(folder)):
             return tensorflow1.read_source(name, prefix, lowercase)
         raise UserError(
@@ -53,6 +57,7 @@ def open_source(name: paths.PathLike, lowercase: bool | None = None) -> Source:
         thresholds=Thresholds.among(scores),
         objective=description.objective,
         data=training_data(folder, description),
+        revision=description.revision,
     )
 
 

@@ -83,6 +83,8 @@ class Source:
     objective: ObjectiveState = ObjectiveState()
     data: TrainingData = TrainingData()
     given: HfExtras = HfExtras()
+    # ORG/NAME@COMMIT, of the Hub's model that it is, or that it was trained from.
+    revision: str = ""
 
     def __post_init__(self) -> None:
         for config in filter(None, [self.config, self.objective.teacher]):

@@ -168,7 +168,7 @@ def _tensors(pickled: IO[bytes], storages: dict[str, Storage]) -> dict[str, Tens
         raise inert_pickle.Forbidden(f"a {type(found).__name__} in place of a state dict")
     for name, value in found.items():
         if not isinstance(value, Tensor):
-            raise inert_pickle.Forbidden(f"{name}, which is a {type(value).__name__}")
+            raise inert_pickle.Forbidden(f"{name}, of the type {type(value).__name__}")
     return found
 
 

@@ -50,6 +50,8 @@ class Description:
     dev_texts: str = ""
     # The `Code.fingerprint` of the user's own task or optimizer.
     code: str = ""
+    # The `Source.revision` of the model that it began from.
+    revision: str = ""
 
 
 def read_description(folder: epath.Path) -> Description | None:
@@ -74,6 +76,7 @@ def read_description(folder: epath.Path) -> Description | None:
             stored.get("main_score", ""),
             stored.get("dev_texts", ""),
             stored.get("code", ""),
+            stored.get("revision", ""),
         )
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"{file} is damaged ({error!r}). Restore it from a copy.") from None

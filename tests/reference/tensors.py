@@ -18,7 +18,8 @@ HEADS += ["QuestionAnswering"]
 
 lines = []
 for family in FAMILIES:
-    config = hf.AutoConfig.for_model(family, vocab_size=8, num_hidden_layers=2)
+    layers = 3 if family == "ultrabert" else 2
+    config = hf.AutoConfig.for_model(family, vocab_size=8, num_hidden_layers=layers)
     config.update({"hidden_size": 16, "num_attention_heads": 2, "embedding_size": 8})
     config.pad_token_id = 1
     if family == "deberta-v2":

@@ -7,6 +7,7 @@ import sys
 from ml_collections import ConfigDict
 
 from bert_jax import paths
+from bert_jax.corpus import embedded
 from bert_jax.inference.bert import Bert
 from bert_jax.storage.lookup import open_source
 from bert_jax.storage.workdir import RESULTS_FILE
@@ -42,14 +43,9 @@ def show(config: ConfigDict, workdir: paths.PathLike, results: Results) -> None:
     has_predictions = paths.matching(paths.absolute(workdir), "dev_predictions.*")
     if TASK_KINDS[config.task].lists_mistakes and has_predictions and config.mode != "predict":
         print(f"To see its mistakes: bert-jax errors {shlex.quote(str(workdir))}")
-    data = config.data
-    embedded = data.get("embedded") and not (data.dir or data.train or data.dev)
-    if (
-        embedded
-        and config.mode == "train"
-        and config.objective.name == "mlm"
-        and "mask_loss" in results["dev"]
-    ):
+    is_default = config.data.get("embedded") and embedded.has_made(config.data.dir)
+    is_mlm = is_default and config.mode == "train" and config.objective.name == "mlm"
+    if is_mlm and "mask_loss" in results["dev"]:
         _tour(str(workdir), results)
 
 

@@ -52,9 +52,8 @@ def write_new(stream: Any, title: str, rows: Iterable[Sequence[Any]]) -> None:
                     f"An .xlsx file holds {xlsx.MAX_ROWS:,} rows. Name a .csv as --output."
                 )
             sheet.append([cell(value, number) for value in row])
-    except BaseException:
-        sheet.close()  # Otherwise it complains when it is collected.
-        raise
+    finally:
+        sheet.close()  # Otherwise, after a failure, it complains when it is collected.
     with zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED) as archive:
         openpyxl.writer.excel.ExcelWriter(book, archive).write_data()
 
