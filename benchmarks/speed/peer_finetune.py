@@ -17,7 +17,7 @@ splits, rng = json.loads(pathlib.Path(file).read_text()), random.Random(0)
 is_number = any("." in row[-1] for row in splits["dev"])
 tokenizer = transformers.AutoTokenizer.from_pretrained(name)
 model = transformers.AutoModelForSequenceClassification.from_pretrained(
-    name, num_labels=1 if is_number else 2
+    name, num_labels=1 if is_number else 2, ignore_mismatched_sizes=True
 )
 
 

@@ -28,6 +28,7 @@ TINY = "google/bert_uncased_L-2_H-128_A-2"
 BASE = os.environ.get("BERT_BASE", "google-bert/bert-base-uncased")  # Or a folder with it.
 MODERNBERT = "answerdotai/ModernBERT-base"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+DEBERTA = "cross-encoder/nli-deberta-v3-xsmall"
 MAIN = [sys.executable, "-m", "bert_jax.main"]
 # bert_jax has glibc keep freed memory. "+malloc" gives the peer the same.
 MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
@@ -201,15 +202,15 @@ def latency(args):
     return turns.table(found, "ms")
 
 
-def embed(model, count, length, args):
-    """On a CPU, each turn is the first call in a new process, with no compilation cache."""
+def embed(model, count, length, args, is_warm=False):
+    """On a CPU, unless it is warm, each turn is the first call in a new process, with no compilation cache."""
     rows = map(json.loads, pathlib.Path(args.corpus).read_bytes().splitlines()[:count])
     file = texts_file(args, [f"{row['title']} {row['text']}" for row in rows])
     sides = our_side("embed", model, file, length, args.dtype)
     hows, sizes = (GPU_SETTINGS, [128]) if args.gpu else (CPU_SETTINGS[1:3], [8, 32])
     settings = [f"{how}+batch{size}" for how in hows for size in sizes]
     sides |= peer_sides(args, "peer_embed.py", settings, model, file, length)
-    if args.gpu:
+    if args.gpu or is_warm:
         return turns.table(turns.alternate(sides, 1, min(args.turns, 3), 1, args.deadline))
     found, cold = collections.defaultdict(list), {"JAX_ENABLE_COMPILATION_CACHE": "false"}
     for name, (command, more) in [*sides.items()] * min(args.turns, 3):
@@ -288,6 +289,8 @@ ALL |= {
     "pretrain-base-512": functools.partial(pretrain, "base", 512, 2, 1),
     "pretrain-tiny-128": functools.partial(pretrain, "tiny", 128, 32, 8),
     "finetune-tiny-stsb": functools.partial(finetune_tiny, "stsb", 3),
+    "finetune-deberta-mrpc": functools.partial(finetune, DEBERTA),
+    "embed-deberta": functools.partial(embed, DEBERTA, 100, 512, is_warm=True),
 }
 # For these, --text is one long book.
 ALL |= {f"long-encode-{n}": functools.partial(encode_long, n) for n in (512, 2048, 8192)}
