@@ -3,7 +3,7 @@
 Its attention is "disentangled": to each score of a query and a key, it adds one of the query and
 their distance, and one of the key and their distance.
 
-Shapes: B rows, L row length, D width, H heads, K width of a head, R = 2L distances.
+Shapes: B rows, L row length, D width, H heads, K width of a head, R distances, N blocks.
 """
 
 import dataclasses
@@ -21,6 +21,8 @@ from bert_jax.model.attention import Layout, attend, attention_mask
 from bert_jax.model.config import Blocks, EncoderConfig, LayerKind, register_blocks
 from bert_jax.model.dropout import Seeds, dropout
 from bert_jax.model.layers import INIT, gelu, layer_dense, layer_norm
+
+_BLOCK = 128
 
 
 class DisentangledAttention(nn.Module):
@@ -58,19 +60,23 @@ class DisentangledAttention(nn.Module):
 def _by_distance(config: EncoderConfig, x_BxLxHxK: jax.Array, table_RxHxK: jax.Array) -> jax.Array:
     """[B, H, L, L]: at (i, j), the product of x[i] with the table's vector for j - i.
 
-    Each token meets each distance once. Read in rows that are one shorter, row i of those products
-    moves i places to the right, which takes the place of a gather.
+    A block of S tokens meets the L + S distances that it needs. Read in rows that are one shorter,
+    row i of those products moves i places to the right, which takes the place of a gather.
     """
-    rows, length, heads, size = x_BxLxHxK.shape
-    x_HxNxK = x_BxLxHxK.transpose(2, 0, 1, 3).reshape(heads, -1, size)
+    rows, length, heads, width = x_BxLxHxK.shape
+    size = length if length % _BLOCK else _BLOCK
+    blocks = length // size
+    needed_NxR = np.arange(length - size, -1, -size)[:, None] + np.arange(length + size)
+    x_HxNxBxSxK = x_BxLxHxK.reshape(rows, blocks, size, heads, width).transpose(3, 1, 0, 2, 4)
     products = jnp.matmul(
-        x_HxNxK,
-        table_RxHxK.transpose(1, 2, 0) * size**-0.5,
+        x_HxNxBxSxK.reshape(heads, blocks, -1, width),
+        (table_RxHxK * width**-0.5)[needed_NxR].transpose(2, 0, 3, 1),
         precision=tuning.precision(config),
         preferred_element_type="float32",
     )
-    flat = products.reshape(heads, rows, -1)[..., length - 1 : -1]
-    return flat.reshape(heads, rows, length, -1)[..., :length].swapaxes(0, 1)
+    moved = products.reshape(heads, blocks, rows, -1)[..., size - 1 : -1]
+    y_HxNxBxSxL = moved.reshape(heads, blocks, rows, size, -1)[..., :length]
+    return y_HxNxBxSxL.transpose(2, 0, 1, 3, 4).reshape(rows, heads, length, length)
 
 
 def _table_rows(config: EncoderConfig, distances: np.ndarray) -> np.ndarray:
