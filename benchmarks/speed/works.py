@@ -203,7 +203,7 @@ def latency(args):
 
 
 def embed(model, count, length, args, is_warm=False):
-    """On a CPU, unless it is warm, each turn is the first call in a new process, with no compilation cache."""
+    """On a CPU, unless `is_warm`, each turn is a new process with no compilation cache."""
     rows = map(json.loads, pathlib.Path(args.corpus).read_bytes().splitlines()[:count])
     file = texts_file(args, [f"{row['title']} {row['text']}" for row in rows])
     sides = our_side("embed", model, file, length, args.dtype)
