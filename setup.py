@@ -40,6 +40,7 @@ setup(
         "huggingface-hub>=2.8,<3",
         "importlib-resources>=7.1",  # TFDS imports it and does not declare it.
         f"jax{JAX_VERSIONS}",
+        "loky>=3.7,<4",
         "matplotlib>=3.11,<4",
         "ml-collections>=1.1,<2",
         "ml-dtypes>=0.5,<1",
@@ -51,6 +52,7 @@ setup(
         "pyarrow>=20",
         "pystemmer>=3.1,<4",
         "regex>=2025.9",
+        "rensa>=0.5,<0.6",  # Another release may have other hashes, and so give other records.
         "safetensors>=0.8,<1",
         "scikit-learn>=1.9,<2",
         "scipy>=1.17,<2",

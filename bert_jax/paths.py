@@ -206,3 +206,10 @@ def locked(lock_file: epath.Path, guarded: epath.Path) -> Iterator[None]:
             lock_file.unlink(missing_ok=True)
     finally:
         lock.release()
+
+
+def listed(names: str) -> list[epath.Path]:
+    """The paths of a comma-separated list. A name that exists is never a list."""
+    if "," not in names or absolute(names).exists():
+        return [absolute(names)]
+    return [absolute(name.strip()) for name in names.split(",") if name.strip()]

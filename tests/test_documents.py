@@ -15,7 +15,8 @@ import pyarrow.parquet
 import pytest
 
 from bert_jax import UserError, paths
-from bert_jax.corpus.documents import MAX_DOCUMENT_CHARACTERS, read_documents
+from bert_jax.corpus.cleaning import MAX_SENTENCE_CHARACTERS
+from bert_jax.corpus.documents import read_documents
 from bert_jax.corpus.prepare import prepare
 from bert_jax.corpus.text_layouts import Reading
 from bert_jax.io.datasets.tfds import tensorflow_datasets
@@ -166,7 +167,7 @@ def test_a_document_can_be_a_line_or_a_file(tmp_path):
 def test_one_long_line_is_cut_and_loses_nothing(tmp_path, wrap):
     words = [f"w{i}" for i in range(400_000)]
     documents = documents_of(tmp_path, wrap(" ".join(words)))
-    assert max(sum(map(len, document)) for document in documents) <= MAX_DOCUMENT_CHARACTERS
+    assert max(max(map(len, document)) for document in documents) <= MAX_SENTENCE_CHARACTERS
     assert [word for d in documents for sentence in d for word in sentence.split()] == words
 
 

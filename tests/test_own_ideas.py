@@ -301,7 +301,7 @@ def test_a_corpus_filter_runs_on_workers_and_on_beam(corpus, tmp_path, monkeypat
     (linked := tmp_path / "linked.txt").write_text("\n\n".join(f"a://b.\n{x}" for x in documents))
     steps = [f"--step={example('corpus_steps')}:{x}" for x in ("without_links", "long_enough")]
     _, expected = prepared(tmp_path / "by_hand", by_hand)
-    monkeypatch.setattr("bert_jax.corpus.tokenized._CHUNK_CHARACTERS", 2000)
+    monkeypatch.setattr("bert_jax.corpus.tokenized.CHUNK_CHARACTERS", 2000)
     for name, how in ("local", "--workers=2"), ("beam", "--beam=--runner=FnApiRunner"):
         summary, records = prepared(tmp_path / name, linked, *steps, how)
         assert summary["dropped: documents, by long_enough"] == len(documents) - len(long) > 0

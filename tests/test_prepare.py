@@ -1,6 +1,7 @@
 """From documents to records."""
 
 import collections
+import itertools
 import json
 import os
 import random
@@ -20,9 +21,9 @@ from bert_jax.cli import main
 from bert_jax.corpus import prepare as preparing
 from bert_jax.corpus import shards
 from bert_jax.corpus.examples import sentence_pairs, stretches
+from bert_jax.corpus.parts import Part
 from bert_jax.corpus.prepare import prepare
 from bert_jax.corpus.recipe import Mixture, Recipe
-from bert_jax.corpus.tokenized import Part
 from bert_jax.data import manifest, masking, tfrecords
 from bert_jax.storage.locations import open_tokenizer
 
@@ -145,15 +146,16 @@ def test_unpacked_records_are_tensorflows_own_bytes(corpus, tokenizer, tmp_path)
 def test_held_out_documents_and_their_copies_are_in_no_training_pair(
     tmp_path, tokenizer, monkeypatch
 ):
-    monkeypatch.setattr("bert_jax.corpus.documents.MAX_DOCUMENT_CHARACTERS", 30)
+    monkeypatch.setattr("bert_jax.corpus.parts._PART_TOKENS", 16)
+    monkeypatch.setattr("bert_jax.corpus.parts._ROWS_IN_PART", 0)
     documents = ["".join(f"{f'{c} ' * n}\n" for n in range(1, 8)) for c in "abcdefghijkl"]
     (tmp_path / "text").write_text("\n".join(documents * 2))
     summary = prepare([tmp_path / "text"], tokenizer, tmp_path / "out", Recipe((16,), 3, 0.125))
     found = read(tmp_path / "out", tokenizer)
     train, dev = (set(letters(split[0], tokenizer)) for split in (found.train, found.dev))
-    assert (len(train), len(dev), train & dev) == (9, 3, set())
-    assert summary["dropped: duplicate documents or parts"] == 12 * 2  # Two parts each.
-    assert (summary["training tokens"], summary["held-out tokens"]) == (9 * 28, 3 * 28)
+    assert (len(train), len(dev), train & dev) == (10, 2, set())
+    assert summary["dropped: duplicate documents or parts"] == 12
+    assert (summary["training tokens"], summary["held-out tokens"]) == (10 * 28, 2 * 28)
 
 
 @pytest.mark.parametrize(
@@ -171,7 +173,7 @@ def test_inputs_are_mixed_and_shuffled(tmp_path, tokenizer, mixture, share):
             for i in range(count)
         )
         (tmp_path / letter).write_text("\n\n".join(text.ljust(40, ".") for text in texts))
-    recipe = Recipe((64,), 4, 0, nsp=False, mixture=mixture)
+    recipe = Recipe((64,), 4, 0, nsp=False, mixture=mixture, dedup=False)
     prepare([tmp_path / "a", tmp_path / "b"], tokenizer, tmp_path / "out", recipe)
     split = read(tmp_path / "out", tokenizer).train[0]
     counts = letters(split, tokenizer)
@@ -181,10 +183,10 @@ def test_inputs_are_mixed_and_shuffled(tmp_path, tokenizer, mixture, share):
 
 
 def test_a_few_long_documents_are_held_out_in_parts(tmp_path, tokenizer, monkeypatch):
-    monkeypatch.setattr("bert_jax.corpus.documents.MAX_DOCUMENT_CHARACTERS", 30)
-    (tmp_path / "text").write_text(
-        "\n".join("".join(f"{c} {i}\n" for i in range(200)) for c in "abcd")
-    )
+    monkeypatch.setattr("bert_jax.corpus.parts._PART_TOKENS", 16)
+    monkeypatch.setattr("bert_jax.corpus.parts._ROWS_IN_PART", 0)
+    lines = [" ".join(pair) for pair in itertools.product("efghijklmnopqr", repeat=2)]
+    (tmp_path / "text").write_text("\n".join("".join(f"{c} {x}\n" for x in lines) for c in "abcd"))
     summary = prepare([tmp_path / "text"], tokenizer, tmp_path / "out", Recipe((16,), 1))
     assert 0 < summary["held-out tokens"] < 0.03 * summary["training tokens"]
 
@@ -205,7 +207,7 @@ def test_workers_chunks_and_beam_do_not_change_the_records_and_the_seed_does(
     monkeypatch.setattr(shuffle, "_BUCKET_TOKENS", 700)
     recipe = Recipe((16, 32), 2)
     summary = prepare([corpus], tokenizer, tmp_path / "one", recipe)
-    monkeypatch.setattr("bert_jax.corpus.tokenized._CHUNK_CHARACTERS", 2000)
+    monkeypatch.setattr("bert_jax.corpus.tokenized.CHUNK_CHARACTERS", 2000)
     assert prepare([corpus], tokenizer, tmp_path / "two", recipe, workers=2) == summary
     # DirectRunner would download a program.
     options = ["--runner=FnApiRunner"]
@@ -237,7 +239,9 @@ def test_the_command_writes_the_same_records_on_beam(corpus, records, tmp_path, 
 
 def test_a_killed_prepare_goes_on_where_it_was(records, tokenizer, tmp_path, messages):
     rng = random.Random(0)
-    text = "\n\n".join("\n".join(rng.choices(WORDS, k=300)) for _ in range(30))
+    text = "\n\n".join(
+        "\n".join(" ".join(rng.choices(WORDS, k=6)) for _ in range(50)) for _ in range(30)
+    )
     (tmp_path / "text").write_text(text)
     out, recipe = tmp_path / "out", Recipe((32,), 60)
     flags = [tmp_path / "text", "--vocab", records, "--output", out, "--workers=2"]
@@ -271,7 +275,8 @@ def test_a_killed_prepare_goes_on_where_it_was(records, tokenizer, tmp_path, mes
 
 
 def test_a_mended_input_keeps_the_work_on_the_others(corpus, tokenizer, tmp_path, monkeypatch):
-    monkeypatch.setattr("bert_jax.corpus.tokenized._CHUNK_CHARACTERS", 1000)
+    monkeypatch.setattr("bert_jax.corpus.tokenized.CHUNK_CHARACTERS", 1000)
+    monkeypatch.setattr(preparing, "CHUNK_CHARACTERS", 1000)
     (tmp_path / "more").write_text('{"text": "A cat. A dog."}\n{"text": oops}')
     arguments = [corpus, tmp_path / "more"], tokenizer, tmp_path / "out", Recipe((32,), 1)
     with pytest.raises(UserError, match="more, line 2"):

@@ -90,7 +90,7 @@ class Data:
     def _vocabulary(self, config: ConfigDict, _: epath.Path) -> Tokenizer | None:
         if self.lack:
             return stand_in_tokenizer(config)
-        learns = config.data.get("vocab_size") and not pretrain_records.existing_folder(config)
+        learns = config.data.get("vocab_size") and not pretrain_records.existing_folders(config)
         if learns and hosts.by_first(lambda: self._size() > _MOST_BYTES_TO_PREPARE):
             return stand_in_tokenizer(config)
         return TASK_KINDS[config.task].learn_vocabulary(config, self.scratch)
@@ -113,14 +113,14 @@ class Data:
             counts = [self.workdir / f"{split}_record_counts.json" for split in ("train", "dev")]
             for file in (counts := [file for file in counts if file.exists()]):
                 file.copy(self.scratch / file.name)
-            has_manifest = pretrain_records.existing_folder(config) and not config.data.train
+            has_manifest = pretrain_records.existing_folders(config) and not config.data.train
             is_quick = bool(has_manifest or counts) or self._size() <= _MOST_BYTES_TO_COUNT
         return pretrain.find_records(config, source, self.scratch).to_json() if is_quick else None
 
     def _size(self) -> float:
         """Of the training files, in bytes."""
         files = self.config.data.train or self.config.data.dir
-        if files.startswith("tfds:"):
+        if files.startswith(("tfds:", "hf://")):
             return math.inf
         return sum(file.stat().length for file in paths.find_files(files))
 

@@ -5,11 +5,13 @@ import importlib.util
 import os
 import shlex
 
+from bert_jax import paths
 from bert_jax.cli.common import corpus_flags
 from bert_jax.cli.common.comma_separated import list_of
-from bert_jax.cli.show import print_summary
+from bert_jax.cli.show import print_report
 from bert_jax.corpus.prepare import prepare
 from bert_jax.corpus.recipe import Recipe
+from bert_jax.data.manifest import MANIFEST_FILE
 from bert_jax.data.masking import Masking
 from bert_jax.errors import UserError
 from bert_jax.storage.locations import open_tokenizer
@@ -32,6 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--length-shares", type=corpus_flags.numbers, default=(), metavar="A,B", help=about)
     add("--dupe-factor", type=int, default=default.dupe_factor, help="passes; default: %(default)s")
     add("--held-out", type=float, default=default.held_out, help="a share; default: %(default)s")
+    about = "keeps near-duplicates, and the lines that many documents have"
+    add("--no-dedup", action="store_true", help=about)
     add("--no-pack", action="store_true", help="one example in a row, as the original writes")
     add("--lowercase", action=argparse.BooleanOptionalAction, help="default: as the vocabulary")
     add("--seed", type=int, default=default.seed, help="of the shuffle, the pairs and the masks")
@@ -63,10 +67,12 @@ def run(args: argparse.Namespace) -> None:
         masking=Masking(args.mask_rate, args.mask_shares, args.whole_word),
         mixture=corpus_flags.mixture(args),
         reading=corpus_flags.reading(args),
+        dedup=not args.no_dedup,
+        tokens=args.tokens,
     )
     tokenizer = open_tokenizer(args.vocab, args.lowercase)
     if args.beam is None:
-        summary = prepare(args.inputs, tokenizer, args.output, recipe, args.workers)
+        prepare(args.inputs, tokenizer, args.output, recipe, args.workers)
     elif "--runner" not in args.beam:
         raise UserError("--beam names no runner. To try it here, use --beam=--runner=FnApiRunner.")
     elif not importlib.util.find_spec("apache_beam"):
@@ -74,8 +80,8 @@ def run(args: argparse.Namespace) -> None:
     else:
         from bert_jax.corpus import beam
 
-        summary = beam.prepare(args.inputs, tokenizer, args.output, recipe, _words(args.beam))
-    print_summary(summary)
+        beam.prepare(args.inputs, tokenizer, args.output, recipe, _words(args.beam))
+    print_report(paths.read_json(paths.absolute(args.output) / MANIFEST_FILE))
     output = shlex.quote(args.output)
     print(f"See some with bert-jax show {output}. Train on them with --config.data.dir={output}")
 

@@ -1,11 +1,14 @@
-"""Print the summary of prepared records, and a few examples with their masks."""
+"""Print the report of prepared records, and a few examples with their masks."""
 
 import argparse
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
 from bert_jax import paths
+from bert_jax.cli.common.corpus_flags import count
+from bert_jax.corpus import report
 from bert_jax.data import manifest, tfrecords
 from bert_jax.errors import UserError
 from bert_jax.storage.locations import open_tokenizer
@@ -18,6 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("records", metavar="RECORDS", help="a folder that prepare wrote, or one .tfrecord file")
     add("--rows", type=int, default=3, metavar="N", help="default: %(default)s")
+    about = "of a run, to say how often that reads the text; default: 1e10"
+    add("--budget", type=count, default=report.USUAL_BUDGET, metavar="TOKENS", help=about)
     add("--vocab", metavar="SOURCE", help="default: the vocab.txt beside the records")
 
 
@@ -31,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
     listed = (file if file.is_dir() else file.parent) / manifest.MANIFEST_FILE
     about = paths.read_json(listed) if listed.exists() else {}
     if file.is_dir():
-        print_summary(about["summary"])
+        print_report(about, args.budget)
         file = paths.absolute(manifest.read_manifest(file, tokenizer).train[0].shards[0].path)
     batch = next(tfrecords.read_in_order([str(file)], tfrecords.read_shape(str(file)), args.rows))
     if batch["token_ids"].max() >= len(tokenizer):
@@ -41,10 +46,9 @@ def run(args: argparse.Namespace) -> None:
         print(f"\n{text}")
 
 
-def print_summary(summary: Mapping[str, float]) -> None:
-    for name, value in summary.items():
-        print(f"{value:>15,{'.2f' if isinstance(value, float) else ''}}  {name}")
-    if summary.get("% [UNK]", 0) > _MUCH_UNKNOWN_PERCENT:
+def print_report(about: Mapping[str, Any], budget: float = report.USUAL_BUDGET) -> None:
+    print("\n".join(report.lines(about, budget)))
+    if about["summary"].get("% [UNK]", 0) > _MUCH_UNKNOWN_PERCENT:
         print("Much of the text is [UNK]. Use a multilingual vocabulary, or learn one: vocab.")
 
 

@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 import tqdm
 
 from bert_jax.cli.common import corpus_flags
-from bert_jax.corpus.documents import read_documents
-from bert_jax.corpus.inputs import find_units
+from bert_jax.corpus import budget
+from bert_jax.corpus.documents import as_text, read_pieces
+from bert_jax.corpus.inputs import Unit, find_units
 from bert_jax.corpus.text_layouts import Reading
 from bert_jax.errors import UserError
 from bert_jax.io import output
@@ -49,18 +50,21 @@ def run(args: argparse.Namespace) -> None:
     is_bpe = args.type == "bpe"
     if not 0 <= (share := 0.01 * is_bpe if args.held_out is None else args.held_out) <= 0.5:
         raise UserError(f"--held-out is {share}. It must be a share from 0 to 0.5.")
-    find_units(args.inputs)  # A mistyped last input should not wait for the others to be read.
+    units = find_units(args.inputs)
+    units = budget.spread(units, args.tokens * budget.CHARACTERS_OF_TOKEN) if args.tokens else units
     mixed = mixture.weights or mixture.exponent != 1
-    groups = [[given] for given in args.inputs] if mixed else [args.inputs]
+    names = args.inputs if mixed else [", ".join(args.inputs)]
+    groups = [[unit for unit in units if unit.source == i or not mixed] for i in range(len(names))]
     last = JSON_FILE if is_bpe else VOCAB_FILE
     with output.folder(args.output, last, lambda name: name in (*FILES, SETTINGS_FILE)) as folder:
         held = [_HeldOut(share) for _ in groups]
-        sources = (_texts(group, reading, args.sample, held[i]) for i, group in enumerate(groups))
+        each = zip(names, groups, held, strict=True)
+        sources = (_texts(name, group, reading, args.sample, own) for name, group, own in each)
         learn = _LEARNERS[args.type]
         tokenizer = learn(sources, mixture.weight, args.size, args.lowercase, args.strip_accents)
         tokenizer.save(folder)
-    for group, own in zip(groups, held, strict=True) if share else ():
-        print(f"Held out of {group[0] if mixed else 'the text'}: {own.report(tokenizer)}")
+    for name, own in zip(names, held, strict=True) if share else ():
+        print(f"Held out of {name if mixed else 'the text'}: {own.report(tokenizer)}")
     place = shlex.quote(args.output)
     print(f"Wrote {args.size:,} tokens. Use them with bert-jax prepare --vocab {place}")
 
@@ -91,13 +95,15 @@ class _HeldOut:
         )
 
 
-def _texts(inputs: Sequence[str], reading: Reading, sample: float, held: _HeldOut) -> Iterator[str]:
-    documents, document = read_documents(inputs, None, reading, sample), None
+def _texts(
+    name: str, units: Sequence[Unit], reading: Reading, sample: float, held: _HeldOut
+) -> Iterator[str]:
+    documents, document = read_pieces(units, reading, sample), None
     for document in tqdm.tqdm(documents, unit=" documents", disable=None):
-        yield " ".join(sentence for sentence in document if not held.takes(sentence))
+        yield as_text(piece for piece in document if not held.takes(piece.text))
     if document is None and sample < 1:
         _log.warning(
             "--sample drew no document of %s, so it has no share of the vocabulary. Raise "
             "--sample, or try --document line.",
-            ", ".join(inputs),
+            name,
         )

@@ -53,8 +53,12 @@ PRETRAINING = (
         "on either side. If unset, 256 for a model with BERT's layers.", range=(0, 65536)),
 
     Key("data.embedded", False, "If no data is named, trains on Python's documentation."),
+    Key("data.weights", (), "If `data.dir` names several folders of records, with commas between "
+        "them, each one's share of the tokens. If empty, they go by size.", BRANCH),
+    Key("data.decay_weights", (), "Other shares, for the decay of `optimizer.schedule=wsd`.",
+        BRANCH),
     Key("data.redraw_masks", False, "Draws the training masks at read time. The held-out masks "
-        "stay as stored."),
+        "stay as stored. If unset, true for records of fewer than ten passes."),
     Key("data.mask_rate", float, "The share of the tokens to predict. For this key and the next "
         "four, a value other than the records' redraws the masks."),
     Key("data.mask_shares", (), "The shares that become `[MASK]`, stay, and become random."),
@@ -81,6 +85,8 @@ PRETRAINING = (
     Key("data.vocab_size", 0, "For raw text without `vocab` or `init`, learns a cased byte-level "
         "BPE vocabulary of this size.", range=(0, 2**20)),
     Key("data.dev_share", 0.05, "For raw text, the share to hold out.", range=(0.001, 0.5)),
+    Key("data.dedup", True, "For raw text, drops near-duplicates, and the lines that many "
+        "documents have."),
     Key("data.text_field", "text", "For raw text, the field of JSON Lines, Parquet or TFDS."),
     Key("data.language", "en", "For raw text, the language, for splitting sentences."),
     Key("data.document", "auto", "For raw text, what one document is.",

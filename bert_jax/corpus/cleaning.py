@@ -1,4 +1,4 @@
-"""From a document as it was found to clean sentences.
+"""From a document as it was found to clean text, and from that to sentences.
 
 The kinds of `RawDocument`:
   sentences  a sentence on each line
@@ -18,11 +18,11 @@ import html
 import itertools
 import re
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import sentencex
 
-from bert_jax.corpus import steps
-from bert_jax.corpus.text_layouts import RawDocument, Reading, blocks, is_hard_wrapped
+from bert_jax.corpus.text_layouts import SENTENCE_END, RawDocument, blocks, is_hard_wrapped
 from bert_jax.corpus.wiki_markup import shown_text
 from bert_jax.text.tokenizer import UNSPACED
 
@@ -39,20 +39,38 @@ _HOLES = re.compile(
 _IDEOGRAPHIC = re.compile("[\u3000-\u30ff\u3400-\u9fff\uff00-\uff9f]")
 
 
-def sentences(raw: RawDocument, reading: Reading, counts: collections.Counter[str]) -> list[str]:
-    """Those that come through the steps. `counts` is told what was read and left out."""
-    language = reading.language
+class Piece(NamedTuple):
+    """A sentence, or a whole line."""
+
+    # What parts it from the piece before: a space, one or two newlines, or nothing.
+    separator: str
+    text: str
+    # The line that it is in.
+    line: str
+
+
+def clean_text(raw: RawDocument, language: str, counts: collections.Counter[str]) -> str:
+    """A paragraph on each line. `counts` is told what was left out."""
     if raw.kind == "dropped":
         counts[f"dropped: {raw.text}"] += 1
-        return []
-    if raw.kind == "sentences":
-        found = [chunk for line in raw.text.split("\n") if line for chunk in _chunks(line)]
-    else:
-        found = list(split_sentences(_paragraphs(raw, language, counts), language))
-    kept = steps.through(reading.steps, found, counts)
-    counts["documents"] += bool(kept)
-    counts["dropped: empty or title-only documents"] += not found
-    return kept
+        return ""
+    text = re.sub(r"\n\n\n+", "\n\n", "\n".join(_paragraphs(raw, language, counts))).strip()
+    counts["dropped: empty or title-only documents"] += not text
+    return text
+
+
+def pieces(text: str, kind: str, language: str, by_sentence: bool = True) -> Iterator[Piece]:
+    """Where a file has a sentence on each line, the end of one stands for a space."""
+    before, breaks = "", 0
+    for line in map(str.strip, text.split("\n")):
+        breaks += 1
+        is_split = by_sentence and kind != "sentences"
+        for each in split_sentences([line], language) if is_split else filter(None, _chunks(line)):
+            if breaks == 1 and kind == "sentences" and SENTENCE_END.search(before[-10:]):
+                breaks = 0
+            space = " " * (needs_space(before, each) and not each.startswith(" "))
+            yield Piece(("\n" * min(breaks, 2) or space) * bool(before), each, line)
+            before, breaks = each, 0
 
 
 def split_sentences(paragraphs: Iterable[str], language: str = "en") -> Iterator[str]:
@@ -92,7 +110,7 @@ def _paragraphs(raw: RawDocument, language: str, counts: collections.Counter[str
         text = re.sub(r"\A\s*(Produced|Transcribed|E-text prepared) (by|from) (.+\n)+", "", text)
     lines = [line.strip() for line in text.split("\n")]
     if kind in ("wrapped", "book") or (kind == "text" and is_hard_wrapped(lines[:2000])):
-        return (joined(block) for block in blocks(lines))
+        return (f"{joined(block)}\n" for block in blocks(lines))
     return lines
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from bert_jax.corpus.tokenized import Part
+from bert_jax.corpus.parts import Part
 from bert_jax.data.packing import fitted_lengths
 
 _SHORT_SHARE = 0.1
@@ -27,9 +27,11 @@ def stretches(parts: Sequence[Part], max_tokens: int, rng: random.Random) -> Ite
     """Every token once. The cuts of a long part fall elsewhere in each pass."""
     for part in parts:
         size = len(part.ids)
-        first = rng.randint(1, max_tokens) if size > max_tokens else size
+        # What is left over is shared between the two ends, so that all between them is full.
+        first = rng.randint(0, size % max_tokens) if size > max_tokens else 0
         for start, stop in itertools.pairwise([0, *range(first, size, max_tokens), size]):
-            yield Pair(part.ids[start:stop])
+            if start < stop:
+                yield Pair(part.ids[start:stop])
 
 
 def sentence_pairs(parts: Sequence[Part], max_tokens: int, rng: random.Random) -> Iterator[Pair]:

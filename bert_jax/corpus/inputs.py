@@ -1,7 +1,9 @@
-"""Opens what `prepare` and `vocab` are given: text files, archives, Parquet and TFDS data sets."""
+"""Opens what `prepare` and `vocab` are given: text files, archives, Parquet, the Hub and TFDS."""
 
 import dataclasses
 import io
+import itertools
+import math
 import re
 import tarfile
 import zipfile
@@ -9,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from bert_jax import paths, textfiles
-from bert_jax.corpus import text_layouts
+from bert_jax.corpus import hub_files, text_layouts
 from bert_jax.corpus.text_layouts import RawDocument, Reading
 from bert_jax.errors import UserError
 from bert_jax.io.datasets import tfds
@@ -26,6 +28,10 @@ class Unit:
     source: int
     # Differs once the contents have changed.
     stamp: str = ""
+    # In bytes, or 0 where that is not known.
+    size: int = dataclasses.field(default=0, repr=False)
+    # It is read only up to about so many characters. 0: all of it.
+    characters: int = 0
 
 
 def find_units(inputs: Sequence[paths.PathLike]) -> list[Unit]:
@@ -36,8 +42,12 @@ def find_units(inputs: Sequence[paths.PathLike]) -> list[Unit]:
             name, split = named[1], named[2] or "train"
             shards = range(tfds.count_shards(name, split))
             found = [Unit(f"tfds:{name}:{split}[{i}shard]", source) for i in shards]
+        elif str(given).startswith(hub_files.PREFIX):
+            sizes = hub_files.find(str(given))
+            found = [Unit(name, source, size=size) for name, size in sizes.items()]
         else:
-            found = [Unit(str(f), source, paths.stamp(f)) for f in paths.find_files(given)]
+            stamps = {str(file): paths.stamp(file) for file in paths.find_files(given)}
+            found = [Unit(name, source, x, int(x.split()[0])) for name, x in stamps.items()]
         for unit in found:
             units.setdefault(unit.name, unit)
     return list(units.values())
@@ -52,16 +62,22 @@ def read_unit(unit: Unit, reading: Reading) -> Iterator[RawDocument]:
         raws = _read_file(unit.name, reading)
     if (first := next(raws, None)) is None:
         raise UserError(f"{unit.name} has no text. Remove it from the input.")
-    yield first
-    yield from raws
+    left = unit.characters or math.inf
+    for raw in itertools.chain([first], raws):
+        if len(raw.text) > 2 * left and raw is not first:
+            break
+        yield raw
+        left -= len(raw.text)
 
 
 def _read_file(name: str, reading: Reading) -> Iterator[RawDocument]:
     errors = (tarfile.TarError, zipfile.BadZipFile)
-    with textfiles.reading(name, errors), paths.absolute(name).open("rb") as file:
+    with textfiles.reading(name, errors), _opened(name) as file:
         stream = textfiles.decompressed(file)
         if stream.head.startswith(b"PAR1"):
-            yield from text_layouts.from_records(f"{name}, row", _parquet(name, reading), reading)
+            yield from text_layouts.from_records(
+                f"{name}, row", _parquet(name, file, reading), reading
+            )
         elif stream.head.startswith(b"PK\x03\x04") or stream.head[257:262] == b"ustar":
             members = _zipped(name, file) if stream.head[:4] == b"PK\x03\x04" else _tarred(stream)
             for member, content in members:
@@ -72,6 +88,11 @@ def _read_file(name: str, reading: Reading) -> Iterator[RawDocument]:
                     yield from raws
         else:
             yield from text_layouts.from_text(name, stream, reading)
+
+
+def _opened(name: str) -> Any:
+    is_on_hub = name.startswith(hub_files.PREFIX)
+    return hub_files.opened(name) if is_on_hub else paths.absolute(name).open("rb")
 
 
 def _zipped(name: str, file: Any) -> Iterator[tuple[str, Any]]:
@@ -100,11 +121,14 @@ def _tarred(stream: textfiles.Peeked) -> Iterator[tuple[str, Any]]:
                 yield member.name, tar.extractfile(member)
 
 
-def _parquet(name: str, reading: Reading) -> Iterator[tuple[int, Any]]:
+def _parquet(name: str, file: Any, reading: Reading) -> Iterator[tuple[int, Any]]:
+    """Only a step reads the other columns."""
     from bert_jax.io.formats import parquet
 
-    names = parquet.schema_of(path := paths.absolute(name)).names
-    wanted = [n for n in names if n.lower() in (reading.text_field.lower(), "title", "url")]
-    has_text = reading.text_field.lower() in map(str.lower, wanted)
-    batches = parquet.read_batches(path, 64, wanted if has_text else None)
-    return enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+    with parquet.opened(name, file) as table:
+        names = table.schema_arrow.names
+        wanted = [n for n in names if n.lower() in (reading.text_field.lower(), "title", "url")]
+        has_text = reading.text_field.lower() in map(str.lower, wanted)
+        columns = wanted if has_text and not reading.steps else None
+        batches = table.iter_batches(64, columns=columns, use_threads=False)
+        yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)

@@ -1,8 +1,9 @@
 """Turns a corpus into a folder of records on one machine, in bounded memory.
 
-Workers clean and tokenize chunks of it (`parts`). The parts are dealt into buckets on disk by a
-hash, which shuffles the corpus and brings duplicates together (`plan`). Workers then write each
-bucket's shards (`shards`). Every piece of work leaves a file behind, so a second start skips it.
+Workers clean and tokenize chunks of it (`tokenized`). Duplicates and repeated lines are found over
+the whole (`sifting`). What is left is dealt into buckets on disk by a hash, which shuffles it
+(`shuffle`). Workers then write each bucket's shards (`shards`). The costly work leaves files
+behind, so a second start skips it.
 """
 
 import collections
@@ -21,25 +22,22 @@ import tqdm
 from etils import epath
 
 from bert_jax import paths
+from bert_jax.corpus import budget, hub_files, sifting
+from bert_jax.corpus.counts import CorpusCounts, add_counts
+from bert_jax.corpus.duplicates import HeldOut
 from bert_jax.corpus.inputs import Unit, find_units
+from bert_jax.corpus.parts import Cutter, note_drop, read_parts
 from bert_jax.corpus.recipe import Recipe
 from bert_jax.corpus.shards import Job, Writer, jobs_of
-from bert_jax.corpus.shuffle import HELD_OUT_BUCKET, Plan, make_plan
-from bert_jax.corpus.tokenized import (
-    Chunk,
-    CorpusCounts,
-    add_counts,
-    read_chunks,
-    read_parts,
-    tokenize_chunk,
-)
+from bert_jax.corpus.shuffle import HELD_OUT_BUCKET, Plan, dealt, make_plan
+from bert_jax.corpus.tokenized import CHUNK_CHARACTERS, Chunk, read_chunks, tokenize_chunk
 from bert_jax.corpus.workers import in_parallel
 from bert_jax.data.manifest import MANIFEST_FILE, UNFINISHED_FILE
 from bert_jax.errors import UserError
 from bert_jax.text.tokenizer import Tokenizer
 
 # Part of every name in the scratch folder, so that work in an older layout is done again.
-_SCRATCH_VERSION = 1
+_SCRATCH_VERSION = 2
 _BUFFER_BYTES = 2**25
 
 _log = logging.getLogger(__name__)
@@ -52,9 +50,9 @@ def prepare(
     recipe: Recipe | None = None,
     workers: int = 1,
 ) -> dict[str, float]:
-    """Writes records for files, folders, globs or `tfds:NAME`. Gives the summary."""
+    """Writes records for files, folders, globs, `hf://` or `tfds:NAME`. Gives the summary."""
     folder, recipe, names = paths.absolute(output), recipe or Recipe(), tuple(map(str, inputs))
-    units = corpus_units(inputs, folder, recipe)
+    units = corpus_units(inputs, folder, tokenizer, recipe)
     with claimed(folder):
         scratch = _scratch(folder)
         work = scratch / f"buckets-{signature(units, tokenizer, recipe)}"
@@ -63,17 +61,18 @@ def prepare(
             tally = CorpusCounts(**json.loads((work / "tally.json").read_bytes()))
             plan = make_plan(tally, recipe, names)
         else:
+            if not scratch.exists():
+                budget.check_space(units, recipe, scratch, folder)
             for stale in scratch.glob("buckets-*"):
                 shutil.rmtree(stale)
             remove_shards(folder)
             chunks = _tokenize(units, tokenizer, recipe, scratch / "chunks", workers)
-            tally = add_counts(CorpusCounts(**json.loads(_beside(c).read_bytes())) for c in chunks)
-            plan = make_plan(tally, recipe, names)
-            _deal(chunks, plan, work)
+            with paths.writing(work):
+                tally, plan = _shuffle(chunks, tokenizer, recipe, names, work)
             _store(work / "tally.json", json.dumps(vars(tally)).encode())
         shutil.rmtree(scratch / "chunks", ignore_errors=True)
 
-        writer = Writer(str(folder), names, tokenizer, recipe, plan)
+        writer = Writer(str(folder), names, tokenizer, recipe, plan, revisions_of(units))
         buckets = (
             [*range(plan.buckets), HELD_OUT_BUCKET] if plan.held_out else [*range(plan.buckets)]
         )
@@ -89,18 +88,23 @@ def prepare(
 
 
 def corpus_units(
-    inputs: Sequence[paths.PathLike], output: epath.Path, recipe: Recipe
+    inputs: Sequence[paths.PathLike], output: epath.Path, tokenizer: Tokenizer, recipe: Recipe
 ) -> list[Unit]:
     """The output may lie in a folder of the input, and is no part of it."""
     recipe.mixture.check(inputs)
     units = find_units(inputs)
-    return [unit for unit in units if not unit.name.startswith(f"{output}/")] or units
+    units = [unit for unit in units if not unit.name.startswith(f"{output}/")] or units
+    return budget.for_tokens(units, tokenizer, recipe) if recipe.tokens else units
+
+
+def revisions_of(units: Sequence[Unit]) -> tuple[str, ...]:
+    on_hub = (unit.name for unit in units if unit.name.startswith(hub_files.PREFIX))
+    return tuple(dict.fromkeys(map(hub_files.revision_of, on_hub)))
 
 
 def signature(units: Sequence[Unit], tokenizer: Tokenizer, recipe: Recipe) -> str:
     """Equal for calls that write the same records."""
-    more = filter(None, [recipe.reading.encoding, recipe.length_shares, recipe.reading.steps])
-    return _digest(units, tokenizer.fingerprint, recipe, *more)
+    return _digest(units, tokenizer.fingerprint, recipe)
 
 
 @contextlib.contextmanager
@@ -136,17 +140,27 @@ def _scratch(folder: epath.Path) -> pathlib.Path:
 def _tokenize(
     units: Sequence[Unit], tokenizer: Tokenizer, recipe: Recipe, folder: pathlib.Path, workers: int
 ) -> list[pathlib.Path]:
-    """Gives a file of parts for each chunk. It is named by its text, so mended input reuses it."""
-    files, reading = [], recipe.reading
-    settings = tokenizer.fingerprint, recipe.seed, max(recipe.max_lengths), reading, reading.steps
+    """Gives a file of documents for each chunk, named by its text, for mended input to reuse."""
+    files, settings = [], (tokenizer.fingerprint, recipe.seed, recipe.nsp, recipe.reading)
 
     def new_chunks(bar: tqdm.tqdm) -> Iterator[tuple[pathlib.Path, Chunk]]:
-        for chunk in read_chunks(units, recipe):
-            texts = hashlib.sha256("\0".join(raw.text for _, raw in chunk).encode()).hexdigest()
-            files.append(folder / _digest(settings, texts, [(s, raw.kind) for s, raw in chunk]))
-            if not _beside(files[-1]).exists():
-                yield files[-1], chunk
-            bar.update(sum(len(raw.text) for _, raw in chunk))
+        for group in _groups(units):
+            # A large file whose chunks are all there is not read, or downloaded, again.
+            listed = folder / f"{_digest(settings, group)}.list"
+            own = [folder / name for name in listed.read_text().split()] if listed.exists() else []
+            if not (own and all(_beside(file).exists() for file in own)):
+                own = []
+                for chunk in read_chunks(group, recipe):
+                    texts = hashlib.sha256(
+                        "\0".join(raw.text for _, raw in chunk).encode()
+                    ).digest()
+                    rest = [(source, raw.kind, raw.columns) for source, raw in chunk]
+                    own.append(folder / _digest(settings, texts, rest))
+                    if not _beside(own[-1]).exists():
+                        yield own[-1], chunk
+                    bar.update(sum(len(raw.text) for _, raw in chunk))
+                _store(listed, " ".join(file.name for file in own).encode())
+            files.extend(own)
 
     with _bar("Reading", unit=" characters", unit_scale=True) as bar:
         task = functools.partial(_tokenize_chunk, tokenizer, recipe)
@@ -154,29 +168,62 @@ def _tokenize(
     return files
 
 
+def _groups(units: Sequence[Unit]) -> Iterator[list[Unit]]:
+    """A large file is read on its own, and small ones together."""
+    group, size = [], 0
+    for unit in units:
+        group.append(unit)
+        if (size := size + (unit.size if unit.stamp else CHUNK_CHARACTERS)) >= CHUNK_CHARACTERS:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
 def _tokenize_chunk(tokenizer: Tokenizer, recipe: Recipe, job: tuple[pathlib.Path, Chunk]) -> None:
-    parts, tally = tokenize_chunk(job[1], tokenizer, recipe)
-    _store(job[0], b"".join(part.to_bytes() for part in parts))
+    documents, tally = tokenize_chunk(job[1], tokenizer, recipe)
+    _store(job[0], b"".join(document.to_bytes() for document in documents))
     _store(_beside(job[0]), json.dumps(vars(tally)).encode())
 
 
-def _deal(chunks: Sequence[pathlib.Path], plan: Plan, work: pathlib.Path) -> None:
+def _shuffle(
+    chunks: Sequence[pathlib.Path],
+    tokenizer: Tokenizer,
+    recipe: Recipe,
+    inputs: Sequence[str],
+    work: pathlib.Path,
+) -> tuple[CorpusCounts, Plan]:
+    """Fills a file in `work` for each bucket."""
+    sifted = sifting.sift(chunks, work / "sifting", recipe.dedup)
+    cutter = Cutter(tokenizer, recipe.seed, max(recipe.max_lengths), sifted.repeated_lines)
+
+    def tallies() -> Iterator[CorpusCounts]:
+        for chunk, documents in zip(chunks, sifted.by_chunk(), strict=True):
+            tally = CorpusCounts(**json.loads(_beside(chunk).read_bytes()))
+            for document, why in documents:
+                if why:
+                    note_drop(tally, why, document, tokenizer)
+                else:
+                    cutter.count(document, tally)
+            yield tally
+
+    plan = make_plan(tally := add_counts(tallies()), recipe, inputs)
+    held_out = HeldOut(sifted.signatures(plan.held_out_documents))
     waiting: dict[int, list[bytes]] = {b: [] for b in range(HELD_OUT_BUCKET, plan.buckets)}
-    size = 0
-    for number, chunk in enumerate(_bar("Shuffling", iterable=chunks, unit="chunk"), 1):
-        with chunk.open("rb") as file:
-            for part in read_parts(file):
-                for bucket in plan.buckets_of(part):
-                    waiting[bucket].append(part.to_bytes())
-            size += file.tell()
+    size, bar = 0, _bar("Shuffling", iterable=sifted.by_chunk(), total=len(chunks), unit="chunk")
+    for number, documents in enumerate(bar, 1):
+        for document in (document for document, why in documents if not why):
+            for bucket, content in dealt(document, cutter, plan, held_out, tally):
+                waiting[bucket].append(content)
+                size += len(content)
         if size > _BUFFER_BYTES or number == len(chunks):
-            with paths.writing(work):
-                work.mkdir(exist_ok=True)
-                for bucket, contents in waiting.items():
-                    with (work / str(bucket)).open("ab") as out:
-                        out.writelines(contents)
-                    contents.clear()
+            for bucket, contents in waiting.items():
+                with (work / str(bucket)).open("ab") as file:
+                    file.writelines(contents)
+                contents.clear()
             size = 0
+    shutil.rmtree(work / "sifting")
+    return tally, plan
 
 
 def _write(writer: Writer, work: pathlib.Path, job: Job) -> None:

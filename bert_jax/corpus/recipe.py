@@ -40,7 +40,8 @@ class Mixture:
 @dataclasses.dataclass(frozen=True)
 class Recipe:
     max_lengths: tuple[int, ...] = (128, 512)
-    dupe_factor: int = 10
+    # The passes over the text, each with its own pairs and masks.
+    dupe_factor: int = 2
     # The share of the text for the held-out split, which stops growing at a million tokens.
     held_out: float = 0.01
     packed: bool = True
@@ -52,9 +53,12 @@ class Recipe:
     reading: Reading = Reading()
     # B always comes from beside A, and half of the pairs are swapped (ALBERT).
     sentence_order: bool = False
-    # Each length's share of the training text. If empty, every length has all of it. It is left
-    # out of the repr, which names stored folders.
-    length_shares: tuple[float, ...] = dataclasses.field(default=(), repr=False)
+    # Each length's share of the training text. If empty, every length has all of it.
+    length_shares: tuple[float, ...] = ()
+    # Whether near-duplicates go, and lines that many documents have. Exact copies always do.
+    dedup: bool = True
+    # About so many are read. 0: all.
+    tokens: int = 0
 
     @property
     def pairs(self) -> str:
@@ -78,5 +82,7 @@ class Recipe:
             raise UserError(f"--dupe-factor is {self.dupe_factor}. It must be from 1 to 1000.")
         if not 0 <= self.held_out <= 0.5:
             raise UserError(f"--held-out is {self.held_out}. It must be a share from 0 to 0.5.")
+        if self.tokens < 0:
+            raise UserError(f"--tokens is {self.tokens}. It must be above 0.")
         if not 0 <= self.seed < 2**31:
             raise UserError(f"--seed is {self.seed}. It must be from 0 to {2**31 - 1}.")

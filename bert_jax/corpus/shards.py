@@ -4,18 +4,20 @@ import collections
 import dataclasses
 import math
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from bert_jax import paths
+from bert_jax.corpus import report as reporting
+from bert_jax.corpus.counts import CorpusCounts, by_name
 from bert_jax.corpus.examples import Pair, ordered_pairs, sentence_pairs, stretches
+from bert_jax.corpus.parts import COPY, Part
 from bert_jax.corpus.recipe import Recipe
 from bert_jax.corpus.shuffle import HELD_OUT_BUCKET, Plan
-from bert_jax.corpus.tokenized import CorpusCounts, Part
 from bert_jax.data import masking
-from bert_jax.data.manifest import Records, write_manifest
+from bert_jax.data.manifest import Records, warn_of_short_documents, write_manifest
 from bert_jax.data.packing import join, lay_out, pack
 from bert_jax.data.tfrecords import Shape, Shard, Split, write_shard
 from bert_jax.errors import UserError
@@ -23,6 +25,8 @@ from bert_jax.text import writing_systems
 from bert_jax.text.tokenizer import Tokenizer
 
 _BLOCK_TOKENS = 2**17
+# Full rows would have half of their tokens past the middle. Any text trains the first positions.
+_TRAINED_SHARE, _ALWAYS_REACHED = 0.1, 512
 
 # What a job wrote and counted, as JSON values.
 Report = dict[str, Any]
@@ -64,6 +68,8 @@ class Writer:
     tokenizer: Tokenizer
     recipe: Recipe
     plan: Plan
+    # ORG/NAME@COMMIT, of each data set from the Hub.
+    revisions: tuple[str, ...] = ()
 
     def distinct(self, bucket: int, parts: Iterable[Part]) -> tuple[list[Part], int]:
         """The bucket's own parts, each once and in order, and the number of duplicates."""
@@ -99,14 +105,16 @@ class Writer:
         path = paths.absolute(self.output) / f"{job.name}.tfrecord"
         with paths.writing(path):
             shard = write_shard(path, self._rows(pairs, lengths, self._shape(job.length), rng))
-        return report | {"shard": vars(shard), "tokens": sum(lengths)}
+        past = {str(n): sum(max(size - n, 0) for size in lengths) for n in _halves(job.length)}
+        return report | {"shard": vars(shard), "tokens": sum(lengths), "past": past}
 
     def finish(self, tally: CorpusCounts, reports: Iterable[Report]) -> dict[str, float]:
         """Writes the manifest, which makes the folder whole. Gives the summary."""
-        counts = collections.Counter(tally.counts)
+        counts = collections.Counter(by_name(tally.counts))
         token_counts = np.zeros(len(self.tokenizer), np.int64)
         shards = collections.defaultdict(list)
         filled: collections.Counter[tuple[str, int]] = collections.Counter()
+        past: dict[Any, collections.Counter[str]] = collections.defaultdict(collections.Counter)
         for report in reports:
             job = Job(**report["job"])
             counts.update(report["counts"])
@@ -114,8 +122,13 @@ class Writer:
             if "shard" in report:
                 shards[job.split, job.length].append(Shard(**report["shard"]))
                 filled[job.split, job.length] += report["tokens"]
+                past[job.split, job.length].update(report["past"])
         splits = {
-            key: Split(self._shape(key[1]), tuple(sorted(found, key=lambda shard: shard.path)))
+            key: Split(
+                self._shape(key[1]),
+                tuple(sorted(found, key=lambda shard: shard.path)),
+                _reach(key[1], filled[key], past[key]),
+            )
             for key, found in sorted(shards.items())
         }
         train, dev = ([s for (name, _), s in splits.items() if name == n] for n in ("train", "dev"))
@@ -135,11 +148,13 @@ class Writer:
                 100 * filled[name, length] / (split.rows * length)
             )
         writing_systems.warn_of_losses(summary)
+        warn_of_short_documents(train)
         if self.recipe.masking.whole_word or self.recipe.masking.spans:
             writing_systems.warn_of_unspaced_words(self.tokenizer, token_counts)
         recipe = dataclasses.asdict(self.recipe)
         recipe["reading"]["steps"] = [step.name for step in self.recipe.reading.steps]
-        details = {"recipe": recipe, "pairs": self.recipe.pairs, "summary": summary}
+        details: Report = {"recipe": recipe, "pairs": self.recipe.pairs, "summary": summary}
+        details |= {"report": reporting.of_inputs(tally, self.inputs), "revisions": self.revisions}
         records = Records(tuple(train), tuple(dev), token_counts)
         with paths.writing(folder := paths.absolute(self.output)):
             write_manifest(folder, records, self.tokenizer, details)
@@ -155,7 +170,7 @@ class Writer:
     def _census(self, job: Job, parts: Sequence[Part], duplicates: int) -> Report:
         if job.split == "dev":
             return {"counts": {"held-out tokens": sum(len(part.ids) for part in parts)}}
-        counts = collections.Counter({"dropped: duplicate documents or parts": duplicates})
+        counts = collections.Counter({COPY: duplicates})
         token_counts = np.zeros(len(self.tokenizer))
         passes, mixed = self.recipe.dupe_factor, set(self.plan.repeats) - {0, 1}
         for part in parts:
@@ -184,14 +199,28 @@ class Writer:
             yield masking.mask(batch, self.tokenizer, scheme, shape.predictions, [seed], places)
 
 
+def _halves(length: int) -> list[int]:
+    """Half of it, a quarter, and so on."""
+    return [length >> i for i in range(1, 16) if length >> i >= _ALWAYS_REACHED]
+
+
+def _reach(length: int, tokens: int, past: Mapping[str, int]) -> int:
+    """The length, or the first of its halves that has enough of the tokens past its middle."""
+    for half in _halves(length):
+        if past[str(half)] >= _TRAINED_SHARE * tokens:
+            break
+        length = half
+    return length
+
+
 def _by_length(parts: Sequence[Part], recipe: Recipe) -> dict[int, list[Part]]:
-    """Gives each part to one length. Long rows prefer the parts that shorter rows would cut."""
+    """Gives each part to one length. Long rows take those that fill them, then the longest."""
     shares = sorted(zip(recipe.max_lengths, recipe.length_shares, strict=True))
     left, found = list(parts), {}
     while len(shares) > 1:
         whole = sum(share for _, share in shares)
         length, share = shares.pop()
-        left.sort(key=lambda part: (len(part.ids) <= shares[-1][0], part.key))
+        left.sort(key=lambda part: (-min(len(part.ids), length), part.key))
         ends = np.cumsum([len(part.ids) for part in left])
         count = int(np.searchsorted(ends, ends[-1] * share / whole)) + 1 if left else 0
         count = max(0, min(count, len(left) - len(shares)))

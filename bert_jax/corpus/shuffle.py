@@ -1,11 +1,15 @@
-"""The second stage of `prepare`: what is held out, how inputs mix, and where each part goes."""
+"""The plan of `prepare`: what is held out, how inputs mix, and where each part goes."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Iterator, Sequence
 
+from bert_jax.corpus.counts import CorpusCounts, by_name
+from bert_jax.corpus.duplicates import HeldOut
+from bert_jax.corpus.parts import LIKE_HELD_OUT, Cutter, Part, note_drop
 from bert_jax.corpus.recipe import Recipe
-from bert_jax.corpus.tokenized import CorpusCounts, Part
+from bert_jax.corpus.tokenized import Tokenized
 from bert_jax.errors import UserError
 
 HELD_OUT_BUCKET = -1
@@ -25,15 +29,20 @@ class NoPairs(UserError):
 class Plan:
     # Each is a random sample of the corpus that fits in memory.
     buckets: int
-    # The keys of documents, or of parts.
+    # The keys of documents, or of parts and their documents.
     held_out: frozenset[str]
     # For each input, how often a pass uses each of its parts, on average.
     repeats: tuple[float, ...]
     # Tokens in a part, on average.
     mean_length: float
 
+    @functools.cached_property
+    def held_out_documents(self) -> frozenset[str]:
+        """Those that are held out, whole or in part."""
+        return frozenset(key[-32:] for key in self.held_out)
+
     def is_held_out(self, part: Part) -> bool:
-        return part.document in self.held_out or part.key in self.held_out
+        return part.document in self.held_out or part.key + part.document in self.held_out
 
     def buckets_of(self, part: Part) -> Iterator[int]:
         """A held-out part goes to a training bucket too, to bar its duplicates from there."""
@@ -42,10 +51,21 @@ class Plan:
             yield HELD_OUT_BUCKET
 
 
+def dealt(
+    document: Tokenized, cutter: Cutter, plan: Plan, held_out: HeldOut, tally: CorpusCounts
+) -> list[tuple[int, bytes]]:
+    """Its parts, each with a bucket to go to. It has none if it is like a held-out document."""
+    if document.key not in plan.held_out_documents and held_out.resembles(document.signature):
+        note_drop(tally, LIKE_HELD_OUT, document, cutter.tokenizer)
+        return []
+    parts = cutter.parts(document)
+    return [(bucket, part.to_bytes()) for part in parts for bucket in plan.buckets_of(part)]
+
+
 def make_plan(tally: CorpusCounts, recipe: Recipe, inputs: Sequence[str]) -> Plan:
-    sizes = [tally.sizes.get(str(source), 0) for source in range(len(inputs))]
+    sizes = [tally.sizes.get(f"{source} tokens", 0) for source in range(len(inputs))]
     if not (total := sum(sizes)):
-        dropped = "; ".join(f"{count:,} {name}" for name, count in tally.counts.items() if count)
+        dropped = "; ".join(f"{n:,} {name}" for name, n in by_name(tally.counts).items() if n)
         raise UserError(f"No text is left of the input ({dropped}). Give other text.")
     if recipe.nsp:
         _check_pairs_make_sense(tally, recipe)
@@ -53,12 +73,13 @@ def make_plan(tally: CorpusCounts, recipe: Recipe, inputs: Sequence[str]) -> Pla
         -(-total // _BUCKET_TOKENS),
         _held_out(tally, min(recipe.held_out * total, _MOST_HELD_OUT_TOKENS), total),
         _repeats(sizes, recipe, inputs),
-        total / tally.sizes["parts"],
+        total / by_name(tally.sizes)["parts"],
     )
 
 
 def _check_pairs_make_sense(tally: CorpusCounts, recipe: Recipe) -> None:
-    if tally.sizes["parts of one sentence"] > 0.9 * tally.sizes["parts"]:
+    sizes = by_name(tally.sizes)
+    if sizes["parts of one sentence"] > 0.9 * sizes["parts"]:
         raise NoPairs(
             "Nearly every document has one sentence, so no sentence has a next one and sentence "
             "pairs would be meaningless. Keep blank lines only between documents, or join each "

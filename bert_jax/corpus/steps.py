@@ -1,11 +1,11 @@
 """The steps that each document of a corpus goes through, such as a filter of the user's own."""
 
-import collections
 import dataclasses
 import functools
 import hashlib
 import runpy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import cloudpickle
 
@@ -15,13 +15,12 @@ from bert_jax.errors import UserError
 
 @dataclasses.dataclass(frozen=True)
 class Document:
-    """A document of a corpus, once it is cleaned of markup and split into sentences."""
+    """A document of a corpus, once it is cleaned of markup."""
 
-    sentences: list[str]
-
-    @property
-    def text(self) -> str:
-        return " ".join(self.sentences)
+    # Its paragraphs are lines, and may have a blank line between them.
+    text: str
+    # The other fields of its record in JSON Lines, Parquet or TFDS, such as "url".
+    columns: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,27 +40,27 @@ def read_step(spec: str) -> Step:
         raise UserError(f"--step is {spec}. Give a file and a function in it, as in steps.py:keep.")
     if not callable(function := runpy.run_path(str(file)).get(function_name)):
         raise UserError(f"{file} has no function {function_name}. Check --step.")
+    return step_of(function_name, function, file.read_bytes())
+
+
+def step_of(name: str, function: Callable[[Document], Document | None], code: bytes = b"") -> Step:
     pickled = cloudpickle.dumps(function)
-    return Step(function_name, hashlib.sha256(file.read_bytes() + pickled).hexdigest(), pickled)
+    return Step(name, hashlib.sha256(code + pickled).hexdigest(), pickled)
 
 
-def through(
-    steps: Sequence[Step], sentences: list[str], counts: collections.Counter[str]
-) -> list[str]:
-    """The sentences that are left of a document. `counts` is told which step dropped it."""
-    document = Document(sentences)
-    for step in steps if sentences else ():
+def through(steps: Sequence[Step], document: Document) -> tuple[str, str]:
+    """The text that is left of a document, and the name of the step that dropped it, if one did."""
+    for step in steps:
         result = _function(step.pickled)(document)
-        if not isinstance(result, Document | None) or result and isinstance(result.sentences, str):
+        if not isinstance(result, Document | None) or result and not isinstance(result.text, str):
             raise UserError(
                 f"The step {step.name} gave {result!r:.60}. It must give a core.Document with a "
-                "list of sentences, or None to drop the document."
+                "text, or None to drop the document."
             )
-        if result is None or not result.sentences:
-            counts[f"dropped: documents, by {step.name}"] += 1
-            return []
+        if result is None or not result.text.strip():
+            return "", step.name
         document = result
-    return list(document.sentences)
+    return document.text, ""
 
 
 @functools.cache

@@ -21,10 +21,10 @@ DOCUMENT_RULES = ("auto", "line", "file")
 MAX_RAW_CHARACTERS = 2_000_000
 
 _SAMPLE_CHARACTERS = 200_000
-_MOST_LICENCE_LINES = 500
+_MOST_LICENCE_LINES, _MANY_LINES = 500, 100
 _BOOK_START = re.compile(r"\*\*\* ?START OF TH(E|IS) PROJECT GUTENBERG")
 _BOOK_END = re.compile(r"\*\*\* ?END OF TH(E|IS) PROJECT GUTENBERG|End of (the )?Project Gutenberg")
-_SENTENCE_END = re.compile(r"[.!?。！？।؟۔።။។][\"'”’」』）)\]\s]*$")
+SENTENCE_END = re.compile(r"[.!?。！？।؟۔።။។][\"'”’」』）)\]\s]*$")
 # By their numbers, which are the same in every wiki.
 _NAMESPACES = {"6": "File", "14": "Category"}
 _WIKITEXT_TITLE = re.compile(r"= [^=].* =")
@@ -40,10 +40,9 @@ class Reading:
     language: str = "en"
     # What a document is: as the layout suggests, each line or record, or each file.
     document: str = "auto"
-    # Stored names of records are digests of the repr, so `signature` adds these if they are set.
-    encoding: str = dataclasses.field(default="", repr=False)
+    encoding: str = ""
     # Each cleaned document goes through these in turn.
-    steps: tuple[Step, ...] = dataclasses.field(default=(), repr=False)
+    steps: tuple[Step, ...] = ()
 
     def __post_init__(self) -> None:
         textfiles.check_encoding(self.encoding)
@@ -57,6 +56,8 @@ class RawDocument:
 
     kind: str
     text: str
+    # The other fields of its record, if there are steps to read them.
+    columns: dict[str, Any] | None = None
 
 
 def from_text(name: str, stream: textfiles.Peeked, reading: Reading) -> Iterator[RawDocument]:
@@ -87,10 +88,14 @@ def from_records(
     where: str, records: Iterable[tuple[int, Any]], reading: Reading
 ) -> Iterator[RawDocument]:
     """Takes numbered dicts, as JSON Lines, Parquet and TFDS give them."""
-    raws = (_from_record(f"{where} {number}", record, reading) for number, record in records)
+    raws = ((_from_record(f"{where} {n}", record, reading), record) for n, record in records)
     if reading.document == "file":
-        return _gathered("prose", (line for raw in raws for line in raw.text.split("\n")))
-    return (part for raw in raws for part in _bounded(raw))
+        yield from _gathered("prose", (line for raw, _ in raws for line in raw.text.split("\n")))
+        return
+    for raw, record in raws:
+        others = (name for name in record if name.lower() != reading.text_field.lower())
+        columns = {name: record[name] for name in others} if reading.steps else None
+        yield from (RawDocument(part.kind, part.text, columns) for part in _bounded(raw))
 
 
 def _from_record(where: str, record: dict[str, Any], reading: Reading) -> RawDocument:
@@ -190,7 +195,13 @@ def _plain(
     paragraphs = is_prose and sum(1 for _ in blocks(sample)) > len(filled) / 2
     if paragraphs or reading.document == "file":
         return _gathered(kind, lines)
-    if is_prose and len(filled) > 100 and len(filled) == len(sample):
+    if len(filled) > _MANY_LINES and sum(1 for _ in blocks(sample)) == 1:
+        if not is_prose:
+            raise UserError(
+                f"{name} has short lines and no blank one, so it may be one document or many. If "
+                "each line is a text of its own, add --document line or data.document=line. If "
+                "they follow each other, give file in place of line."
+            )
         _log.warning(
             "%s starts with no blank lines, so that part is read as one document. If each line "
             "is a document, add --document line.",
@@ -238,7 +249,7 @@ def is_hard_wrapped(lines: list[str]) -> bool:
     # East Asian characters are two columns wide.
     widths = sorted(len(x) + (0 if x.isascii() else sum(c > "\u2e80" for c in x)) for x in inner)
     narrow, wide = widths[int(0.3 * len(widths))], widths[int(0.95 * len(widths))]
-    unfinished = sum(not _SENTENCE_END.search(line[-10:]) for line in inner)
+    unfinished = sum(not SENTENCE_END.search(line[-10:]) for line in inner)
     return 40 <= wide <= 130 and narrow > 0.8 * wide and unfinished > 0.6 * len(inner)
 
 

@@ -1,90 +1,66 @@
-"""The first stage of `prepare`: documents become tokenized parts, and a tally of them."""
+"""The first stage of `prepare`: documents are cleaned, go through the steps, and are tokenized."""
 
 import collections
 import dataclasses
 import hashlib
 import itertools
+import re
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import IO
 
 import numpy as np
 
-from bert_jax.corpus import cleaning, documents
+from bert_jax.corpus import cleaning, duplicates, steps
+from bert_jax.corpus.cleaning import Piece
+from bert_jax.corpus.counts import CorpusCounts
 from bert_jax.corpus.inputs import Unit, read_unit
 from bert_jax.corpus.recipe import Recipe
-from bert_jax.corpus.text_layouts import RawDocument
+from bert_jax.corpus.text_layouts import SENTENCE_END, RawDocument, Reading
 from bert_jax.text import writing_systems
 from bert_jax.text.tokenizer import Tokenizer
 
-_CHUNK_CHARACTERS = 2**21
-# How many documents stand for the held-out split.
-_CANDIDATES = 2**15
-_HEADER = struct.Struct("<32s32sIII")
+CHUNK_CHARACTERS = 2**21
+
+_HEADER = struct.Struct(f"<32s{2 * duplicates.HASHES}sIII")
+_SHORT_SENTENCE = 40
+_LETTER = re.compile(r"[^\W\d_]")
 
 # Documents as they were found, each with the number of its input.
 Chunk = list[tuple[int, RawDocument]]
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Part:
-    """A document, or a stretch of a long one."""
+class Tokenized:
+    """A document. Its pieces are its sentences, or where no pairs are wanted its lines."""
 
-    # Seeded hashes of its own text and of its document's, in hexadecimal. They order the corpus.
+    # A seeded hash of its text, in hexadecimal.
     key: str
-    document: str
     source: int
-    # Where each sentence ends in `ids`.
+    # Its MinHash.
+    signature: np.ndarray
+    # For each piece: a hash of its line, or 0 if that may repeat freely; and its end in `ids`.
+    lines: np.ndarray
     ends: np.ndarray
     ids: np.ndarray
 
+    @property
+    def rank(self) -> int:
+        """Of several copies the lowest stays: that of the first input, and there the longest."""
+        return self.source << 48 | max(2**20 - 1 - len(self.ids), 0) << 28 | int(self.key[-7:], 16)
+
     def to_bytes(self) -> bytes:
-        keys = self.key.encode(), self.document.encode()
-        header = _HEADER.pack(*keys, self.source, len(self.ends), len(self.ids))
-        return header + np.concatenate([self.ends, self.ids]).astype("<i4").tobytes()
+        sizes = self.source, len(self.ends), len(self.ids)
+        header = _HEADER.pack(self.key.encode(), self.signature.tobytes(), *sizes)
+        return b"".join([header, self.lines.tobytes(), self.ends.tobytes(), self.ids.tobytes()])
 
 
-def read_parts(file: IO[bytes]) -> Iterator[Part]:
+def read_tokenized(file: IO[bytes]) -> Iterator[Tokenized]:
     while header := file.read(_HEADER.size):
-        key, document, source, sentences, tokens = _HEADER.unpack(header)
-        numbers = np.frombuffer(file.read(4 * (sentences + tokens)), "<i4")
-        yield Part(
-            key.decode(), document.decode(), source, numbers[:sentences], numbers[sentences:]
-        )
-
-
-@dataclasses.dataclass
-class CorpusCounts:
-    """What the plan needs to know of the corpus. Its size is bounded, and tallies add up."""
-
-    # For the summary.
-    counts: dict[str, int] = dataclasses.field(default_factory=dict)
-    # "parts", "parts of one sentence", and the tokens of each input under its number.
-    sizes: dict[str, int] = dataclasses.field(default_factory=dict)
-    # The tokens of the documents, and of the parts, that have the lowest keys.
-    first_documents: dict[str, int] = dataclasses.field(default_factory=dict)
-    first_parts: dict[str, int] = dataclasses.field(default_factory=dict)
-
-    def candidates(self, by_part: bool) -> list[tuple[str, int]]:
-        return _lowest(self.first_parts if by_part else self.first_documents)
-
-
-def _lowest(tokens_by_key: dict[str, int]) -> list[tuple[str, int]]:
-    return sorted(tokens_by_key.items())[:_CANDIDATES]
-
-
-def add_counts(tallies: Iterable[CorpusCounts]) -> CorpusCounts:
-    total = CorpusCounts()
-    for tally in tallies:
-        for sums, more in (total.counts, tally.counts), (total.sizes, tally.sizes):
-            for name, count in more.items():
-                sums[name] = sums.get(name, 0) + count
-        total.first_documents |= tally.first_documents
-        total.first_parts |= tally.first_parts
-        if len(total.first_parts) > 2 * _CANDIDATES:
-            total.first_documents = dict(_lowest(total.first_documents))
-            total.first_parts = dict(_lowest(total.first_parts))
-    return total
+        key, signature, source, pieces, tokens = _HEADER.unpack(header)
+        lines = np.frombuffer(file.read(8 * pieces), np.uint64)
+        ends, ids = (np.frombuffer(file.read(4 * count), np.int32) for count in (pieces, tokens))
+        yield Tokenized(key.decode(), source, np.frombuffer(signature, np.uint16), lines, ends, ids)
 
 
 def read_chunks(units: Sequence[Unit], recipe: Recipe) -> Iterator[Chunk]:
@@ -94,7 +70,7 @@ def read_chunks(units: Sequence[Unit], recipe: Recipe) -> Iterator[Chunk]:
     for unit in units:
         for raw in read_unit(unit, recipe.reading):
             chunk.append((unit.source, raw))
-            if (size := size + len(raw.text) + 100) > _CHUNK_CHARACTERS:
+            if (size := size + len(raw.text) + 100) > CHUNK_CHARACTERS:
                 yield chunk
                 chunk, size = [], 0
     if chunk:
@@ -103,34 +79,55 @@ def read_chunks(units: Sequence[Unit], recipe: Recipe) -> Iterator[Chunk]:
 
 def tokenize_chunk(
     chunk: Chunk, tokenizer: Tokenizer, recipe: Recipe
-) -> tuple[list[Part], CorpusCounts]:
-    def key(sentences: list[str]) -> str:
-        text = f"{recipe.seed} {' '.join(sentences)}"
-        return hashlib.sha256(text.encode()).hexdigest()[:32]
-
-    counts: collections.Counter[str] = collections.Counter()
-    sizes: collections.Counter[str] = collections.Counter()
-    cleaned = [cleaning.sentences(raw, recipe.reading, counts) for _, raw in chunk]
+) -> tuple[list[Tokenized], CorpusCounts]:
+    tally, language = CorpusCounts(), recipe.reading.language
+    cleaned = ((source, raw, _text(source, raw, recipe.reading, tally)) for source, raw in chunk)
+    kept = [each for each in cleaned if each[2]]
+    pieces = [list(cleaning.pieces(text, raw.kind, language, recipe.nsp)) for _, raw, text in kept]
     # To a byte-level tokenizer, the space before a sentence is a part of its first word.
-    spaced = [
-        " " * bool(before and cleaning.needs_space(before, sentence)) + sentence
-        for document in cleaned
-        for before, sentence in itertools.pairwise(["", *document])
-    ]
-    counts.update(writing_systems.losses(spaced, tokenizer))
-    tokenized = iter(tokenizer.corpus_ids(spaced))
-    parts, tally = [], CorpusCounts(counts, sizes)
-    for (source, _), document in zip(chunk, cleaned, strict=True):
-        document_key, tokens = key(document), 0
-        for text in documents.parts(document, max(recipe.max_lengths)):
-            if not (sentences := [ids for ids in (next(tokenized) for _ in text) if ids]):
-                counts["dropped: documents without a printable character"] += 1
-                continue
-            ends = np.cumsum([len(ids) for ids in sentences])
-            ids = np.array([i for ids in sentences for i in ids], np.int32)
-            parts.append(Part(key(text), document_key, source, ends, ids))
-            tally.first_parts[parts[-1].key] = len(ids)
-            tally.first_documents[document_key] = tokens = tokens + len(ids)
-            sizes.update({"parts": 1, "parts of one sentence": int(len(ends) == 1)})
-            sizes[str(source)] += len(ids)
-    return parts, tally
+    spelt = [[_spelt(piece, tokenizer) for piece in own] for own in pieces]
+    tokenized = iter(tokenizer.corpus_ids([*itertools.chain(*spelt)]))
+    signatures = duplicates.signatures([text for _, _, text in kept])
+
+    documents = []
+    for (source, _, text), own, texts, signature in zip(
+        kept, pieces, spelt, signatures, strict=True
+    ):
+        filled = [(piece, ids) for piece, ids in zip(own, tokenized, strict=False) if ids]
+        tally.count(source, writing_systems.losses(texts, tokenizer))
+        if not filled:
+            tally.count(source, {"dropped: documents without a printable character": 1})
+            continue
+        hashes = {line: _line_hash(line) for line in {piece.line for piece, _ in filled}}
+        lines = np.array([hashes[piece.line] for piece, _ in filled], np.uint64)
+        ends = np.cumsum([len(ids) for _, ids in filled], dtype=np.int32)
+        ids = np.fromiter(itertools.chain(*(ids for _, ids in filled)), np.int32, ends[-1])
+        key = hashlib.sha256("\0".join([str(recipe.seed), *texts]).encode()).hexdigest()[:32]
+        documents.append(Tokenized(key, source, signature, lines, ends, ids))
+        words = text.count(" ") + len(hashes)
+        tally.measure(source, {"words": words, "characters": len(text), "tokens read": len(ids)})
+    return documents, tally
+
+
+def _text(source: int, raw: RawDocument, reading: Reading, tally: CorpusCounts) -> str:
+    """What is left of a document after the cleaning and the steps."""
+    counts: collections.Counter[str] = collections.Counter()
+    kept = text = cleaning.clean_text(raw, reading.language, counts)
+    if text:
+        kept, step = steps.through(reading.steps, steps.Document(text, raw.columns or {}))
+        if step:
+            tally.drop(source, f"dropped: documents, by {step}", text)
+    tally.count(source, {**counts, "documents": bool(kept)})
+    return kept
+
+
+def _spelt(piece: Piece, tokenizer: Tokenizer) -> str:
+    is_space = piece.separator and not tokenizer.has_newlines
+    return (" " if is_space else piece.separator) + piece.text
+
+
+def _line_hash(line: str) -> int:
+    """A short sentence, as "Yes." in a novel, or a brace in code, is no menu however common."""
+    if len(line) < _SHORT_SENTENCE and SENTENCE_END.search(line) or not _LETTER.search(line):
+        return 0
+    return int.from_bytes(hashlib.blake2b(line.encode(), digest_size=8).digest())

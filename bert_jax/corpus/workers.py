@@ -2,13 +2,15 @@
 
 import collections
 import itertools
-import multiprocessing
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from typing import Any
+
+import loky
 
 from bert_jax.errors import UserError
 from bert_jax.runtime import process
@@ -23,9 +25,10 @@ def in_parallel(task: Callable[[Any], Any], jobs: Iterable[Any], workers: int) -
     if workers <= 1 or len(first) < 2:
         yield from map(task, itertools.chain(first, jobs))
         return
-    # A fork would copy the locks of JAX's and TensorFlow's threads.
-    context = multiprocessing.get_context("spawn")
-    pool = futures.ProcessPoolExecutor(workers, context, _start_worker, (task,))
+    # A fork would copy the locks of JAX's threads, and a spawn would run the user's script again.
+    pool = loky.ProcessPoolExecutor(
+        workers, initializer=_start_worker, initargs=(task, os.getpid())
+    )
     running: collections.deque[futures.Future[Any]] = collections.deque()
     try:
         for job in itertools.chain(first, jobs):
@@ -37,22 +40,22 @@ def in_parallel(task: Callable[[Any], Any], jobs: Iterable[Any], workers: int) -
     except futures.BrokenExecutor:
         raise UserError(
             "A worker process died, perhaps for lack of memory. Run the command again to go on, "
-            'with fewer --workers. A script must call prepare under `if __name__ == "__main__"`.'
+            "with fewer --workers."
         ) from None
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown(kill_workers=bool(running))
 
 
-def _start_worker(task: Callable[[Any], Any]) -> None:
+def _start_worker(task: Callable[[Any], Any], parent: int) -> None:
     global _task
     _task = task
     process.tokenize_on_one_core()  # The other workers have the other cores.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
     def end_with_parent() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
 
     threading.Thread(target=end_with_parent, daemon=True).start()
 

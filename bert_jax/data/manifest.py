@@ -37,10 +37,15 @@ class Records:
     masking: Masking = Masking()
     # What a pair's label says: "nsp", "sop", or "" without pairs. None where it is not recorded.
     pairs: str | None = None
+    # Of a mixture, each folder's name and records. The fields above are then of all together.
+    sources: tuple[tuple[str, "Records"], ...] = ()
 
     @property
     def fingerprint(self) -> str:
         """Tells one set of records from another, wherever it is kept."""
+        if self.sources:
+            each = [records.fingerprint for _, records in self.sources]
+            return hashlib.sha256(json.dumps(each).encode()).hexdigest()
         sizes = [
             [(shard.rows, shard.bytes) for shard in split.shards] for split in self.train + self.dev
         ]
@@ -49,16 +54,30 @@ class Records:
     def to_json(self) -> dict[str, Any]:
         """For the other hosts, which then need not look at the files."""
         counts = None if self.token_counts is None else self.token_counts.tolist()
-        return dataclasses.asdict(self) | {"token_counts": counts}
+        sources = [(name, records.to_json()) for name, records in self.sources]
+        own = dataclasses.asdict(dataclasses.replace(self, sources=()))
+        return own | {"token_counts": counts, "sources": sources}
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Records":
         def split(each: dict[str, Any]) -> Split:
-            return Split(Shape(**each["shape"]), tuple(Shard(**s) for s in each["shards"]))
+            shards = tuple(Shard(**shard) for shard in each["shards"])
+            return Split(Shape(**each["shape"]), shards, each["reach"], each["fill"])
 
         train, dev = (tuple(map(split, values[name])) for name in ("train", "dev"))
         counts = None if values["token_counts"] is None else np.array(values["token_counts"])
-        return cls(train, dev, counts, Masking(**values["masking"]), values["pairs"])
+        sources = tuple((name, cls.from_json(each)) for name, each in values["sources"])
+        return cls(train, dev, counts, Masking(**values["masking"]), values["pairs"], sources)
+
+
+def warn_of_short_documents(splits: Sequence[Split]) -> None:
+    for split in splits:
+        if 0 < split.reach < split.shape.length:
+            _log.warning(
+                f"There are too few long documents for rows of {split.shape.length:,} tokens, "
+                f"which will train only the first {split.reach:,} positions. Add books or other "
+                "long texts, or use shorter rows."
+            )
 
 
 def write_manifest(
@@ -68,7 +87,7 @@ def write_manifest(
 
     def listed(split: Split) -> dict[str, Any]:
         shards = [vars(s) | {"path": epath.Path(s.path).name} for s in split.shards]
-        return {"shape": vars(split.shape), "shards": shards}
+        return {"shape": vars(split.shape), "shards": shards, "reach": split.reach}
 
     assert records.token_counts is not None
     tokenizer.save(folder)
@@ -91,7 +110,9 @@ def read_manifest(folder: epath.Path, tokenizer: Tokenizer) -> Records:
 
     def split(listed: dict[str, Any]) -> Split:
         shards = (Shard(**(s | {"path": str(folder / s["path"])})) for s in listed["shards"])
-        return Split(Shape(**listed["shape"]), tuple(shards))
+        shape = Shape(**listed["shape"])
+        fill = manifest.get("summary", {}).get(f"% fill of train rows of {shape.length}", 100) / 100
+        return Split(shape, tuple(shards), listed.get("reach", 0), fill)
 
     try:
         made_with = manifest["tokenizer"]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from bert_jax.data import masking, stream
+from bert_jax.data import masking, mixing, stream
 from bert_jax.data.manifest import Records
 from bert_jax.data.masking import Masking
 from bert_jax.data.packing import Arrays, pad_rows
@@ -49,6 +49,8 @@ class Reader:
     rate_schedule: MaskRateSchedule | None = None
     # Leaves no room for more predictions than a row can have. That would move dropout's draws.
     fewest_predictions: bool = False
+    # Of the records' sources.
+    weights: mixing.Weights = mixing.Weights()
 
     def masking_at(self, step: int) -> Masking:
         if not (schedule := self.rate_schedule) or step <= schedule.first:
@@ -85,11 +87,9 @@ class Reader:
             or self.masking != self.records.masking
         )
         for phase in (phase for phase in phases if max(start, phase.first) < phase.last):
-            split, size, first = phase.split, phase.batch_size, max(start, phase.first)
+            size, first = phase.batch_size, max(start, phase.first)
             rows, predictions = own_rows(size), self.shape(phase).predictions
-            span = first - phase.first, phase.last - phase.first
-            read = stream.training_batches(split, size, self.seed, *span, rows)
-            for step, batch in enumerate(read, first):
+            for step, batch in enumerate(self._stored(phase, first, rows), first):
                 if redraw:
                     clean, seed = masking.unmask(batch), [self.seed, step]
                     batch = masking.mask(
@@ -103,15 +103,40 @@ class Reader:
                     )
                 yield batch if len(rows) == size else _among_zeros(batch, rows, size)
 
+    def _stored(self, phase: Phase, start: int, rows: np.ndarray) -> Iterator[Arrays]:
+        shape, order = phase.split.shape, (phase.batch_size, self.seed)
+        span = start - phase.first, phase.last - phase.first
+        if not self.records.sources:
+            return stream.training_batches(phase.split, *order, *span, rows)
+        decay_start = self.weights.decay_start - phase.first
+        weights = dataclasses.replace(self.weights, decay_start=decay_start)
+        splits = mixing.splits_of(self.records, shape.length)
+        return mixing.training_batches(splits, weights, shape, *order, *span, rows)
+
+    def _every_source(self, split: Split, size: int) -> Iterator[Arrays]:
+        """A batch is of one source, which "sources" marks among all that the split has rows of."""
+        if not (sources := sources_in(self.records, split)):
+            yield from every_row(split, size)
+        for number, own in enumerate(sources.values()):
+            marks = np.tile(np.arange(len(sources)) == number, (size, 1)).astype(np.float32)
+            for batch in every_row(own, size):
+                yield mixing.widened(batch, split.shape) | {"sources": marks}
+
     def held_out(self, split: Split, size: int, remask: bool) -> Iterator[Arrays]:
         """With the stored masks, so that runs compare, unless the objective must `remask`."""
         predictions, done = self._shape(split.shape, self.masking).predictions, 0
-        for batch in every_row(split, size):
+        for batch in self._every_source(split, size):
             if remask and self.masking != self.records.masking:
                 rows, clean = done + np.arange(size), masking.unmask(batch)
                 done += int(batch["segment_ids"].any(1).sum())
                 batch = masking.mask(clean, self.tokenizer, self.masking, predictions, [0], rows)
             yield batch
+
+
+def sources_in(records: Records, split: Split) -> dict[str, Split]:
+    """The splits that one of a mixture is made of, by their folders' names."""
+    each = ((name, own) for name, source in records.sources for own in source.train + source.dev)
+    return {name: own for name, own in each if own.shards[0] in split.shards}
 
 
 def every_row(split: Split, size: int) -> Iterator[Arrays]:

@@ -50,6 +50,10 @@ class Split:
 
     shape: Shape
     shards: tuple[Shard, ...]
+    # The positions that its documents are long enough to train. 0: it is not known.
+    reach: int = 0
+    # The share of the rows that is not padding.
+    fill: float = 1.0
 
     @property
     def rows(self) -> int:

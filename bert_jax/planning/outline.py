@@ -45,7 +45,7 @@ def on_tpu(draft: Draft, devices: fitting.Devices) -> tuple[Source, Task, list[A
 def stand_in_tokenizer(config: ConfigDict) -> Tokenizer:
     """For random weights that have no records yet, a vocabulary of the size that they will have."""
     data = config.data
-    has_own = config.init or config.vocab or (data.dir and has_tokenizer(paths.absolute(data.dir)))
+    has_own = config.init or config.vocab or (data.dir and has_tokenizer(paths.listed(data.dir)[0]))
     if data.get("usual_vocab") and not (has_own or data.embedded):
         return open_tokenizer(data.usual_vocab, config.lowercase)
     size = data.get("vocab_size") or EncoderConfig.vocab_size

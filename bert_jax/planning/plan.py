@@ -13,7 +13,6 @@ from ml_collections import ConfigDict
 from bert_jax import paths
 from bert_jax.config import Draft
 from bert_jax.corpus.recipe import Recipe
-from bert_jax.data import manifest
 from bert_jax.errors import UserError
 from bert_jax.model.encoder import Params
 from bert_jax.model.roles import roles
@@ -24,7 +23,7 @@ from bert_jax.runtime import process
 from bert_jax.runtime.hardware import TPUS
 from bert_jax.storage.source import Source
 from bert_jax.tasks.common import finetuning
-from bert_jax.tasks.pretraining import pretrain_records
+from bert_jax.tasks.pretraining import mixture, pretrain_records
 from bert_jax.tasks.registry import builder_of
 from bert_jax.training.step import abstract_state
 from bert_jax.training.task import Arrays, Task
@@ -153,7 +152,7 @@ def _work(
         some = list(itertools.islice(real.batches(0), _SAMPLED_BATCHES))
         tokens = np.mean([np.sum(batch["segment_ids"] > 0) for batch in some])
         return [(real.steps, float(tokens), float(np.mean(list(map(real.count_flops, some)))))]
-    has_records = task.phase_ends and pretrain_records.existing_folder(config)
+    has_records = task.phase_ends and pretrain_records.existing_folders(config)
     if pretrain_records.is_by_epochs(config) and not has_records:
         raise UserError(
             "The run's length is in train.epochs, and there is no data to count. Name the data "
@@ -207,8 +206,8 @@ def _records(config: ConfigDict, source: Source, batches: list[Arrays]) -> tuple
     """Their bytes, and what was assumed for that."""
     if "phases" not in config.train:
         return 0, []
-    if folder := pretrain_records.existing_folder(config):
-        found = manifest.read_manifest(folder, source.tokenizer)
+    if folders := pretrain_records.existing_folders(config):
+        found = mixture.read(config, folders, source.tokenizer)
         shards = [shard for split in found.train + found.dev for shard in split.shards]
         return sum(shard.bytes for shard in shards), []
     if config.data.raw_text or config.data.embedded:

@@ -51,12 +51,16 @@ class Job:
             other = workdir.read_description(self.folder)
             if other and flatten(other.config) != flatten(config):
                 paths.keep_copy(self.folder / workdir.CONFIG_FILE)
-        longest_row = task.about.objective.longest_row or self.source.objective.longest_row
+        state, before = task.about.objective, self.source.objective
+        longest_row, reaches = (
+            state.longest_row or before.longest_row,
+            state.reaches or before.reaches,
+        )
         description = workdir.Description(
             config,
             task.encoder,
             with_pooling_of(task.head, self.source.head),
-            dataclasses.replace(task.about.objective, longest_row=longest_row),
+            dataclasses.replace(state, longest_row=longest_row, reaches=reaches),
             dict(task.notes),
             task.fingerprint,
             origins or {},

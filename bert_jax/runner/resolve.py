@@ -54,7 +54,7 @@ def locate(draft: Draft, folder: epath.Path, examples: Mapping[str, Any]) -> Non
         if draft[key]:
             draft.change(key, settled(draft[key]))
     for key in "data.dir", "data.train", "data.dev", "data.test", "data.label_names":
-        if (name := draft[key]) and "," not in name and not name.startswith("tfds:"):
+        if (name := draft[key]) and "," not in name and not name.startswith(("tfds:", "hf://")):
             draft.change(key, str(paths.absolute(name)))
     kind.locate(draft)
 

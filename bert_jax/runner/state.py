@@ -19,6 +19,7 @@ from bert_jax.runtime import devices
 from bert_jax.storage import checkpoints, workdir
 from bert_jax.storage.checkpoints import Checkpoint, Metadata
 from bert_jax.storage.export import class_for
+from bert_jax.tasks.registry import TASK_KINDS
 from bert_jax.training.guard import Guard
 from bert_jax.training.optimizer import Optimizer, state_from
 from bert_jax.training.schedule import Schedule
@@ -77,7 +78,10 @@ def starting_state(job: Job, point: ResumePoint | None) -> Start:
         )
 
     saved, step = point.checkpoint.metadata, point.checkpoint.step
-    resume.check_same_data(point.folder, point.description, config, task)
+    if job.earlier or TASK_KINDS[config.task].fine_tunes:
+        resume.check_same_data(point.folder, point.description, config, task)
+    elif task.fingerprint != point.description.data_fingerprint:
+        _log.warning("This branch reads other records than %s did.", point.folder)
     if jax.tree.map(np.shape, point.checkpoint.params) != jax.tree.map(np.shape, shapes):
         raise UserError(f"{point.folder} holds the weights of another model. Name another workdir.")
     if step > task.steps:
@@ -152,4 +156,5 @@ def _first_guard(point: ResumePoint) -> dict[str, Any]:
             f"seen to be healthy is that of step {guard.healthy_step}."
         )
     own = {"healthy_step": step if guard.is_calm else None, "earlier_healthy_step": None}
-    return vars(guard) | own | {"spike_step": None, "raised_step": None}
+    # As a new phase, it finds its own level of the loss, since its data may be harder.
+    return vars(guard) | own | {"spike_step": None, "raised_step": None, "phase": -1}

@@ -1,5 +1,6 @@
 """Writes a source as a Hugging Face folder."""
 
+import dataclasses
 import logging
 from collections.abc import Collection
 from typing import Any
@@ -36,7 +37,9 @@ _log = logging.getLogger(__name__)
 
 def export(source: Source, place: paths.PathLike, encoder_only: bool = False) -> str:
     """Gives the name of the class in transformers that it is for."""
-    config = source.config
+    config, length = source.config, _trained_length(source)
+    if not config.position_table:
+        config = dataclasses.replace(config, max_positions=length)
     theirs, found = hf_config_of(config), checked_params(source)
     family = family_of(config)
     kind, parts = class_for(source, found, encoder_only)
@@ -74,7 +77,7 @@ def export(source: Source, place: paths.PathLike, encoder_only: bool = False) ->
         (folder / WEIGHTS_FILE).write_bytes(safetensors.numpy.save(tensors, {"format": "pt"}))
         given = source.given.tokenizer_settings
         settings = {key: value for key, value in given.items() if key not in REWRITTEN}
-        settings.setdefault("model_max_length", config.max_positions)
+        settings.setdefault("model_max_length", length)
         if source.data.task == "reranker" and source.head.max_length:  # CrossEncoder cuts there.
             settings["model_max_length"] = source.head.max_length
         if config.type_count < 2:
@@ -97,13 +100,20 @@ def export(source: Source, place: paths.PathLike, encoder_only: bool = False) ->
         elif source.head.pooling.refusal:
             _log.warning("The export is no embedding model. %s", source.head.pooling.refusal)
         elif is_embedding:
-            length = min(source.head.max_length or config.max_positions, config.max_positions)
+            length = min(source.head.max_length or length, length)
             layers = found.get("projection", {})
             sentence_transformers.write(folder, source.head.pooling, layers, config.width, length)
         paths.write_json(folder / "config.json", _described(source, theirs, kind))
     if kind == "Model" and (kind, parts) not in family.classes and not is_embedding:
         _log.warning("It has no pooler. In transformers, load it with add_pooling_layer=False.")
     return family.class_name + kind
+
+
+def _trained_length(source: Source) -> int:
+    """All of its positions, unless it was pre-trained here on shorter texts."""
+    most = source.config.max_positions
+    reach = max((reach for _, reach in source.objective.reaches), default=most)
+    return min(max(reach, source.head.max_length or 0), most)
 
 
 def class_for(

@@ -55,7 +55,7 @@ def open_source(name: paths.PathLike, lowercase: bool | None = None) -> Source:
         notes=description.notes | scores,
         head=description.head,
         thresholds=Thresholds.among(scores),
-        objective=description.objective,
+        objective=description.objective.at_step(step),
         data=training_data(folder, description),
         revision=description.revision,
     )

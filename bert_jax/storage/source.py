@@ -40,16 +40,28 @@ class ObjectiveState:
     earlier_limit: int | None = None
     # Of all its pre-training, if that began here. The position table is untrained past it.
     longest_row: int | None = None
+    # For each phase of that, the steps before it, and the positions that its documents trained.
+    reaches: tuple[tuple[int, int], ...] = ()
+
+    def at_step(self, step: int) -> "ObjectiveState":
+        """For a checkpoint, which a later run counts its own steps from."""
+        reached = [reach for first, reach in self.reaches if first < max(step, 1)]
+        return dataclasses.replace(self, reaches=((0, max(reached)),) if reached else ())
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "ObjectiveState":
         teacher = stored.get("teacher")
-        rest = map(stored.get, ("generator_share", "earlier_limit", "longest_row"))
-        return cls(EncoderConfig(**teacher) if teacher else None, *rest)
+        return cls(
+            EncoderConfig(**teacher) if teacher else None,
+            stored.get("generator_share"),
+            stored.get("earlier_limit"),
+            stored.get("longest_row"),
+            tuple(map(tuple, stored.get("reaches", ()))),
+        )
 
     def to_json(self) -> dict[str, Any]:
         values = vars(self) | {"teacher": self.teacher and self.teacher.architecture()}
-        return {key: value for key, value in values.items() if value is not None}
+        return {key: value for key, value in values.items() if value not in (None, ())}
 
 
 @dataclasses.dataclass(frozen=True)

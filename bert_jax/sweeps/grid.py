@@ -78,7 +78,7 @@ def check_trial(task: str, arguments: Sequence[str], with_data: bool) -> None:
     config = checked(config_of(arguments))
     if config.mode != "train":
         raise UserError(f"{task} has mode={config.mode}. Give --tasks that train.")
-    if with_data and config.data.dir and not paths.absolute(config.data.dir).exists():
+    if with_data and config.data.dir and not paths.listed(config.data.dir)[0].exists():
         raise UserError(f"There is no {config.data.dir}. Name the tasks' folder as --data.")
     if with_data and config.task == "glue" and finetuning.names_files(config):
         glue.read_splits(config)

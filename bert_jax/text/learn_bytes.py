@@ -43,7 +43,8 @@ def learn_byte_bpe(
     )
 
     def split(text: str) -> Iterator[str]:
-        for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(f" {text}")):
+        spaced = text if text.startswith("\n") else f" {text}"
+        for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(spaced)):
             for start in range(0, len(word), _MAX_WORD_BYTES):
                 yield word[start : start + _MAX_WORD_BYTES]
 

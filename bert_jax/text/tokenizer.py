@@ -179,6 +179,16 @@ class Tokenizer(abc.ABC):
                     words.append(Word([token], word.start + a, word.start + b))
         return [w for w in words if w.start < w.end]
 
+    def text_of(self, ids: Sequence[int]) -> str:
+        """About the text that gave these ids, to show to a reader."""
+        return str(self._backend.decode(list(ids))).replace(" ##", "")
+
+    @functools.cached_property
+    def has_newlines(self) -> bool:
+        """Whether it tells the end of a line from a space."""
+        broken, spaced = self.piece_ids(["a\na", "a a"])
+        return broken != spaced and self.unk_id not in broken
+
     @functools.cached_property
     def drops_marks(self) -> bool:
         """Whether it strips accents, and with them the vowel signs of Hindi or Thai."""

@@ -13,7 +13,7 @@ MAX_SIZE = 1_000_000
 _MAX_WORDS = 500_000
 _MAX_SPELLING_CHARACTERS = 4_000_000
 
-# From what lies between two spaces to its normalised words.
+# From what lies between two spaces to its normalised words. One that starts a line has the newline.
 Splitter = Callable[[str], Iterable[str]]
 
 
@@ -64,7 +64,7 @@ def _count_spellings(texts: Iterable[str]) -> Iterator[collections.Counter[str]]
     held = 0
     for text in texts:
         before = len(spellings)
-        spellings.update(text.split())
+        spellings.update(filter(None, text.replace("\n", " \n").split(" ")))
         held += sum(map(len, itertools.islice(reversed(spellings), len(spellings) - before)))
         if held > _MAX_SPELLING_CHARACTERS:
             yield spellings

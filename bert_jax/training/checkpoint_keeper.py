@@ -1,6 +1,5 @@
 """Decides which checkpoints stay: the recent ones, the best one and the last healthy one."""
 
-import bisect
 import dataclasses
 import math
 from typing import Any
@@ -42,7 +41,8 @@ class CheckpointKeeper:
         for name in ("loss", "gradient_norm"):
             if not math.isfinite(fetched[name]):
                 raise self.diverged(step, f"the {name} is not finite ({fetched[name]})")
-        guard, phase = self._guard, bisect.bisect_left(self._task.phase_ends, step)
+        guard, task = self._guard, self._task
+        phase = sum(end < step for end in (*task.phase_ends, *task.data_changes))
         guard.observe(step, fetched["loss"], fetched.pop("targets"), phase)
         ends_in_spike = step == self._task.steps and self._patience and guard.is_far_above
         if ends_in_spike or guard.has_lasted(step, self._patience):

@@ -85,6 +85,8 @@ class Task:
     initialise: Callable[[Params], Params] = lambda params: params
     # The step at which each phase ends, for `optimizer.phase_rates`.
     phase_ends: tuple[int, ...] = ()
+    # Other steps after which the data changes, so that a higher loss is no sign of divergence.
+    data_changes: tuple[int, ...] = ()
     # The FLOPs of training on a batch. By default, those of the encoder at every position.
     flops: Callable[[Batch], jax.Array] | None = None
     # It is stored with the weights.

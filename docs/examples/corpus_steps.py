@@ -10,4 +10,5 @@ def long_enough(document):
 
 
 def without_links(document):
-    return core.Document([each for each in document.sentences if "://" not in each])
+    lines = [line for line in document.text.split("\n") if "://" not in line]
+    return core.Document("\n".join(lines), document.columns)

@@ -15,9 +15,19 @@ from bert_jax.io.rows import Cells, check_unpacked, unpacked_limit
 
 
 @contextlib.contextmanager
-def _opened(path: epath.Path, **options: Any) -> Iterator[Any]:
-    with textfiles.reading(path, (pa.ArrowException, ValueError)), path.open("rb") as stream:
+def opened(name: object, stream: Any, **options: Any) -> Iterator[Any]:
+    with textfiles.reading(name, (pa.ArrowException, ValueError)):
         yield pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False, **options)
+
+
+@contextlib.contextmanager
+def _opened(path: epath.Path, **options: Any) -> Iterator[Any]:
+    with (
+        textfiles.reading(path),
+        path.open("rb") as stream,
+        opened(path, stream, **options) as file,
+    ):
+        yield file
 
 
 def schema_of(path: epath.Path) -> pa.Schema:

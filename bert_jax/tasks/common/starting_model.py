@@ -34,7 +34,7 @@ def named_or_random(draft: Draft, fallback: Tokenizer | None = None) -> Source:
     if config.mode != "train":
         raise UserError(f"mode={config.mode} needs weights. Set init, or name a trained --workdir.")
 
-    beside_data = paths.absolute(config.data.dir or ".")
+    beside_data = paths.listed(config.data.dir or ".")[0]
     if config.vocab or (config.data.dir and has_tokenizer(beside_data)):
         tokenizer = open_tokenizer(config.vocab or beside_data, config.lowercase)
     elif fallback:

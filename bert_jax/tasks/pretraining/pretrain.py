@@ -12,13 +12,13 @@ import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
-from bert_jax.config import rules
+from bert_jax.config import Draft, rules
 from bert_jax.corpus import embedded
 from bert_jax.corpus.recipe import Recipe
 from bert_jax.corpus.shards import row_shape
 from bert_jax.data import manifest
 from bert_jax.data.manifest import Records
-from bert_jax.data.pretraining import Phase
+from bert_jax.data.pretraining import Phase, sources_in
 from bert_jax.data.tfrecords import Shard, Split, blank_batch
 from bert_jax.errors import UserError
 from bert_jax.io.memory import InMemory, json_line
@@ -29,7 +29,7 @@ from bert_jax.objectives.objective import EVALUATION_ONLY, Objective, ObjectiveI
 from bert_jax.runtime import devices, hosts
 from bert_jax.storage.source import Source
 from bert_jax.tasks.common.kind import TaskKind
-from bert_jax.tasks.pretraining import model, pretrain_records, raw_text
+from bert_jax.tasks.pretraining import mixture, model, pretrain_records, raw_text
 from bert_jax.training.task import About, Metrics, Outline, Task
 
 MakeObjective = Callable[[ObjectiveInputs], Objective]
@@ -79,9 +79,14 @@ def on_records(
         if config.model.lengthen and source.objective.earlier_limit:
             pretrain_records.check_reach(records, source.objective.earlier_limit)
         phases = pretrain_records.phases(config, records, jax.device_count())
-    for phase in (phase for phase in phases if phase.first < phase.last):
+    weights = mixture.weights(config, len(records.sources) or 1, phases[-1].last if phases else 0)
+    for phase in (active := [phase for phase in phases if phase.first < phase.last]):
         steps = f"Steps {phase.first + 1} to {phase.last}" if len(phases) > 1 else "The records"
         _log.info(f"{steps}: {phase.split.rows:,} rows of {phase.split.shape.length} tokens.")
+        reach = mixture.reach(records, weights, phase)
+        manifest.warn_of_short_documents([dataclasses.replace(phase.split, reach=reach)])
+    if active:
+        mixture.describe(records, weights, active)
     return _task(config, source, records, phases, lambda: "nsp" in source.read_params(), objective)
 
 
@@ -104,9 +109,16 @@ def _task(
     source = dataclasses.replace(source, objective=state)
     inputs = ObjectiveInputs(Options(**config.objective), source, pairs, unigram, has_nsp_head)
     objective = (make_objective or _OBJECTIVES[config.objective.name])(inputs)
+    main_score = objective.main_score or next(iter(objective.losses))
+    folders = list(sources_in(records, (records.dev or records.train)[0]))
 
     def apply(params: Params, batch: Batch, seeds: Seeds) -> tuple[Metrics, dict[str, jax.Array]]:
         metrics = objective.metrics(params, batch, seeds)  # The seeds are None in evaluation.
+        if "sources" in batch:  # A held-out batch of a mixture.
+            name = "mask_loss" if "mask_loss" in metrics else main_score
+            total, count = metrics[name]
+            for folder, mark in zip(folders, batch["sources"].max(0), strict=True):
+                metrics[f"{name}/{folder}"] = total * mark, count * mark
         left_out = set() if seeds is None else set(EVALUATION_ONLY) - set(objective.losses)
         return {name: metric for name, metric in metrics.items() if name not in left_out}, {}
 
@@ -121,10 +133,14 @@ def _task(
     longest_row = state.longest_row
     if active and (longest_row or source.is_random):
         longest_row = max(longest_row or 0, *(phase.split.shape.length for phase in active))
-    state = dataclasses.replace(objective.state, earlier_limit=limit, longest_row=longest_row)
+    reaches = state.reaches or (((0, limit),) if limit else ())
+    if reaches or source.is_random:
+        reaches += tuple((x.first, mixture.reach(records, reader.weights, x)) for x in active)
+    state = dataclasses.replace(
+        objective.state, earlier_limit=limit, longest_row=longest_row, reaches=reaches
+    )
     evaluations = pretrain_records.evaluations(config, reader, phases, objective.needs_own_masks)
     is_adapting = config.init and config.data.raw_text and config.objective.name == "mlm"
-    main_score = objective.main_score or next(iter(objective.losses))
     own_rows = functools.partial(devices.host_rows, config.mesh.fsdp)
     return Task(
         model=objective.model,
@@ -137,6 +153,7 @@ def _task(
         fingerprint=records.fingerprint,
         initialise=initialise,
         phase_ends=tuple(phase.last for phase in phases),
+        data_changes=(reader.weights.decay_start,) if reader.weights.in_decay else (),
         flops=objective.flops,
         epoch_steps=math.ceil(active[0].split.rows / active[0].batch_size) if active else 0,
         best_by=main_score if is_adapting and "dev" in evaluations else "",
@@ -168,8 +185,8 @@ def outline(config: ConfigDict, source: Source, device_count: int) -> Outline:
     """The shapes are those of the records in `data.dir`, or else those that `prepare` makes."""
     _check_objective(config, source)
     data = config.data
-    if folder := pretrain_records.existing_folder(config):
-        records = manifest.read_manifest(folder, source.tokenizer)
+    if folders := pretrain_records.existing_folders(config):
+        records = mixture.read(config, folders, source.tokenizer)
     else:
         recipe = pretrain_records.with_wanted_pairs(
             config, embedded.RECIPE if data.embedded else Recipe()
@@ -183,7 +200,12 @@ def outline(config: ConfigDict, source: Source, device_count: int) -> Outline:
     phases = pretrain_records.phases(config, records, device_count)
     task = _task(config, source, records, phases, lambda: False)
     assert task.largest_batches
-    return task if folder else dataclasses.replace(task, epoch_steps=0), task.largest_batches()
+    return task if folders else dataclasses.replace(task, epoch_steps=0), task.largest_batches()
+
+
+def _choose(draft: Draft, source: Source) -> None:
+    raw_text.choose_length(draft, source)
+    pretrain_records.choose_masks(draft)
 
 
 TASK = TaskKind(
@@ -192,7 +214,7 @@ TASK = TaskKind(
     locate=pretrain_records.locate,
     learn_vocabulary=raw_text.learnt_vocabulary,
     open_model=model.open_model,
-    choose=raw_text.choose_length,
+    choose=_choose,
     budget=lambda draft, _: rules.FURTHER_PRETRAINING if draft["data.raw_text"] else None,
     in_memory=InMemory("a text", lambda fields, _: json_line(["text"], fields)),
     fine_tunes=False,

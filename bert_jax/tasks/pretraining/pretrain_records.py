@@ -16,7 +16,7 @@ from bert_jax.config import Draft, flatten
 from bert_jax.config.keys import STEPS
 from bert_jax.corpus import embedded
 from bert_jax.corpus.recipe import Recipe
-from bert_jax.data import manifest
+from bert_jax.data import manifest, mixing
 from bert_jax.data.manifest import Records
 from bert_jax.data.masking import Masking
 from bert_jax.data.pretraining import MaskRateSchedule, Phase, Reader, every_row
@@ -24,6 +24,7 @@ from bert_jax.data.tfrecords import Split
 from bert_jax.errors import UserError
 from bert_jax.storage.locations import open_tokenizer
 from bert_jax.storage.source import Source
+from bert_jax.tasks.pretraining import mixture
 from bert_jax.text import writing_systems
 from bert_jax.training import chunks
 from bert_jax.training.schedule import Schedule
@@ -33,6 +34,8 @@ from bert_jax.training.task import Evaluation
 _PAIR_FLAGS = {"none": " --no-nsp", "sop": " --sentence-order"}
 
 _SAMPLED_ROWS = 256
+# The passes of the paper's records.
+_ENOUGH_MASKS = 10
 
 _log = logging.getLogger(__name__)
 
@@ -45,11 +48,20 @@ def default_folder() -> epath.Path:
     return paths.root() / "records" / "pretrain"
 
 
-def existing_folder(config: ConfigDict) -> epath.Path | None:
-    """That of the whole records that the config leads to, if they are there."""
-    folder = paths.absolute(config.data.dir or default_folder())
-    is_named = config.data.dir or not config.data.raw_text
-    return folder if is_named and (folder / manifest.MANIFEST_FILE).exists() else None
+def existing_folders(config: ConfigDict) -> list[epath.Path]:
+    """Those of the whole records that the config leads to, if they are all there."""
+    if not config.data.dir and config.data.raw_text or config.data.dir.startswith("hf://"):
+        return []
+    folders = paths.listed(config.data.dir or str(default_folder()))
+    return folders if all((x / manifest.MANIFEST_FILE).exists() for x in folders) else []
+
+
+def choose_masks(draft: Draft) -> None:
+    """Records of few passes have too few masks to be read again and again."""
+    if draft.is_unset("data.redraw_masks") and draft["mode"] == "train":
+        listed = (x / manifest.MANIFEST_FILE for x in existing_folders(draft.locked()))
+        if any(paths.read_json(file)["recipe"]["dupe_factor"] < _ENOUGH_MASKS for file in listed):
+            draft.choose("data.redraw_masks", True, "since the records have few passes")
 
 
 def named_vocabulary(config: ConfigDict) -> str:
@@ -85,10 +97,10 @@ def pair_labels(config: ConfigDict, records: Records) -> str:
 
 def require(config: ConfigDict) -> None:
     """Says how to make records if there are none, before a model is fetched for them."""
-    data, folder = config.data, paths.absolute(config.data.dir)
-    if data.dir and not (folder / manifest.MANIFEST_FILE).exists():
+    data, folders = config.data, paths.listed(config.data.dir) if config.data.dir else []
+    for folder in (x for x in folders if not (x / manifest.MANIFEST_FILE).exists()):
         unfinished = (folder / manifest.UNFINISHED_FILE).exists()
-        if unfinished or not _loose_files(folder):
+        if unfinished or len(folders) > 1 or not _loose_files(folder):
             vocab = named_vocabulary(config) or data.usual_vocab or "google-bert/bert-base-uncased"
             flags = f"--vocab {vocab}{_PAIR_FLAGS.get(data.pairs, '')} {data.usual_flags}"
             raise NoRecords(
@@ -110,8 +122,10 @@ def find(config: ConfigDict, source: Source, workdir: epath.Path) -> Records:
 
     require(config)
     data, folder, records = config.data, paths.absolute(config.data.dir), Records()
-    if data.dir and (folder / manifest.MANIFEST_FILE).exists():
-        records = manifest.read_manifest(folder, source.tokenizer)
+    if data.dir and (folders := existing_folders(config)):
+        records = mixture.read(config, folders, source.tokenizer)
+        if records.sources and (data.train or data.dev):
+            raise UserError("data.dir names several folders. Leave out data.train and data.dev.")
     elif data.dir and not data.train:
         records = Records(survey(_loose_files(folder), "train"))
     if data.train:
@@ -127,6 +141,7 @@ def find(config: ConfigDict, source: Source, workdir: epath.Path) -> Records:
 
 
 def check(config: ConfigDict, source: Source, records: Records) -> None:
+    mixture.weights(config, len(records.sources) or 1)
     if config.mode == "train" and not records.train:
         raise UserError("There are no training records. Set data.dir or data.train.")
     if config.mode == "eval" and not records.dev:
@@ -158,6 +173,7 @@ def check_reach(records: Records, limit: int) -> None:
             f"The records have rows of {split.shape.length}, so they would train no position past "
             f"the model's {limit}. Prepare longer rows, or name raw text as data.train."
         )
+    split = max(mixing.splits_of(records, split.shape.length), key=lambda own: own.reach)
     sample = next(every_row(split, _SAMPLED_ROWS))
     share = np.mean(sample["positions"][sample["segment_ids"] > 0] >= limit)
     if share < (1 - limit / split.shape.length) / 10:
@@ -255,9 +271,8 @@ def reader(config: ConfigDict, source: Source, records: Records, phases: Sequenc
         source.config.dropout or source.config.attention_dropout or config.objective.name != "mlm"
     )
     redrawing = data.redraw_masks, data.mask_smoothing, config.seed
-    return Reader(
-        records, source.tokenizer, scheme, *redrawing, rate_schedule, fewest_predictions=not draws
-    )
+    weights = mixture.weights(config, len(records.sources) or 1, phases[-1].last if phases else 0)
+    return Reader(records, source.tokenizer, scheme, *redrawing, rate_schedule, not draws, weights)
 
 
 def evaluations(
@@ -298,5 +313,7 @@ def locate(draft: Draft) -> None:
             )
         else:
             draft.change("data.dir", str(default_folder()))
+    elif "," in data.dir:
+        draft.change("data.dir", ",".join(map(str, paths.listed(data.dir))))
     if not data.raw_text:
         require(draft.locked())

@@ -4,6 +4,8 @@ import dataclasses
 import hashlib
 import itertools
 import logging
+import math
+import os
 import re
 
 from etils import epath
@@ -11,7 +13,7 @@ from ml_collections import ConfigDict
 
 from bert_jax import paths
 from bert_jax.config import Draft, rules
-from bert_jax.corpus.documents import read_documents
+from bert_jax.corpus.documents import as_text, read_documents, read_pieces
 from bert_jax.corpus.inputs import find_units
 from bert_jax.corpus.prepare import prepare, signature
 from bert_jax.corpus.recipe import Recipe
@@ -24,7 +26,7 @@ from bert_jax.errors import UserError
 from bert_jax.families import family_of
 from bert_jax.runtime import hosts
 from bert_jax.storage.source import Source
-from bert_jax.tasks.pretraining.made_folders import folder_for
+from bert_jax.tasks.pretraining import made_folders
 from bert_jax.tasks.pretraining.pretrain_records import (
     NoRecords,
     named_vocabulary,
@@ -36,6 +38,8 @@ from bert_jax.text.learn_bytes import learn_byte_bpe
 from bert_jax.text.tokenizer import Tokenizer
 
 _SAMPLED = 200  # Documents.
+# A worker takes about as long to start as to prepare so much.
+_BYTES_FOR_WORKER, _MOST_WORKERS = 2**22, 32
 
 _log = logging.getLogger(__name__)
 
@@ -62,10 +66,10 @@ def learnt_vocabulary(config: ConfigDict, workdir: epath.Path) -> Tokenizer | No
     settings = find_units([text]), _reading(config), data.vocab_size, config.lowercase
     name = f"vocab-{hashlib.sha256(repr(settings).encode()).hexdigest()[:24]}"
     with hosts.first_then_others():
-        folder = folder_for(workdir, name, "vocabulary", settings[0], settings[1:])
+        folder = made_folders.folder_for(workdir, name, "vocabulary", settings[0], settings[1:])
         if not (done := folder / "FINISHED").exists():
             _log.info(f"Learning a vocabulary of {data.vocab_size:,} tokens from {text}")
-            texts = map(" ".join, read_documents([text], None, _reading(config)))
+            texts = map(as_text, read_pieces(settings[0], _reading(config)))
             try:
                 learnt = learn_byte_bpe(
                     [texts], lambda *_: 1, data.vocab_size, bool(config.lowercase)
@@ -113,6 +117,8 @@ def prepared(config: ConfigDict, source: Source, workdir: epath.Path, make: bool
             f"{source.config.max_positions} positions, or use the longer config."
         )
     _check_apart(config, workdir)
+    if stored := made_folders.stored_records(config, workdir, source.tokenizer):
+        return stored
     # Each phase gets its share of the run's tokens, so that all text is read equally often.
     sizes = zip(lengths, phase_sizes(config, lengths), strict=True)
     tokens = [length * share * rows for length, (share, rows) in sizes]
@@ -137,6 +143,7 @@ def prepared(config: ConfigDict, source: Source, workdir: epath.Path, make: bool
         sentence_order=pairs and by_order,
         masking=Masking() if data.row_lengths else wanted_masking(config, Masking()),
         reading=_reading(config),
+        dedup=data.dedup,
     )
     try:
         return _with_dev(config, source, workdir, recipe, make)
@@ -169,12 +176,14 @@ def _with_dev(
     def records_of(key: str, text: str, recipe: Recipe) -> Records:
         units, settings = find_units([text]), signature([], source.tokenizer, recipe)
         name = signature(units, source.tokenizer, recipe)
-        folder = folder_for(workdir, name, key, units, settings, make)
+        folder = made_folders.folder_for(workdir, name, key, units, settings, make)
         if not (folder / manifest.MANIFEST_FILE).exists():
             if not make:
                 raise NoRecords(f"{workdir} has no records of {text} yet.")
             _log.info("Preparing records of %s", text)
-            summary = prepare([text], source.tokenizer, folder, recipe)
+            size = sum(unit.size or math.inf for unit in units)
+            workers = min(os.cpu_count() or 1, _MOST_WORKERS, 1 + size / _BYTES_FOR_WORKER)
+            summary = prepare([text], source.tokenizer, folder, recipe, int(workers))
             _log.info("; ".join(f"{round(value, 2):,} {name}" for name, value in summary.items()))
         return manifest.read_manifest(folder, source.tokenizer)
 
@@ -182,6 +191,6 @@ def _with_dev(
     found = (
         records_of("data.train", text, recipe) if (text := data.train or data.dir) else Records()
     )
-    whole = dataclasses.replace(recipe, length_shares=())
+    whole = dataclasses.replace(recipe, length_shares=(), dedup=False)
     dev = records_of("data.dev", data.dev, whole).train if data.dev else found.dev
     return dataclasses.replace(found, dev=dev, pairs=recipe.pairs)
