@@ -33,7 +33,7 @@ from making import (
 )
 
 # isort: split
-import observe
+import observe  # noqa: I001 (the keeper is that release's)
 
 import bert_jax
 from bert_jax.training.keeper import Keeper
