@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import bert_jax
 from bert_jax import UserError
 from bert_jax.corpus.examples import ordered_pairs
-from bert_jax.corpus.tokenized import Part
+from bert_jax.corpus.parts import Part
 from bert_jax.data.masking import Masking, mask, unmask
 from bert_jax.data.packing import join, lay_out, pack
 from bert_jax.tasks.pretraining.pretrain_records import wanted_masking

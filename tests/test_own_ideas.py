@@ -311,7 +311,7 @@ def test_a_corpus_filter_runs_on_workers_and_on_beam(corpus, tmp_path, monkeypat
 def test_a_restart_with_a_changed_step_does_not_use_the_work_of_the_old_one(corpus, tmp_path):
     file, folder = tmp_path / "steps.py", tmp_path / "records"
     arguments = [f"--vocab={MODEL}", f"--output={folder}", f"--step={file}:keep"]
-    file.write_text("LEAST = 99\nkeep = lambda x: x if len(x.sentences) >= LEAST else None")
+    file.write_text("LEAST = 99\nkeep = lambda x: x if len(x.text.splitlines()) >= LEAST else None")
     assert cli.main(["prepare", str(corpus), *arguments]) == 1  # Nothing is left.
     assert list((folder / ".scratch" / "chunks").iterdir())
     file.write_text(file.read_text().replace("99", "1"))

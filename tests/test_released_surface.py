@@ -138,7 +138,7 @@ def test_a_command_takes_the_same_arguments(verb):
         assert new["nargs"] in (old["nargs"], *wider), name
         if not old["required"]:
             assert not new["required"], name
-            if name not in ("--rates", "--top-k"):  # They follow the model.
+            if name not in ("--rates", "--top-k", "--dupe-factor"):  # See CHANGELOG.md.
                 assert new["default"] == old.get("default", new["default"]), name
         if new["choices"]:
             assert old["choices"] and set(old["choices"]) <= set(new["choices"]), name

@@ -6,7 +6,7 @@ import pytest
 
 from bert_jax import paths
 from bert_jax.cli import main
-from bert_jax.corpus.cleaning import sentences
+from bert_jax.corpus.cleaning import clean_text, pieces
 from bert_jax.corpus.documents import read_documents
 from bert_jax.corpus.prepare import prepare
 from bert_jax.corpus.recipe import Recipe
@@ -44,14 +44,8 @@ from bert_jax.text.wordpiece import SPECIAL_TOKENS, WordPiece
     ids=lambda value: value[:7],
 )
 def test_a_wikis_own_markup_gives_what_its_reader_sees(language, markup, shown):
-    assert (
-        "".join(
-            sentences(
-                RawDocument("markup", markup), Reading(language=language), collections.Counter()
-            )
-        )
-        == shown
-    )
+    text = clean_text(RawDocument("markup", markup), language, collections.Counter())
+    assert "".join(piece.text for piece in pieces(text, "markup", language)) == shown
 
 
 def test_a_dump_names_its_own_namespaces(tmp_path):

@@ -65,12 +65,12 @@ def test_a_model_that_we_would_get_wrong_is_refused(folder, key, value, message)
         bert_jax.load(folder)
 
 
-def test_pickles_and_damaged_files_are_refused(folder):
+def test_damaged_files_are_refused(folder):
     (folder / "model.safetensors").write_bytes(b"damaged")
     with pytest.raises(UserError, match="model.safetensors is damaged"):
         bert_jax.load(folder)
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
-    with pytest.raises(UserError, match="Pickled"):
+    with pytest.raises(UserError, match="pytorch_model.bin is damaged"):
         bert_jax.load(folder)
 
 

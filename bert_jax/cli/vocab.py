@@ -1,6 +1,7 @@
 """Learn a WordPiece or byte-level BPE vocabulary from text."""
 
 import argparse
+import dataclasses
 import logging
 import shlex
 import zlib
@@ -44,7 +45,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    reading, mixture = corpus_flags.reading(args), corpus_flags.mixture(args)
+    reading = dataclasses.replace(corpus_flags.reading(args), ends_matter=False)
+    mixture = corpus_flags.mixture(args)
     if not 0 < args.sample <= 1:
         raise UserError(f"--sample is {args.sample}. It must be above 0, and 1 at most.")
     is_bpe = args.type == "bpe"

@@ -152,6 +152,7 @@ class Writer:
         if self.recipe.masking.whole_word or self.recipe.masking.spans:
             writing_systems.warn_of_unspaced_words(self.tokenizer, token_counts)
         recipe = dataclasses.asdict(self.recipe)
+        del recipe["reading"]["ends_matter"]
         recipe["reading"]["steps"] = [step.name for step in self.recipe.reading.steps]
         details: Report = {"recipe": recipe, "pairs": self.recipe.pairs, "summary": summary}
         details |= {"report": reporting.of_inputs(tally, self.inputs), "revisions": self.revisions}

@@ -43,6 +43,8 @@ class Reading:
     encoding: str = ""
     # Each cleaned document goes through these in turn.
     steps: tuple[Step, ...] = ()
+    # To a vocabulary it makes no difference where a document ends.
+    ends_matter: bool = True
 
     def __post_init__(self) -> None:
         textfiles.check_encoding(self.encoding)
@@ -195,7 +197,7 @@ def _plain(
     paragraphs = is_prose and sum(1 for _ in blocks(sample)) > len(filled) / 2
     if paragraphs or reading.document == "file":
         return _gathered(kind, lines)
-    if len(filled) > _MANY_LINES and sum(1 for _ in blocks(sample)) == 1:
+    if reading.ends_matter and len(filled) > _MANY_LINES and sum(1 for _ in blocks(sample)) == 1:
         if not is_prose:
             raise UserError(
                 f"{name} has short lines and no blank one, so it may be one document or many. If "
