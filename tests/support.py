@@ -207,5 +207,5 @@ def forget_registered():
     """Undoes what the files of docs/examples register, as a new process would."""
     for registry, name in (FAMILIES, "relative"), (HEADS, "interval"):
         registry.pop(name, None)
-    for name in [name for name in BLOCKS if name]:
-        del BLOCKS[name]
+    for name in "lora", "relative", "nothing":
+        BLOCKS.pop(name, None)

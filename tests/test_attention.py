@@ -93,6 +93,7 @@ def test_training_draws_blocks_that_are_not_read_anyway():
 
 
 @pytest.mark.parametrize("kind", [LayerKind(window=64), WITH_GLOBALS, BLOCKS, LayerKind()])
+@pytest.mark.slow
 def test_sparse_work_and_any_layers_memory_are_linear_in_the_length(kind):
     def cost(length):
         model, batch = encoder(kind), packed([length], [[0]], length)

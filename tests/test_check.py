@@ -59,6 +59,7 @@ def contents(folder):
     return {file: file.is_file() and file.read_bytes() for file in folder.rglob("*")}
 
 
+@pytest.mark.slow
 def test_it_tries_each_phase_and_adds_up_the_runs_time(check, two_phases, tmp_path):
     settings = two_phases | {"mesh.fsdp": 2, "train.accumulation": 2, "eval.every": 4}
     found = check("tiny_cpu", settings)
@@ -135,6 +136,7 @@ def test_text_from_tfds_is_not_taken_for_a_file(check, monkeypatch, without_trai
     assert found["data"]["status"] == "skipped"
 
 
+@pytest.mark.slow
 def test_many_loose_records_are_used_only_once_a_run_has_counted_them(
     check, pretraining, records, tmp_path, monkeypatch, without_training
 ):

@@ -45,6 +45,7 @@ def refuse(monkeypatch):
     return refuse
 
 
+@pytest.mark.slow
 def test_no_step_and_no_save_is_compiled_once_training_has_begun(
     two_phases, tmp_path, monkeypatch, caplog
 ):
@@ -100,6 +101,7 @@ def test_a_backend_that_gives_no_account_of_memory_still_trains(pretraining, tmp
     assert saved(tmp_path)[-1] == 12
 
 
+@pytest.mark.slow
 def test_a_step_that_does_not_fit_is_taken_in_chunks_and_a_resume_remembers(
     pretraining, trained, tmp_path, refuse, messages
 ):

@@ -68,6 +68,7 @@ def test_an_export_has_what_transformers_itself_wrote(name, tmp_path):
     assert {k for k in ours if ours[k] != theirs.get(k)} <= {"bert_jax", "hidden_act", "label2id"}
 
 
+@pytest.mark.slow
 def test_every_head_comes_back_as_it_was(runs, tmp_path):
     for name, run in runs.items():
         bert_jax.export(run, tmp_path / name)

@@ -118,6 +118,7 @@ def topics_of(head, logits):
     return [[name for name, x in zip(head.labels, row, strict=True) if x > 0] for row in logits]
 
 
+@pytest.mark.slow
 def test_a_new_head_trains_reloads_and_predicts(tmp_path, capsys):
     kind = core.HeadKind("topics", lambda c, head: Topics(c, len(head.labels)), topics_of)
     head = core.Head("topics", labels=("cat", "dog"))

@@ -46,7 +46,7 @@ def test_a_run_is_stopped_and_resumed_on_several_hosts_and_then_on_one(
     stopped = saved(run)[-1]
     results = bert_jax.run(configure("tiny_cpu", pretraining), run)
 
-    config = checked(configure("tiny_cpu", pretraining))
+    config = checked(configure("tiny_cpu", pretraining | {"data.redraw_masks": True}))
     task = pretrain.build(config, initial_source(config), paths.absolute(tmp_path))
     unbroken = [batch["token_ids"] for batch in itertools.islice(task.batches(0), stopped)]
     notes = [json.loads(x) for f in tmp_path.glob("host*/rows") for x in f.read_text().splitlines()]

@@ -77,6 +77,7 @@ def test_a_revision_names_a_model_and_its_vocabulary(name):
     assert not list(pathlib.Path("cache").rglob("*.bin"))  # It has safetensors too.
 
 
+@pytest.mark.slow
 def test_a_run_stores_its_commit_and_starts_again_from_that_one(monkeypatch):
     keys = {"init": "org/model@v1.0", "train.steps": 1, "data.max_length": 16}
     examples = [(word, word < "m") for word in WORDS]

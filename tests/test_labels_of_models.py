@@ -83,6 +83,7 @@ def test_labels_keep_their_names_whatever_the_class_is_called(architectures, pai
         assert other.labels == usual.labels and other.predict(["a cat"]) == usual.predict(["a cat"])
 
 
+@pytest.mark.slow
 def test_a_cross_encoders_prompt_is_applied_trained_with_and_exported(pair_model, tmp_path):
     model = changed(pair_model, tmp_path / "model")
     settings = {"model_type": "CrossEncoder", "prompts": {"q": "the "}, "default_prompt_name": "q"}

@@ -12,7 +12,8 @@ from support import SMALL, build_task, configure, json_lines, random_params, wri
 
 import bert_jax
 from bert_jax import UserError
-from bert_jax.corpus.documents import parts
+from bert_jax.corpus.parts import Cutter
+from bert_jax.corpus.tokenized import Tokenized
 from bert_jax.data.long_texts import fitted
 from bert_jax.data.packing import Example
 from bert_jax.families import preset
@@ -177,9 +178,12 @@ def test_windows_are_evaluated_in_chunks_and_max_windows_needs_them(tmp_path):
         build_task("classify", keys, tmp_path)
 
 
-def test_long_rows_get_long_parts_of_a_book_and_few_shapes():
-    book = ["word " * 20] * 10_000
-    assert [len(next(parts(book, length))) for length in (512, 8192)] == [500, 4000]
+def test_long_rows_get_long_parts_of_a_book_and_few_shapes(tokenizer):
+    ends, none = np.arange(1, 20_001) * 16, np.zeros(0, np.uint64)
+    book = Tokenized("0" * 32, 0, none, np.zeros(len(ends), np.uint64), ends, np.arange(ends[-1]))
+    short, long = (Cutter(tokenizer, 0, length, none).parts(book) for length in (512, 8192))
+    assert [len(parts[0].ids) for parts in (short, long)] == [12_288, 12 * 8192]
+    np.testing.assert_array_equal(np.concatenate([part.ids for part in long]), book.ids)
     examples = [Example(np.ones(n, np.int32), n) for n in range(1025, 8193, 97)]
     shapes = {batch["token_ids"].shape for batch in Shapes().batches(examples)}
     assert shapes == {(1, n) for n in (1536, 2048, 3072, 4096, 6144, 8192)}

@@ -239,6 +239,7 @@ def test_a_one_way_stack_cannot_see_the_other_side_or_another_example(scan):
     np.testing.assert_array_equal(seen, np.stack([together[[0, 3]]] * 2, 1))
 
 
+@pytest.mark.slow
 def test_shared_layers_give_the_same_gradients_scanned_or_not():
     config = preset("tiny", layers=4, width=8, vocab_size=8, family="albert")
     ids = np.arange(8)[None]

@@ -86,6 +86,7 @@ def test_the_masks_fall_with_the_learning_rate_and_the_held_out_ones_stay(record
     assert rate(next(task.evaluations["dev"].batches())) == pytest.approx(0.15, abs=0.03)
 
 
+@pytest.mark.slow
 def test_the_rate_warms_up_holds_and_decays_through_the_phases(planned):
     lines = logged(planned[1])
     rates = [0, 0.5, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25]
@@ -125,6 +126,7 @@ def test_a_decay_that_is_branched_equals_one_that_was_planned(planned, tmp_path,
     assert "lies in the earlier run's decay" in messages.text
 
 
+@pytest.mark.slow
 def test_a_run_on_text_is_evaluated_again_at_its_own_length(corpus, tmp_path):
     keys = {"data.train": corpus, "data.vocab_size": 270, "data.max_length": 16, "train.steps": 1}
     trained = bert_jax.run(configure("modern:small", keys | {"model.width": 16}), tmp_path)

@@ -33,6 +33,7 @@ FREE = {
     *("data.null_threshold", "data.usual_vocab", "data.usual_flags", "train.tokens"),
     "checkpoint.export",
 }
+IN_BRANCH = {"seed", "data.weights", "data.decay_weights"}
 COLUMNS = "data.text", "data.pair", "data.label"
 # These are compared by what they hold, which other tests check.
 BY_CONTENTS = {
@@ -83,7 +84,7 @@ def test_each_key_in_turn_is_refused_by_name_or_is_listed_as_free(copy, task):
 
         if name not in ("mode", "resume_from"):
             changed.given["resume_from"] = f"{copy}@6"
-            if name in FREE | BY_CONTENTS | {"seed"} or name.startswith("optimizer.") or is_column:
+            if name in FREE | BY_CONTENTS | IN_BRANCH or name.startswith("optimizer.") or is_column:
                 assert resume.branch_point(changed)[1] == 6
             else:
                 with pytest.raises(UserError, match=f"\n  {name} was "):
@@ -106,6 +107,7 @@ def test_a_changed_model_key_ends_main_and_changes_nothing(pretraining, copy, ca
     assert files_of(copy) == before
 
 
+@pytest.mark.slow
 def test_checkpoints_that_were_to_stay_for_good_do(pretraining, copy):
     for steps in 14, 16:
         keys = {"checkpoint.keep_every": 0, "checkpoint.keep": 1, "train.steps": steps}
@@ -264,6 +266,7 @@ def test_report_refreshes_its_own_files_and_no_others(fine_tuned, tmp_path, caps
         assert f"{tmp_path / name} exists" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_raw_text_is_prepared_once_and_changed_text_is_refused_before_it_is(corpus, tmp_path):
     text, run = shutil.copy(corpus, tmp_path / "a.txt"), tmp_path / "run"
     keys = {"init": REFERENCE / "pretraining", "data.max_length": 32, "eval.at_start": False}

@@ -69,6 +69,7 @@ def cross(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_the_command_searches_and_reranks_as_the_method_does(bert, cross, tmp_path, capsys):
     folder, reranker = write_beir(tmp_path / "beir"), bert_jax.load(cross)
     (tmp_path / "q.txt").write_text("a cat\n\nthe log\n")

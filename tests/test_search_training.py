@@ -228,6 +228,7 @@ def with_dropout(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("count", "chunks"), [(1, 1), (1, 4), (4, 4)])
+@pytest.mark.slow
 def test_the_update_is_the_same_on_any_devices_and_chunks(
     with_dropout, count, chunks, tmp_path, monkeypatch
 ):

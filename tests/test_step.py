@@ -110,6 +110,7 @@ TWO_KINDS = (LayerKind("pre", "gated", "rotary", window=2), LayerKind("pre"))
         {"layers": 6, "layer_kinds": TWO_KINDS, "final_norm": True, "read_layers": (1, 4, 6)},
     ],
 )
+@pytest.mark.slow
 def test_a_loop_over_the_layers_gives_the_same_gradients(changes):
     config = preset("tiny", width=16, vocab_size=64, **changes)
     batch, seeds = reference_batch([[0, 1], [2]]), row_seeds(0, 0, 2)

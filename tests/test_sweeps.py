@@ -267,6 +267,7 @@ def test_a_stop_between_trials_is_not_lost():
         signal.raise_signal(signal.SIGTERM)
 
 
+@pytest.mark.slow
 def test_a_sweep_notices_that_its_data_changed_and_report_keeps_data_apart(
     tmp_path, monkeypatch, capsys
 ):

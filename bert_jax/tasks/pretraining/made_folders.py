@@ -15,7 +15,7 @@ from bert_jax.data.manifest import MANIFEST_FILE, Records, read_manifest
 from bert_jax.errors import UserError
 from bert_jax.storage import checkpoints
 from bert_jax.storage.locations import split_step
-from bert_jax.storage.workdir import CHECKPOINTS, read_description
+from bert_jax.storage.workdir import CHECKPOINTS, Description, read_description
 from bert_jax.text.tokenizer import Tokenizer
 
 _NOTE_FILE = ".made_of.json"
@@ -28,11 +28,11 @@ def stored_records(config: ConfigDict, workdir: epath.Path, tokenizer: Tokenizer
     """
     texts = {"data.train": config.data.train or config.data.dir, "data.dev": config.data.dev}
     own = read_description(workdir) if checkpoints.saved_steps(workdir / CHECKPOINTS) else None
-    places, parent = [workdir], config.resume_from or (own.config["resume_from"] if own else "")
+    places, parent = [workdir], config.resume_from or _parent(own)
     while parent and (place := paths.absolute(split_step(parent)[0])) not in places:
         places.append(place)
         earlier = read_description(place)
-        own, parent = own or earlier, earlier.config["resume_from"] if earlier else ""
+        own, parent = own or earlier, _parent(earlier)
     folders = [
         x.parent for at in places for x in paths.matching(at / "records", f"*/{MANIFEST_FILE}")
     ]
@@ -56,6 +56,10 @@ def stored_records(config: ConfigDict, workdir: epath.Path, tokenizer: Tokenizer
     if texts["data.dev"]:
         train = [dataclasses.replace(x, dev=other.train) for x in train for other in dev]
     return next((x for x in train if x.fingerprint == own.data_fingerprint), None)
+
+
+def _parent(run: Description | None) -> str:
+    return run.config.get("resume_from", "") if run else ""
 
 
 def folder_for(
