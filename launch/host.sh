@@ -6,6 +6,7 @@
 #   host.sh start ROOT ARGUMENT...       start python -m bert_jax.main in the background
 #   host.sh restart ROOT ARGUMENT...     the same, unless stop --final came after the last start
 #   host.sh sweep ROOT I/N ARGUMENT...   the same for a share of bert-jax sweep, on this host alone
+#   host.sh scale ROOT I/N ARGUMENT...   the same for bert-jax scale
 #   host.sh stop [--final]               have the job save and end; --final ends supervise.sh too
 #   host.sh kill                         end a job that hangs, without saving
 #   host.sh status | logs | tail
@@ -149,11 +150,11 @@ case $verb in
       in_background env "BERT_JAX_ROOT=$2" "$cache" "$python" -m bert_jax.main "${@:3}"
     fi
     ;;
-  sweep)
+  sweep | scale)
     # On a pod, libtpu would wait for the other hosts. These make a host's four chips a slice.
     alone=("TPU_PROCESS_BOUNDS=1,1,1" "TPU_CHIPS_PER_PROCESS_BOUNDS=2,2,1" "TPU_VISIBLE_CHIPS=0,1,2,3")
     [[ $3 != */1 ]] || alone=()
-    in_background env "BERT_JAX_ROOT=$2" "${alone[@]}" "$python" -m bert_jax sweep "--shard=$3" "${@:4}"
+    in_background env "BERT_JAX_ROOT=$2" "${alone[@]}" "$python" -m bert_jax "$1" "--shard=$3" "${@:4}"
     ;;
   status)
     if is_running; then

@@ -201,7 +201,9 @@ def run_command(line, monkeypatch):
         case ["launch/run.sh", *rest] | ["python", "-m", "bert_jax.main", *rest]:
             args, flags = main.make_parser().parse_known_args(rest)
             return main.main(rest + small_keys(with_flags(bert_jax.get_config(args.config), flags)))
-        case ["bert-jax", verb, *rest] if verb == "compile" or re.search("gs://|hf://", line):
+        case ["bert-jax", verb, *rest] if verb in ("compile", "scale") or re.search(
+            "gs://|hf://", line
+        ):
             cli.make_parser().parse_args([verb, *rest])
             return 0
         case ["bert-jax", verb, *rest]:

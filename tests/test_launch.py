@@ -90,7 +90,8 @@ def test_arguments_reach_every_host_as_they_are(launch, bash):
 
 
 @pytest.mark.parametrize(
-    "script", ["create", "setup", "check", "start", "stop", "logs", "sweep", "supervise", "delete"]
+    "script",
+    ["create", "setup", "check", "start", "stop", "logs", "sweep", "scale", "supervise", "delete"],
 )
 def test_a_dry_run_calls_nothing(launch, script):
     done, calls = launch(script, "--dry-run")

@@ -58,7 +58,9 @@ sys.exit(143)
 """
 
 
-@pytest.mark.parametrize("command", [["start", "gs://b"], ["sweep", "gs://b", "0/2"]])
+@pytest.mark.parametrize(
+    "command", [["start", "gs://b"], ["sweep", "gs://b", "0/2"], ["scale", "gs://b", "0/2"]]
+)
 def test_a_shutdown_lets_the_job_save_and_its_status_be_kept(host, command):
     write_program(host.home / "job", SAVES)
     host(*command)

@@ -30,6 +30,7 @@ KEYS = {
     "model.heads": 2,
     "model.mlp_width": 24,
     "data.vocab_size": 270,
+    "data.final_mask_rate": 0.15,
     "data.row_lengths": "16,32,64",
     "data.dev_share": 0.1,
     "train.steps": 10,

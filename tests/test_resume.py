@@ -31,7 +31,7 @@ FREE = {
     *("train.steps", "train.epochs", "train.accumulation", "train.dtype", "train.remat"),
     *("train.scan", "train.fused_attention", "train.spike_patience", "data.test", "data.n_best"),
     *("data.null_threshold", "data.usual_vocab", "data.usual_flags", "train.tokens"),
-    "checkpoint.export",
+    *("checkpoint.export", "eval.probe", "eval.probe_pairs"),
 }
 IN_BRANCH = {"seed", "data.weights", "data.decay_weights"}
 COLUMNS = "data.text", "data.pair", "data.label"

@@ -1,5 +1,6 @@
 import csv
 import json
+import shlex
 import shutil
 import signal
 import subprocess
@@ -11,7 +12,10 @@ import bert_jax
 import bert_jax.main
 from bert_jax.cli import main
 from bert_jax.storage.lookup import open_source
+from bert_jax.sweeps.curves import figure, positions
 from bert_jax.sweeps.processes import Processes
+from bert_jax.sweeps.report import settings
+from bert_jax.sweeps.trials import find_trials
 
 pytestmark = pytest.mark.usefixtures("one_device")
 
@@ -155,6 +159,103 @@ def test_shards_share_out_the_papers_grid(capsys):
     assert sorted(sum((trials(f"--shard={i}/3") for i in range(3)), [])) == sorted(whole)
     assert main(["sweep", "--init=a/b", "--config.train.epoch=1"]) == 1
     assert "Did you mean train.epochs" in capsys.readouterr().err
+
+
+def test_a_grid_sets_only_the_keys_that_it_names(capsys):
+    def trials(*flags):
+        assert main(["sweep", "--dry-run", "--output=/out", *flags]) == 0
+        return [shlex.split(line)[3:] for line in capsys.readouterr().out.splitlines()]
+
+    grid = "--grid=model.width=64,6.4e1,128", "--grid=data.mask_shares=(1,0,0),(0.8,0.1,0.1)"
+    found = trials("--tasks=modern:small", *grid)
+    assert len(found) == 4
+    assert found[1] == [
+        "--workdir=/out/modern_small/width=64_mask_shares=0.8-0.1-0.1_seed0",
+        "--config=modern:small",
+        "--config.model.width=6.4e1",
+        "--config.data.mask_shares=0.8,0.1,0.1",
+        "--config.seed=0",
+    ]
+    assert [x[2:] for x in trials("--tasks=modern", "--seeds=3")] == [["--config.seed=3"]]
+    models = trials("--tasks=rte", "--grid=init=a/model,b/model", "--rates=1e-3,2e-3")
+    assert len({x[0] for x in models}) == 4 and "batch" not in str(models)
+
+    # A key that is set for all trials is not swept, though it usually is.
+    keys = "optimizer.learning_rate=0.5", "train.batch_size=4", "seed=7"
+    (only,) = trials(
+        f"--init={REFERENCE / 'pretraining'}", "--tasks=rte", *(f"--config.{x}" for x in keys)
+    )
+    assert only[0] == "--workdir=/out/rte/lr0.5_batch4_seed7"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--grid=model.width"], "Give KEY=VALUE"),
+        (["--grid=model.with=1,2"], "Did you mean model.width"),
+        (["--grid=model.width=64,wide"], "model.width is 'wide'"),
+        (["--grid=model.width=64", "--grid=model.width=32"], "twice"),
+        (["--grid=model.width=64", "--config.model.width=32"], "also set for all"),
+        (["--grid=train.batch_size=8", "--batch-sizes=4"], "another flag sets too"),
+        (["--grid=seed=1,2"], "in --seeds"),
+        (["--grid=mode=eval"], "cannot vary mode"),
+        (["--tasks=rte"], "with --init"),
+    ],
+)
+def test_a_faulty_grid_is_refused(flags, message, capsys):
+    assert main(["sweep", "--tasks=modern:small", "--dry-run", *flags]) == 1
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_grid_of_pre_training_keeps_every_run_and_is_reported_by_what_was_asked(
+    records, tmp_path, monkeypatch, capsys
+):
+    def in_this_process(_, folder, arguments, *__):
+        return "failed" * bert_jax.main.main([f"--workdir={folder}", *arguments])
+
+    monkeypatch.setattr(Processes, "run", in_this_process)
+    command = ["sweep", "--tasks=modern:small", f"--output={tmp_path}", "--grid=model.width=16,48"]
+    keys = f"data.dir={records}", "train.steps=4", "model.layers=1", "log.every=2"
+    command += [f"--config.{key}" for key in keys]
+    assert main(command) == 0 and capsys.readouterr() and main(command) == 0
+    header = capsys.readouterr().out.splitlines()[0].split()
+    assert header[:3] == ["task", "width", "runs"]  # Not the MLP's width, which follows.
+    assert {trial.metric for trial in find_trials([tmp_path])} == {"mask_loss"}
+    assert len(list(tmp_path.glob("*/*/checkpoints/4/moments"))) == 2
+
+    narrow, wide = find_trials([tmp_path])
+    lines = narrow.log()
+    assert positions(narrow, "tokens") == [
+        2 * lines[0]["tokens"],
+        2 * sum(x["tokens"] for x in lines),
+    ]
+    assert positions(wide, "flops")[-1] > 2 * positions(narrow, "flops")[-1] > 0
+    assert main(["report", str(tmp_path), f"--plot={tmp_path}/p.svg", "--against=time"]) == 0
+    assert "minutes of training" in (tmp_path / "p.svg").read_text()
+
+
+def test_a_report_fits_the_terminal_and_its_legend_covers_nothing(
+    write_run, tmp_path, capsys, monkeypatch
+):
+    for number in range(25):
+        write_run("rte", 0, 1e-5, {"dev": {"accuracy": 50.0}}, init=f"{'m' * 25}{number}")
+    monkeypatch.setenv("COLUMNS", "200")
+    assert main(["report", str(tmp_path / "runs")]) == 0
+    assert capsys.readouterr().out.split()[:2] == ["task", "init"]
+    for number, folder in enumerate((tmp_path / "runs").iterdir()):
+        folder.rename(folder.with_name(f"run{number}"))
+    monkeypatch.setenv("COLUMNS", "60")
+    assert main(["report", str(tmp_path / "runs")]) == 0
+    table, keys, _ = capsys.readouterr().out.split("\n\n")
+    assert table.split()[:2] == ["task", "run"] and max(map(len, table.splitlines())) <= 60
+    assert "run24" in table and 'run24: init="mmm' in keys
+
+    drawn = figure(settings(find_trials([tmp_path / "runs"])))
+    drawn.draw_without_rendering()
+    legend = drawn.axes[1].get_legend().get_window_extent()
+    assert not any(legend.overlaps(axes.get_window_extent()) for axes in drawn.axes)
+    assert drawn.bbox.contains(*legend.min) and drawn.bbox.contains(*legend.max)
 
 
 @pytest.fixture

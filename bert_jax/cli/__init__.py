@@ -15,6 +15,7 @@ from bert_jax.cli import (
     predict,
     prepare,
     report,
+    scale,
     score,
     search,
     show,
@@ -25,7 +26,7 @@ from bert_jax.config.loading import register
 from bert_jax.console import exit_status
 
 _COMMANDS = (
-    *(prepare, show, vocab, plan, compile, check, sweep, report),
+    *(prepare, show, vocab, plan, compile, check, sweep, report, scale),
     *(errors, score, export, predict, embed, search, mine),
 )
 _OPENING_MODELS = (export, predict, embed, search, mine)

@@ -14,15 +14,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("workdirs", nargs="+", metavar="WORKDIR", help="or a folder of them, such as a sweep's")
     add("--csv", metavar="FILE", help="also write the table, with every score")
     add("--plot", metavar="FILE", help="also draw learning curves: .png, .svg or .pdf")
+    choices = "steps", "tokens", "flops", "time"
+    add("--against", choices=choices, default="steps", help="the curves' x-axis; default: steps")
 
 
 def run(args: argparse.Namespace) -> None:
     process.leave_accelerators_alone()
-    show(args.workdirs, args.csv, args.plot)
+    show(args.workdirs, args.csv, args.plot, args.against)
 
 
-def show(places: Sequence[paths.PathLike], csv: str = "", plot: str = "") -> None:
-    from bert_jax.sweeps import report, trials
+def show(
+    places: Sequence[paths.PathLike], csv: str = "", plot: str = "", against: str = "steps"
+) -> None:
+    from bert_jax.sweeps import curves, report, trials
 
     if plot:
         output.format_of(plot, plots.FORMATS, "--plot")
@@ -41,4 +45,4 @@ def show(places: Sequence[paths.PathLike], csv: str = "", plot: str = "") -> Non
         with output.file(csv, report.is_table) as stream:
             stream.write(report.as_csv(settings).encode())
     if plot:
-        plots.save(plot, "bert-jax report", lambda: report.figure(settings))
+        plots.save(plot, "bert-jax report", lambda: curves.figure(settings, against))

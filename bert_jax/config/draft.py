@@ -22,7 +22,10 @@ class Default:
 
 
 def as_default(value: Any) -> Default:
-    """For a config file: the key stays unset, and this is its default."""
+    """For a config file: the key stays unset, and this is its default.
+
+    A function gives the default from the other keys, as in `lambda config: config["seed"] + 1`.
+    """
     return Default(value)
 
 
@@ -41,7 +44,9 @@ class Draft:
         self._defaults = {name: key.fallback for name, key in self.keys.items()}
         for name, value in flatten(config).items():
             check_known(name, self.keys)
-            if isinstance(value, Default):
+            if isinstance(value, Default) and callable(value.value):
+                self._defaults[name] = value.value
+            elif isinstance(value, Default):
                 self._defaults[name] = self.keys[name].checked(value.value)
             elif value is not None:
                 self.given[name] = self.keys[name].checked(value)
@@ -52,7 +57,14 @@ class Draft:
         """None for a key that the task lacks."""
         if key in self.given:
             return self.given[key]
-        return self.chosen[key] if key in self.chosen else self._defaults.get(key)
+        if key in self.chosen:
+            return self.chosen[key]
+        default: Any = self._defaults.get(key)
+        return self.keys[key].checked(default(self)) if self.has_rule(key) else default
+
+    def has_rule(self, key: str) -> bool:
+        """Whether the config file gives the key's default as a function."""
+        return callable(self._defaults.get(key))
 
     def is_unset(self, key: str) -> bool:
         return key in self.keys and key not in self.given and key not in self.chosen

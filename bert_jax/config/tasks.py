@@ -38,6 +38,8 @@ PRETRAINING = (
         "sine waves in the position table or by rotary positions."),
     Key("train.init_std", 0.02, "The standard deviation of new embeddings and kernels.",
         range=(1e-4, 1)),
+    Key("optimizer.embedding_factor", 1.0, "The embedding tables' learning rate as a multiple of "
+        "the others'.", BRANCH),
     Key("optimizer.phase_rates", (), "For each phase, a factor on the peak rate. Each phase then "
         "has a schedule of its own.", BRANCH),
     Key("optimizer.phase_warmups", (), "With `optimizer.phase_rates`, each phase's share of "
@@ -91,6 +93,11 @@ PRETRAINING = (
     Key("data.language", "en", "For raw text, the language, for splitting sentences."),
     Key("data.document", "auto", "For raw text, what one document is.",
         choices=("auto", "line", "file")),
+
+    Key("eval.probe", "", "A table of `text` and `label`. Each evaluation scores a linear "
+        "classifier on the frozen encoder, as the split `probe`.", INCIDENTAL),
+    Key("eval.probe_pairs", "", "A table of `query` and `positive`. Each evaluation scores a "
+        "search by the frozen encoder, as the split `probe_pairs`.", INCIDENTAL),
 
     Key("objective.name", "mlm", "What pre-training predicts.",
         choices=("mlm", "lm", "span", "electra", "distil")),

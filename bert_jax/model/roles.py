@@ -19,6 +19,8 @@ TEACHER = "frozen_teacher"
 class Role:
     # A dense layer's kernel or an embedding table, as opposed to a bias or LayerNorm's scale.
     is_matrix: bool
+    # An embedding table.
+    is_table: bool
     # A dense layer's kernel in the encoder, which is multiplied in the encoder's dtype.
     is_encoder_kernel: bool
     # Whether it belongs to one of the encoder's layers.
@@ -40,6 +42,7 @@ def roles(params: Params, config: EncoderConfig) -> Any:
         is_head = module is None or module in FINAL_NORMS
         return Role(
             is_matrix=leaf not in ("bias", "scale") and getattr(weight, "ndim", 2) > 1,
+            is_table=leaf == "embedding",
             is_encoder_kernel=part == "encoder" and leaf == "kernel",
             in_layer=module in depths,
             depth=0 if is_head else depths.get(module or "", len(stacks[0]) + 1),

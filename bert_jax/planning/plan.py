@@ -118,6 +118,12 @@ def plan(
     }
 
 
+def flops_in_chip_hour(name: str, mfu: float | None = None) -> float:
+    generation = topology.parse(name)[0]
+    peak = TPUS[generation].teraflops * 1e12 * TPUS[generation].devices_on_chip
+    return peak * (mfu or _USUAL_MFU[generation]) / 100 * 3600
+
+
 def full_row_flops(task: Task, batch: Arrays) -> float:
     """Of the batch if every row were one full example."""
     rows, length = batch["token_ids"].shape

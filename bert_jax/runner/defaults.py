@@ -46,9 +46,11 @@ def _check_lengths(draft: Draft, source: Source) -> None:
 
 
 def chosen_rate(draft: Draft, source: Source) -> float | None:
-    """None where the key's default stands: for records, and for the paper's models."""
+    """None where the default stands: for records, a config's own rule, and the paper's models."""
     if draft["train.freeze_encoder"]:
         return rules.FROZEN_RATE
+    if draft.has_rule("optimizer.learning_rate") and source.is_random:
+        return None
     if budget := budget_of(draft, source):
         return rules.learning_rate(source.config, budget.rate_factor)
     if not TASK_KINDS[draft.task].fine_tunes or rules.has_papers_size(source.config):

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from bert_jax.config import Draft
+from bert_jax.config import Draft, flatten
 from bert_jax.errors import UserError
 from bert_jax.runtime import devices
 from bert_jax.training import named_optimizers
@@ -55,6 +55,7 @@ def loop(
         keep_best=config.checkpoint.keep_best,
         permanent_steps=permanent_steps,
         on_log=on_log,
+        hyperparameters=flatten(config),
     )
 
 

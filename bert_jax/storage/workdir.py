@@ -103,7 +103,7 @@ def main_score(description: Description, scores: Mapping[str, float]) -> str:
     if task == "glue":
         others = {"cola": "matthews", "mrpc": "f1", "qqp": "f1", "stsb": "spearman"}
         return others.get(description.config["data"]["name"], "accuracy")
-    names = ["ndcg_at_10", "f1", "pearson", "accuracy", "detection_loss", "mlm_loss", "lm_loss"]
+    names = ["ndcg_at_10", "f1", "pearson", "accuracy", "detection_loss", "mask_loss", "lm_loss"]
     if task in ("embedding", "reranker"):
         names.insert(1, "spearman")
     return next((name for name in names if name in scores), "loss")

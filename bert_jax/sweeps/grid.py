@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
 
 from etils import epath
@@ -16,6 +16,7 @@ from bert_jax.config.tasks import as_it_ran, incidental_keys
 from bert_jax.errors import UserError
 from bert_jax.runner import resume
 from bert_jax.storage import checkpoints, workdir
+from bert_jax.sweeps.axes import Axes, name_part, points
 from bert_jax.sweeps.processes import LOG_FILE, Processes
 from bert_jax.sweeps.trials import read_trial
 from bert_jax.tasks import glue
@@ -39,6 +40,8 @@ class Grid:
     seeds: Sequence[int]
     # --config.KEY=VALUE flags for every trial.
     flags: Sequence[str]
+    # If there are any, these take the place of the rates and the batch sizes.
+    axes: Axes | None = None
 
     def trials(self) -> dict[str, list[str]]:
         """The arguments of `main` by folder name. Seeds come last, so that results come early."""
@@ -46,17 +49,31 @@ class Grid:
         for seed, task in itertools.product(self.seeds, self.tasks):
             spec = spec_of(task)
             draft = Draft(with_flags(get_config(spec), self.flags))
-            rates, with_rates = self.rates(draft)
-            for rate, size in itertools.product(rates, self.batch_sizes):
-                own = zip(_SWEPT, (rate, size, seed), strict=True)
-                flags = [
-                    *self.flags,
-                    *with_rates,
-                    *(f"--config.{key}={value}" for key, value in own),
-                ]
+            own = self._usual(draft) if self.axes is None else self._on_axes(spec, self.axes)
+            for name, more in own.items():
+                flags = [*self.flags, *more, f"--config.seed={seed}"]
                 checked(with_flags(get_config(spec), flags))
-                name = f"{folder_of(draft)}/lr{rate:g}_batch{size}_seed{seed}"
-                found[name] = [f"--config={spec}", *flags]
+                found[f"{folder_of(draft)}/{name}seed{seed}"] = [f"--config={spec}", *flags]
+        return found
+
+    def _usual(self, draft: Draft) -> dict[str, list[str]]:
+        """The flags of each setting, by the start of its folder's name."""
+        rates, with_rates = self.rates(draft)
+        return {
+            f"lr{rate:g}_batch{size}_": [
+                *with_rates,
+                f"--config.optimizer.learning_rate={rate}",
+                f"--config.train.batch_size={size}",
+            ]
+            for rate, size in itertools.product(rates, self.batch_sizes)
+        }
+
+    def _on_axes(self, spec: str, axes: Axes) -> dict[str, list[str]]:
+        found = {}
+        for point in points(axes):
+            flags = [f"--config.{key}={value}" for key, value in point.items()]
+            values = flatten(with_flags(get_config(spec), flags))
+            found["".join(f"{name_part(key, values[key])}_" for key in point)] = flags
         return found
 
     def check(self, with_data: bool) -> None:
@@ -64,6 +81,10 @@ class Grid:
         by_task = {name.partition("/")[0]: own for name, own in self.trials().items()}
         for task, arguments in by_task.items():
             check_trial(task, arguments, with_data)
+
+
+def is_flagged(key: str, flags: Sequence[str]) -> bool:
+    return any(flag.partition("=")[0] == f"--config.{key}" for flag in flags)
 
 
 def folder_of(draft: Draft) -> str:
@@ -96,39 +117,56 @@ def sweep(
     shards: int = 1,
     chips: Sequence[Mapping[str, str]] = (),
 ) -> list[str]:
-    """Runs every `shards`-th trial that has no results yet. Gives those that failed.
-
-    With `chips`, from `chip_environments`, each chip takes the next trial when it is free.
-    """
+    """Runs every `shards`-th trial that has no results yet. Gives those that failed."""
     trials = list(grid.trials().items())[shard::shards]
-    for task, arguments in {name.partition("/")[0]: own for name, own in trials}.items():
-        _check_data(paths.matching(output / task, "*"), arguments, _SWEPT)
-    left, processes = list(enumerate(trials, 1)), Processes()
+    if grid.axes is None:  # The trials of earlier commands, at other rates, count too.
+        for task, arguments in {name.partition("/")[0]: own for name, own in trials}.items():
+            check_data(dict.fromkeys(paths.matching(output / task, "lr*"), arguments), _SWEPT)
+    else:
+        check_data({output / name: arguments for name, arguments in trials})
+    return run([{name: arguments} for name, arguments in trials], output, keep, chips)
+
+
+def run(
+    chains: Sequence[Mapping[str, Sequence[str]]],
+    output: epath.Path,
+    keep: str,
+    chips: Sequence[Mapping[str, str]] = (),
+) -> list[str]:
+    """A chain has arguments by folder name, for runs that need the one before. Gives the failed.
+
+    With `chips`, from `chip_environments`, each chip takes the next chain when it is free.
+    """
+    numbers = {name: i for i, name in enumerate(itertools.chain(*chains), 1)}
+    left, processes, failed = list(chains), Processes(), set()
     waiting = iter(left)  # Shared by the threads.
-    failed = set()
+
+    def follow(chain: Mapping[str, Sequence[str]], chip: Mapping[str, str]) -> None:
+        for name, arguments in chain.items():
+            title = f"[{numbers[name]}/{len(numbers)}] {name}"
+            if not _finish(processes, output / name, arguments, keep, title, chip):
+                failed.add(name)
+                return
+            try:
+                _tidy(output / name)
+            except Exception as clash:  # Another chip or host may be removing the same files.
+                _log.warning("%s was not tidied: %s", name, clash)
 
     def work(chip: Mapping[str, str]) -> None:
         try:
-            for number, (name, arguments) in waiting:
-                title = f"[{number}/{len(trials)}] {name}"
-                if not _finish(processes, output / name, arguments, keep, title, chip):
-                    failed.add(name)
-                    continue
-                try:
-                    _tidy(output / name)
-                except Exception as clash:  # Another chip or host may be removing the same files.
-                    _log.warning("%s was not tidied: %s", name, clash)
+            for chain in waiting:
+                follow(chain, chip)
         finally:
             left.clear()  # After an error, the other chips too take no more.
 
     with processes.passing_signals(), futures.ThreadPoolExecutor(len(chips) or 1) as pool:
         list(pool.map(work, chips) if chips else map(work, [{}]))
-    return [name for name, _ in trials if name in failed]
+    return [name for name in numbers if name in failed]
 
 
 def finish(folder: epath.Path, arguments: Sequence[str], keep: str, title: str) -> bool:
     """Runs or resumes one training on all chips, unless it is done. Gives whether it succeeded."""
-    _check_data([folder], arguments, ())
+    check_data({folder: arguments})
     with (processes := Processes()).passing_signals():
         return _finish(processes, folder, arguments, keep, title, {})
 
@@ -150,15 +188,13 @@ def _finish(
     return True
 
 
-def _check_data(
-    folders: Iterable[epath.Path], arguments: Sequence[str], swept: Sequence[str]
-) -> None:
+def check_data(trials: Mapping[epath.Path, Sequence[str]], swept: Sequence[str] = ()) -> None:
     """Refuses to go on if the data has changed since one of a task's trials finished.
 
     Of the trials on the same data, at least the best has kept its weights, and so can be opened.
     """
     checked_data = set()
-    for folder in folders:
+    for folder, arguments in trials.items():
         trial = read_trial(folder) if (folder / _SETTINGS_FILE).exists() else None
         is_new = trial and trial.finished and trial.fingerprint not in checked_data
         if trial and is_new and checkpoints.saved_steps(folder / workdir.CHECKPOINTS):

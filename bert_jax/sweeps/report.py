@@ -1,4 +1,4 @@
-"""Mean and spread over seeds for each setting: as a table, as CSV, and as learning curves."""
+"""Mean and spread over seeds for each setting: as a table, and as CSV."""
 
 import collections
 import csv
@@ -7,7 +7,9 @@ import io
 import json
 import os
 import re
+import shutil
 import statistics
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,6 +32,8 @@ class Setting:
     # The keys in which the runs of some task differ.
     values: dict[str, Any]
     trials: list[Trial]
+    # Its runs' folder, as far as that differs from the others', and without the seed.
+    name: str = ""
 
     @property
     def mean(self) -> float:
@@ -43,12 +47,12 @@ class Setting:
     def label(self) -> str:
         return ", ".join(f"{key.rpartition('.')[2]} {value}" for key, value in self.values.items())
 
-    def columns(self) -> dict[str, Any]:
+    def columns(self, by_name: bool = False) -> dict[str, Any]:
         """The spread is the sample's standard deviation."""
         scores = [trial.score for trial in self.trials]
         return {
             "task": self.task,
-            **self.values,
+            **({"run": self.name} if by_name else self.values),
             "runs": len(scores),
             "metric": self.trials[0].metric,
             "mean": self.mean,
@@ -75,7 +79,7 @@ def settings(trials: Sequence[Trial]) -> list[Setting]:
                 seen["", key].add(value)
     varying = {key for (_, key), found in seen.items() if len(found) > 1}
     incidental = {key for trial in trials for key in incidental_keys(trial.config["task"])}
-    keys = sorted(varying - incidental - {"seed"})
+    keys = _telling(sorted(varying - incidental - {"seed"}), trials)
     each = [{key: trial.config.get(key, "") for key in keys} for trial in trials]
     names = [json.dumps([trial.task, values]) for trial, values in zip(trials, each, strict=True)]
     # Runs with the same seed are not samples of a spread, so each gets a row.
@@ -88,17 +92,52 @@ def settings(trials: Sequence[Trial]) -> list[Setting]:
             values["run"] = os.path.relpath(trial.folder, above) if name in repeated else ""
         name = json.dumps([trial.task, values])
         groups.setdefault(name, Setting(trial.task, values, [])).trials.append(trial)
-    return sorted(groups.values(), key=lambda setting: (setting.task, -setting.merit))
+    return sorted(_named(list(groups.values())), key=lambda setting: (setting.task, -setting.merit))
+
+
+def _telling(keys: list[str], trials: Sequence[Trial]) -> list[str]:
+    """Without those that only follow from others, as the depth may from the width."""
+
+    def kinds(keys: list[str]) -> int:
+        return len({json.dumps([x.task, *map(x.config.get, keys)]) for x in trials})
+
+    given = [key for key in keys if any(key in (x.given or x.config) for x in trials)]
+    return given if kinds(given) == kinds(keys) else keys
+
+
+def _named(found: list[Setting]) -> list[Setting]:
+    folders = [str(setting.trials[0].folder).split("/") for setting in found]
+    shared = min(len(os.path.commonprefix(folders)), *(len(parts) - 1 for parts in folders))
+    whole = ["/".join(parts[shared:]) for parts in folders]
+    short = [re.sub(r"[_-]seed\d+$", "", name) for name in whole]
+    names = short if len(set(short)) == len(short) else whole
+    return [dataclasses.replace(x, name=name) for x, name in zip(found, names, strict=True)]
 
 
 def table(found: Sequence[Setting]) -> str:
-    def cell(name: str, value: Any) -> str:
-        is_score = name in ("mean", "spread", "min", "max")
-        return "-" if value is None else f"{value:.2f}" if is_score else str(value)
+    """Where the keys' columns do not fit the terminal, the runs' names stand in for them."""
+    width = shutil.get_terminal_size((120, 0)).columns
+    lines = _aligned([setting.columns() for setting in found])
+    if max(map(len, lines)) > width and found[0].values:
+        lines = _aligned([setting.columns(by_name=True) for setting in found]) + [""]
+        for setting in found:
+            keys = (
+                f"{key}={json.dumps(value, separators=(',', ':'), ensure_ascii=False)}"
+                for key, value in setting.values.items()
+            )
+            text = f"{setting.name}: {' '.join(keys)}"
+            lines += textwrap.wrap(text, width, subsequent_indent="    ", break_on_hyphens=False)
+    return "\n".join([*lines, *glue_averages(found), *by_model(found)])
 
-    rows = [[cell(*each) for each in setting.columns().items()] for setting in found]
-    rows.insert(0, [name.rpartition(".")[2] for name in found[0].columns()])
-    return "\n".join([*aligned(rows), *glue_averages(found), *by_model(found)])
+
+def _aligned(rows: Sequence[dict[str, Any]]) -> list[str]:
+    def cell(row: dict[str, Any], name: str) -> str:
+        if row[name] is not None and name in ("mean", "spread", "min", "max"):
+            return f"{row[name]:.{3 if row['metric'].endswith('loss') else 2}f}"
+        return "-" if row[name] is None else str(row[name])
+
+    header = [name.rpartition(".")[2] for name in rows[0]]
+    return aligned([header, *([cell(row, name) for name in row] for row in rows)])
 
 
 def by_model(found: Sequence[Setting]) -> list[str]:
@@ -149,7 +188,10 @@ def as_csv(found: Sequence[Setting]) -> str:
     def cell(value: Any) -> Any:
         return without_formula(value) if isinstance(value, str) else value
 
-    rows = [setting.columns() | setting.all_means() for setting in found]
+    rows = [
+        {"task": "", "run": setting.name} | setting.columns() | setting.all_means()
+        for setting in found
+    ]
     names = list(dict.fromkeys(name for row in rows for name in row))
     csv.writer(text := io.StringIO()).writerows(
         [names, *([cell(r.get(n)) for n in names] for r in rows)]
@@ -166,27 +208,3 @@ def is_table(file: epath.Path) -> bool:
     return (
         not header or bool(ours) and all("/" in name for name in next(csv.reader([scores]), [])[1:])
     )
-
-
-def figure(found: Sequence[Setting]) -> Any:
-    """For each task, the training loss and the dev score. A setting's seeds share a colour."""
-    from matplotlib.figure import Figure
-
-    tasks = list(dict.fromkeys(setting.task for setting in found))
-    figure = Figure((11, 3.2 * len(tasks)), layout="constrained")
-    labels = sorted({setting.label for setting in found})
-    for task, (left, right) in zip(
-        tasks, figure.subplots(len(tasks), 2, squeeze=False), strict=True
-    ):
-        for setting in (setting for setting in found if setting.task == task):
-            metric, colour = setting.trials[0].metric, f"C{labels.index(setting.label) % 10}"
-            for number, trial in enumerate(setting.trials):
-                log, label = trial.log(), "" if number else setting.label.replace("$", r"\$")
-                for axes, key, marker in (left, "loss", ""), (right, f"dev/{metric}", "o"):
-                    steps, values = ([x[k] for x in log if key in x] for k in ("step", key))
-                    axes.plot(steps, values, color=colour, marker=marker, label=label, alpha=0.8)
-        left.set(title=f"{task}: training loss of one batch", xlabel="step")
-        right.set(title=f"{task}: dev {metric}", xlabel="step")
-        if any(labels):
-            right.legend(fontsize="small")
-    return figure

@@ -34,6 +34,8 @@ class Trial:
     dev_texts: str = ""
     # What tells its data from that of the task's other runs, if they have other data.
     data_name: str = ""
+    # The keys that its user set. An older workdir does not say.
+    given: tuple[str, ...] = ()
 
     @property
     def finished(self) -> bool:
@@ -90,6 +92,7 @@ def read_trial(folder: epath.Path) -> Trial | None:
         workdir.main_score(description, dev),
         description.data_fingerprint,
         description.dev_texts,
+        given=tuple(description.given),
     )
 
 

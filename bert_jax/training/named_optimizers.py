@@ -40,6 +40,7 @@ class OptimizerSettings:
     clip_norm: float
     layer_decay: float
     head_factor: float = 1.0
+    embedding_factor: float = 1.0
 
 
 def make(

@@ -54,6 +54,7 @@ class Optimizer:
             if settings.weight_decay and role.is_matrix and not decays_itself:
                 update -= rate * settings.weight_decay * param
             factor = settings.head_factor if role.in_head else settings.layer_decay**role.depth
+            factor *= settings.embedding_factor if role.is_table else 1
             return (param + factor * update).astype(param.dtype)
 
         return jax.tree.map(applied, params, updates, roles(params, self.encoder)), state

@@ -4,10 +4,11 @@ import contextlib
 import json
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import jax
-import tensorboardX
+import tensorboardX.summary
 import tqdm
 from etils import epath
 
@@ -52,6 +53,8 @@ class Progress:
         if self._costs[1:] and task.largest_batches:
             self._costs = [batch["token_ids"].size for batch in task.largest_batches()]
         self._files = _Files(folder, start) if hosts.is_first() else None
+        if self._files:
+            self._files.describe(settings.hyperparameters)
         self._peak = hardware.peak(task.encoder.dtype)
         self._peak.flops()  # A GPU is measured now, while it is idle.
         self._profile_until = 0
@@ -95,7 +98,7 @@ class Progress:
         seconds = time.perf_counter() - self._since
         values = dict(values)
         self._tokens += values["tokens"]
-        self._flops += values.pop("flops")
+        self._flops += values["flops"]
         speed, wait = self._tokens / seconds, 100 * self._waited / seconds
         left = seconds * (work(steps) - work(step)) / (work(step) - work(self._since_step))
         pace = f"{speed:,.0f} tokens/s, {tqdm.tqdm.format_interval(left)} left"
@@ -154,6 +157,14 @@ class _Files:
         self._events = tensorboardX.SummaryWriter(
             self.tensorboard, purge_step=start + 1, filename_suffix=f".{time.time_ns()}"
         )
+
+    def describe(self, settings: Mapping[str, Any]) -> None:
+        """Only the start of a session, from which TensorBoard finds the columns of all runs."""
+        plain = {
+            k: str(v) if isinstance(v, list) else v for k, v in settings.items() if v is not None
+        }
+        _, start, _ = tensorboardX.summary.hparams(plain, {})
+        self._events.file_writer.add_summary(start)
 
     def write(self, step: int, values: dict[str, float]) -> None:
         line = json.dumps({"step": step, **values, "format_version": FORMAT_VERSION})

@@ -1,7 +1,8 @@
 """The keys that the training loop follows."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 # It takes a step, and the values that are logged at it.
 OnLog = Callable[[int, dict[str, float]], None]
@@ -22,3 +23,5 @@ class LoopSettings:
     # Checkpoints that stay for good, whatever the three above say.
     permanent_steps: tuple[int, ...] = ()
     on_log: OnLog | None = None
+    # For TensorBoard, by dotted key.
+    hyperparameters: Mapping[str, Any] = dataclasses.field(default_factory=dict)

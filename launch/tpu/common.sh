@@ -264,3 +264,23 @@ check_root() {
 start_job() {
   on_hosts all "$1" "$root" ${arguments[@]+"${arguments[@]}"}
 }
+
+# spread COMMAND: each host gets a shard of that command of bert-jax.
+spread() {
+  check_root
+  local count hosts host
+  count=(tpu-vm describe "$name" '--format=value(networkEndpoints.len())')
+  if [[ $dry_run ]]; then
+    tpus "${count[@]}"
+    echo "# With two hosts, say:"
+    hosts=2
+  else
+    hosts=$(tpus "${count[@]}")
+  fi
+  [[ $hosts =~ ^[1-9][0-9]*$ ]] || fail "$name has no hosts. Run create.sh."
+  [[ ! ${HF_TOKEN:-} ]] || check_key
+  send_token
+  for ((host = 0; host < hosts; host++)); do
+    on_hosts "$host" "$1" "$root" "$host/$hosts" ${arguments[@]+"${arguments[@]}"}
+  done
+}

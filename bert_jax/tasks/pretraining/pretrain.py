@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 import logging
 import math
 from collections.abc import Callable, Sequence
@@ -29,7 +30,7 @@ from bert_jax.objectives.objective import EVALUATION_ONLY, Objective, ObjectiveI
 from bert_jax.runtime import devices, hosts
 from bert_jax.storage.source import Source
 from bert_jax.tasks.common.kind import TaskKind
-from bert_jax.tasks.pretraining import mixture, model, pretrain_records, raw_text
+from bert_jax.tasks.pretraining import mixture, model, pretrain_records, probes, raw_text
 from bert_jax.training.task import About, Metrics, Outline, Task
 
 MakeObjective = Callable[[ObjectiveInputs], Objective]
@@ -87,7 +88,8 @@ def on_records(
         manifest.warn_of_short_documents([dataclasses.replace(phase.split, reach=reach)])
     if active:
         mixture.describe(records, weights, active)
-    return _task(config, source, records, phases, lambda: "nsp" in source.read_params(), objective)
+    task = _task(config, source, records, phases, lambda: "nsp" in source.read_params(), objective)
+    return probes.added(task, config, source)
 
 
 def _task(
@@ -141,6 +143,17 @@ def _task(
     )
     evaluations = pretrain_records.evaluations(config, reader, phases, objective.needs_own_masks)
     is_adapting = config.init and config.data.raw_text and config.objective.name == "mlm"
+    # A recipe may mask in any way, and all of them predict [MASK].
+    ranks_by_masks = main_score == "mlm_loss" and not make_objective
+    # Losses compare only in the same tokens.
+    held_out = (
+        f"{config.data.dev or config.data.train or config.data.dir} {source.tokenizer.fingerprint}"
+    )
+    about = About(
+        "mask_loss" if ranks_by_masks else main_score,
+        dev_texts=hashlib.sha256(held_out.encode()).hexdigest(),
+        objective=state,
+    )
     own_rows = functools.partial(devices.host_rows, config.mesh.fsdp)
     return Task(
         model=objective.model,
@@ -158,7 +171,7 @@ def _task(
         epoch_steps=math.ceil(active[0].split.rows / active[0].batch_size) if active else 0,
         best_by=main_score if is_adapting and "dev" in evaluations else "",
         largest_batches=lambda: [blank_batch(reader.shape(p), p.batch_size) for p in active],
-        about=About(main_score, objective=state),
+        about=about,
     )
 
 
