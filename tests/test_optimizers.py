@@ -46,7 +46,7 @@ def optimizer_settings(**changes):
     """As a run resolves them."""
     config = bert_jax.default_config("classify")
     config.optimizer.update(changes)
-    section = checked(config).optimizer
+    section = {"embedding_factor": 1.0, **checked(config).optimizer}
     return OptimizerSettings(
         **{f.name: section[f.name] for f in dataclasses.fields(OptimizerSettings)}
     )

@@ -106,7 +106,7 @@ def test_a_sweep_in_a_folder_of_any_name_keeps_the_best_and_reports(
     def finish(_, folder, *__):
         shutil.copytree(trained, folder, dirs_exist_ok=True)
         score = 90 if "lr0.2" in folder.name else 10
-        (folder / "results.json").write_text(json.dumps({"dev": {"mlm_loss": 100 - score}}))
+        (folder / "results.json").write_text(json.dumps({"dev": {"mask_loss": 100 - score}}))
 
     monkeypatch.setattr(Processes, "run", finish)
     assert main(["sweep", "--init=", "--tasks=sst2", "--rates=0.1,0.2", f"--output={odd}"]) == 0

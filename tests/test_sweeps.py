@@ -301,6 +301,8 @@ def test_seeds_give_mean_and_spread_in_a_table_a_csv_and_a_plot(write_run, tmp_p
     ]
     assert "rte: dev accuracy" in (tmp_path / "p.svg").read_text()
     assert main(["report", str(tmp_path / "nothing")]) == 1
+    assert main(["report", str(tmp_path / "runs" / "base rte 3 1e-05")]) == 1
+    assert "No run has dev scores yet" in capsys.readouterr().err
 
 
 def test_runs_of_one_seed_or_of_other_code_are_no_samples_of_a_spread(write_run, tmp_path, capsys):

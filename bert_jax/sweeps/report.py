@@ -107,7 +107,7 @@ def _telling(keys: list[str], trials: Sequence[Trial]) -> list[str]:
 
 def _named(found: list[Setting]) -> list[Setting]:
     folders = [str(setting.trials[0].folder).split("/") for setting in found]
-    shared = min(len(os.path.commonprefix(folders)), *(len(parts) - 1 for parts in folders))
+    shared = len(os.path.commonprefix([parts[:-1] for parts in folders]))
     whole = ["/".join(parts[shared:]) for parts in folders]
     short = [re.sub(r"[_-]seed\d+$", "", name) for name in whole]
     names = short if len(set(short)) == len(short) else whole
