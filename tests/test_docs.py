@@ -204,7 +204,8 @@ def run_command(line, monkeypatch):
         case ["bert-jax", verb, *rest] if verb in ("compile", "scale") or re.search(
             "gs://|hf://", line
         ):
-            cli.make_parser().parse_args([verb, *rest])
+            _, keys = cli.make_parser().parse_known_args([verb, *rest])
+            with_flags(bert_jax.default_config("pretrain"), keys)
             return 0
         case ["bert-jax", verb, *rest]:
             more = {
