@@ -1,6 +1,7 @@
 """Pre-train a ladder of widths, and predict the best model and its loss for a budget."""
 
 import argparse
+import itertools
 import logging
 import math
 
@@ -57,12 +58,13 @@ def run(args: argparse.Namespace) -> None:
             f"The longest run would read the records {passes:,.1f} times, and a law holds for "
             f"{forecast.MOST_PASSES} at most. Lower --tokens, or prepare more text."
         )
-    chains = [{run.name: run.arguments for run in rung} for rung in rungs[index::count]]
+    own_rungs = rungs[index::count]
     if args.dry_run:
-        for name, arguments in (each for chain in chains for each in chain.items()):
-            sharing.print_command(output / name, arguments)
+        for each in itertools.chain(*own_rungs):
+            sharing.print_command(output / each.name, each.arguments)
         return
-    grid.check_data({output / x: own for chain in chains for x, own in list(chain.items())[:1]})
+    grid.check_data({output / longest.name: longest.arguments for longest, *_ in own_rungs})
+    chains = [{run.name: run.arguments for run in rung} for rung in own_rungs]
     if failed := grid.run(chains, output, "all", chips):
         raise UserError(f"These runs failed: {', '.join(failed)}. Run it again to retry them.")
     results = [ladder.result(run) for rung in rungs for run in rung]

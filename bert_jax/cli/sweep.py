@@ -88,7 +88,8 @@ def run(args: argparse.Namespace) -> None:
             ):
                 return
             init = str(folder / "intermediate")
-        own = [*[f"--config.init={init}"] * (init is not None), *flags, *registered]
+        model_flags = [] if init is None else [f"--config.init={init}"]
+        own = [*model_flags, *flags, *registered]
         whole = grid.Grid(args.tasks, chosen.of, args.batch_sizes, args.seeds, own, axes)
         if args.dry_run:
             for name, arguments in list(whole.trials().items())[index::count]:
