@@ -31,7 +31,7 @@ from bert_jax.training.schedule import Schedule
 pytestmark = pytest.mark.usefixtures("one_device")
 
 # Of the kind that Hoffmann et al. (2022) found.
-TRUE = Law(1.7, 150, 0.34, 410, 0.28)
+TRUE = Law(4e9, 0.8, 2e11, 0.12)
 
 
 def recipe(spec, **keys):

@@ -93,7 +93,7 @@ def _check(args: argparse.Namespace) -> None:
     for flag, value in numbers:
         if value is not None and not 0 < value < math.inf:
             raise UserError(f"{flag} is {value}. It must be above 0.")
-    if args.mfu and args.mfu > 100:
+    if args.mfu and not 1 <= args.mfu <= 100:
         raise UserError(f"--mfu is {args.mfu}. It must be a percentage from 1 to 100.")
     if args.dollars and not (args.topology and args.price):
         raise UserError("--dollars needs --topology and --price, as for bert-jax plan.")

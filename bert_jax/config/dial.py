@@ -1,7 +1,7 @@
 """The modern recipe as a function of the model's width. `configs/modern.py` applies it.
 
 Each rule takes the config, so it follows what the user has set. benchmarks/README.md has the runs
-behind the rules, which reach a width of 256. Past that they rest on the papers that are named.
+behind the rules, which reach a width of 384. Past that they rest on the papers that are named.
 """
 
 import math

@@ -1,4 +1,7 @@
-"""Fits loss = floor + A / size^a + B / tokens^b to runs, and says how sure a prediction is.
+"""Fits loss = (A / size^a + B / tokens)^b to runs, and says how sure a prediction is.
+
+That is the form of Kaplan et al. (2020), in which a larger model gains more from more tokens. A sum
+of two powers, as in Hoffmann et al. (2022), has no such term, and fits our ladders less well.
 
 A model's size is its FLOPs for a token, which counts the output layer and attention too.
 """
@@ -11,10 +14,12 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import optimize, stats
 
-# Three constants and two powers.
-CONSTANTS = 5
-_POWERS = np.geomspace(0.03, 1.5, 80)
+# Two factors and two powers.
+CONSTANTS = 4
+_SIZE_POWERS, _POWERS = np.geomspace(0.1, 3, 100), np.geomspace(0.03, 1, 150)
 _CONFIDENCE = 0.9
+# Of a loss. Another seed changes it by as much, however well a law fits the runs of this one.
+_LEAST_NOISE = 0.003
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,38 +36,36 @@ class Point:
 
 @dataclasses.dataclass(frozen=True)
 class Law:
-    floor: float
     size_factor: float
     size_power: float
     tokens_factor: float
-    tokens_power: float
+    power: float
 
     def __call__(self, point: Point) -> float:
         of_size = self.size_factor / point.size**self.size_power
-        return self.floor + of_size + self.tokens_factor / point.tokens**self.tokens_power
+        return (of_size + self.tokens_factor / point.tokens) ** self.power
 
     def __str__(self) -> str:
-        return (
-            f"{self.floor:.3f} + {self.size_factor:.3g} / size^{self.size_power:.2f} + "
-            f"{self.tokens_factor:.3g} / tokens^{self.tokens_power:.2f}"
-        )
+        of_size = f"{self.size_factor:.3g} / size^{self.size_power:.2f}"
+        return f"({of_size} + {self.tokens_factor:.3g} / tokens)^{self.power:.3f}"
 
 
 def fit(points: Sequence[Point]) -> list[Law]:
     """The best law first, and then all others that the runs do not rule out, by an F-test.
 
-    With the powers fixed the law is linear, so each pair of a grid gets its exact least squares.
+    With the powers fixed, the loss to the power 1 / b is linear in the two factors.
     """
     sizes, tokens, losses = np.array([(x.size, x.tokens, x.loss) for x in points]).T
-    size_unit, tokens_unit, fits = sizes.min(), tokens.min(), []
-    for a, b in itertools.product(_POWERS, _POWERS):
-        terms = np.stack([sizes**0, (sizes / size_unit) ** -a, (tokens / tokens_unit) ** -b], 1)
-        (floor, of_size, of_tokens), misfit = optimize.nnls(terms / losses[:, None], losses**0)
-        law = Law(floor, of_size * size_unit**a, a, of_tokens * tokens_unit**b, b)
-        fits.append((misfit**2, law))
+    fits = []
+    for a, b in itertools.product(_SIZE_POWERS, _POWERS):
+        terms = np.stack([sizes**-a, 1 / tokens], 1) / losses[:, None] ** (1 / b)
+        factors = optimize.nnls(terms / terms.max(0), np.ones(len(points)))[0] / terms.max(0)
+        misfit = np.square(b * np.log(terms @ factors)).sum()
+        fits.append((misfit, Law(factors[0], a, factors[1], b)))
     fits.sort(key=lambda pair: pair[0])
     spare = len(points) - CONSTANTS
-    most = fits[0][0] * (1 + 2 / spare * stats.f.ppf(_CONFIDENCE, 2, spare))
+    variance = max(fits[0][0] / spare, _LEAST_NOISE**2)
+    most = fits[0][0] + 2 * variance * stats.f.ppf(_CONFIDENCE, 2, spare)
     return [law for misfit, law in fits if misfit <= most]
 
 
