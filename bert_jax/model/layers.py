@@ -22,7 +22,8 @@ def dense(
 
     `module` is a subclass of `nn.Dense` to make it of.
     """
-    return (module or nn.Dense)(
+    is_narrow = config.dtype == "bfloat16" and tuning.on_cpu(config)
+    return (module or (tuning.NarrowDense if is_narrow else nn.Dense))(
         width,
         use_bias=config.biases if bias is None else bias,
         dtype=config.dtype,

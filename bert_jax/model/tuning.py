@@ -42,21 +42,40 @@ def flat_matmul(x: jax.Array, kernel: jax.Array, _: Any, precision: Any) -> jax.
     return flat.reshape(*x.shape[:-1], kernel.shape[-1])
 
 
+def _narrow_product(a: jax.Array, b: jax.Array, axis_of_a: int, axis_of_b: int) -> jax.Array:
+    """A CPU uses its bfloat16 instructions only for a float32 result, and operands without `.T`."""
+    if axis_of_a == 0 and jax.__version_info__ < (0, 11):  # It would multiply that in float32.
+        # Through one axis, the transpose is a real copy, and not only another layout.
+        a, axis_of_a = jax.lax.optimization_barrier(a.T.ravel()).reshape(a.shape[::-1]), 1
+    axes = ((axis_of_a,), (axis_of_b,)), ((), ())
+    return jax.lax.dot_general(a, b, axes, preferred_element_type=jnp.float32).astype(a.dtype)
+
+
 @jax.custom_vjp
 def _narrow_matmul(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """A CPU's bfloat16 instructions are at their fastest with a float32 result.
-
-    JAX's own gradient of this would multiply in float32.
-    """
-    return jnp.dot(x, kernel, preferred_element_type=jnp.float32).astype(x.dtype)
+    """JAX's own gradient of it would multiply in float32."""
+    return _narrow_product(x, kernel, 1, 0)
 
 
 def _narrow_gradients(inputs: tuple[jax.Array, jax.Array], gradient: jax.Array) -> Any:
     x, kernel = inputs
-    return _narrow_matmul(gradient, kernel.T), _narrow_matmul(x.T, gradient)
+    return _narrow_product(gradient, kernel, 1, 1), _narrow_product(x, gradient, 0, 0)
 
 
 _narrow_matmul.defvjp(lambda *inputs: (_narrow_matmul(*inputs), inputs), _narrow_gradients)
+
+
+def _all_but_bias(x: jax.Array, kernel: jax.Array, bias: jax.Array | None, dtype: Any) -> Any:
+    return x.astype(dtype), kernel.astype(dtype), bias
+
+
+class NarrowDense(nn.Dense):
+    """For bfloat16 on a CPU, which sums the bias's gradient many times faster in float32."""
+
+    promote_dtype: Any = _all_but_bias
+
+    def __call__(self, inputs: jax.Array) -> jax.Array:
+        return super().__call__(inputs).astype(self.dtype)
 
 
 class LayerNorm(nn.LayerNorm):
