@@ -78,9 +78,28 @@ def tune_process() -> None:
     process.tune()
 
 
-def export(source: "PathLike", output: "PathLike", encoder_only: bool = False) -> str:
-    """Writes a Hugging Face folder, and gives the name of its class in transformers."""
+def export(
+    source: "PathLike",
+    output: "PathLike",
+    encoder_only: bool = False,
+    onnx: bool = False,
+    int8: bool = False,
+    margin: float | None = None,
+) -> str:
+    """Writes a Hugging Face folder, and gives the name of its class in transformers.
+
+    `onnx` adds `onnx/model.onnx`, and `int8` also `onnx/model_quantized.onnx`, which is refused
+    if it loses more than `margin` points of the dev score.
+    """
     from bert_jax.storage.export import export
     from bert_jax.storage.lookup import open_source
 
-    return export(open_source(source), output, encoder_only)
+    if margin is not None and not (int8 and margin >= 0):
+        raise UserError("margin goes with int8, and must be 0 or more.")
+    if not (onnx or int8):
+        return export(open_source(source), output, encoder_only)
+    from bert_jax.console import show_messages
+    from bert_jax.shipping.export import export_onnx
+
+    show_messages()
+    return export_onnx(open_source(source), output, encoder_only, int8, margin)

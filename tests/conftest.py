@@ -1,5 +1,6 @@
 """Four simulated devices, no cloud, and the small data that the tests share."""
 
+import dataclasses
 import gc
 import os
 import pathlib
@@ -45,8 +46,11 @@ from support import REFERENCE, WORDS, configure  # noqa: E402
 import bert_jax  # noqa: E402
 from bert_jax.corpus.prepare import prepare  # noqa: E402
 from bert_jax.corpus.recipe import Recipe  # noqa: E402
+from bert_jax.heads.head import Head, Pooling  # noqa: E402
 from bert_jax.runtime import hardware, process  # noqa: E402
+from bert_jax.storage.export import export  # noqa: E402
 from bert_jax.storage.locations import open_tokenizer  # noqa: E402
+from bert_jax.storage.lookup import open_source  # noqa: E402
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60)
 hypothesis.settings.load_profile("quick")
@@ -89,6 +93,15 @@ def messages(caplog):
 def tokenizer():
     """One piece for each letter."""
     return open_tokenizer(REFERENCE / "pretraining")
+
+
+@pytest.fixture(scope="session")
+def embedder(tmp_path_factory):
+    """A folder of sentence-transformers."""
+    source, folder = open_source(REFERENCE / "pretraining"), tmp_path_factory.mktemp("embedder")
+    head = Head(pooling=Pooling(normalize=True))
+    export(dataclasses.replace(source, head=head), folder, encoder_only=True)
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -77,6 +77,8 @@ def test_the_reading_path_is_short_and_starts_where_it_says():
 FIRST = ["prepare-corpus.md", "pretrain.md", "fine-tune.md"]
 # What is too large in the pages, and what takes its place.
 SMALLER = {
+    r"sentence-transformers/[\w-]+(?=.*(--labels|few_tickets))": "embedder",
+    r"keep_layers=3": "keep_layers=1",
     r"(answerdotai|cross-encoder|distilbert|google(-bert)?|sentence-transformers)/[\w-]+": "model",
     r"uncased_L-12_H-768_A-12/": "model",
     r"--size 4096": "--size 40",
@@ -148,7 +150,7 @@ def write_data(corpus):
     )
     write("blimp/data/order.csv", "sentence_good,sentence_bad\na cat,cat a\n")
     rows = "".join(f"{a} {b},{a}\n" for a in WORDS[:2] for b in WORDS)
-    for name in "queries.csv", "new_queries.csv":
+    for name in "queries.csv", "new_queries.csv", "few_tickets.csv":
         write(name, f"text,category\n{rows}")
     rows = [
         ["Ticket", "Message", "Queue"],
@@ -227,13 +229,14 @@ def run_command(line, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_quickstart_and_the_how_tos_run(corpus, tmp_path, monkeypatch, request):
+def test_the_quickstart_and_the_how_tos_run(corpus, embedder, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("BERT_JAX_ROOT", os.getcwd())
     request.addfinalizer(forget_registered)
     request.addfinalizer(functools.partial(gc.set_threshold, *gc.get_threshold()))
     gc.set_threshold(200_000)  # As `python -m bert_jax.main` does.
     write_data(corpus)
+    shutil.copytree(embedder, "embedder")
     run = bert_jax.run
 
     def small_run(config, *arguments, **keywords):

@@ -49,6 +49,8 @@ def run(real_data, hub, tmp_path):
         tickets = [[i, *row] for i, row in enumerate(rows)]
         write_table(tmp_path / f"{prefix}tickets.xlsx", [["Ticket", "Message", "Queue"], *tickets])
         if not prefix:
+            few = [row for name in INTENTS for row in [x for x in some if x[1] == name][:12]]
+            write_table(tmp_path / "few_tickets.csv", [["text", "category"], *few])
             pairs = [[text, intent.replace("_", " ")] for text, intent in rows[::10]]
             write_table(tmp_path / "pairs.csv", [["query", "positive"], *pairs])
             names = sorted({(name,) for _, name in pairs})

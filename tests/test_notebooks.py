@@ -45,13 +45,14 @@ def has_tag(cell, tag):
 
 
 @pytest.mark.slow
-def test_the_notebooks_run_in_one_kernel_and_an_interrupt_saves(corpus, tmp_path):
-    folders = {"BERT": "pretraining", "EMBEDDER": "pretraining", "MODEL": "pretraining"}
+def test_the_notebooks_run_in_one_kernel_and_an_interrupt_saves(corpus, embedder, tmp_path):
+    folders = {"BERT": "pretraining", "MODEL": "pretraining"}
     folders |= {"SENTIMENT": "distilled_classifier", "READER": "distilled_span", "TAGGER": "tagger"}
     small = {name: str(REFERENCE / folder) for name, folder in folders.items()}
     small |= {"TEXT": str(corpus), "VOCABULARY": 45, "PASSES": 1, "STEPS": 2}
+    small["EMBEDDER"] = str(embedder)
     sources = []
-    for name in "use_and_inspect", "fine_tune", "pretrain", "search":
+    for name in "use_and_inspect", "fine_tune", "pretrain", "search", "few_labels":
         for cell in nbformat.read(TOP / "notebooks" / f"{name}.ipynb", 4).cells:
             # A check takes minutes, and a shell command that fails does not stop a kernel.
             if cell.cell_type == "code" and not has_tag(cell, "check"):
@@ -69,6 +70,7 @@ def test_the_notebooks_run_in_one_kernel_and_an_interrupt_saves(corpus, tmp_path
     assert "error:" not in printed and "After training" in printed and "⟦[MASK]→" in printed
     assert re.search(r"Saved step \d+ and stopped", printed) and "Resuming at step" in printed
     assert (tmp_path / "my_model" / "model.safetensors").exists()
+    assert re.search(r"Queues: \['\w+', '\w+'\]", printed)
 
 
 @pytest.mark.parametrize("name", ["fine_tune", "pretrain", "search"])

@@ -37,6 +37,7 @@ IN_BRANCH = {"seed", "data.weights", "data.decay_weights"}
 COLUMNS = "data.text", "data.pair", "data.label"
 # These are compared by what they hold, which other tests check.
 BY_CONTENTS = {
+    "data.unlabelled",
     "data.dir",
     "data.train",
     "data.dev",

@@ -192,6 +192,7 @@ def _report_time(
         seconds * len(range(max(first_step, steps.start), steps.stop))
         for steps, seconds in zip(task.phases(), step_seconds, strict=True)
     )
+    training *= 1 + len(task.folds) * (not job.earlier)
     # Every split is evaluated at the start if that is asked for, and with a test split at the end.
     has_test = any(evaluation.at_end for evaluation in task.evaluations.values())
     whole = int(has_test) + int(config.eval.at_start and not job.earlier)

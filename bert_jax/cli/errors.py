@@ -1,6 +1,9 @@
 """Show what a classifier or a tagger gets wrong, and how far its scores can be trusted."""
 
 import argparse
+import logging
+import os
+import sys
 import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -16,6 +19,8 @@ from bert_jax.scoring.mistakes import NONE, Mistakes, read_mistakes
 _COVERAGES = (100, 95, 90, 80, 70, 50, 25)
 _MOST_PLOTTED = 30
 
+_log = logging.getLogger(__name__)
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -23,6 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--split", choices=("dev", "test"), default="dev", help="default: %(default)s")
     add("--top", type=int, default=10, metavar="N", help="rows in each list; default: %(default)s")
     add("--plot", metavar="FILE", help="also draw the confusion matrix: .png, .svg or .pdf")
+    about = "do not look for wrong labels, which runs the model on every training row"
+    add("--no-training-rows", action="store_true", help=about)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -49,6 +56,32 @@ def run(args: argparse.Namespace) -> None:
     _print(found, args.top)
     if args.plot:
         plots.save(args.plot, "bert-jax errors", lambda: _figure(found))
+    if args.split == "dev" and not args.no_training_rows:
+        try:
+            _print_suspects(args.workdir, args.top)
+        except UserError as error:
+            _log.warning("The labels of the training rows are not checked. %s", error)
+
+
+def _print_suspects(workdir: str, top: int) -> None:
+    from bert_jax.runner.wrong_labels import suspects_of
+
+    sys.stdout.flush()  # The rest takes a while.
+    if (found := suspects_of(workdir)) is None:
+        return
+    has_files = len({each.row.origin for each in found}) > 1
+    rows = [
+        (
+            f"{os.path.basename(x.row.origin)}:{x.row.line}" if has_files else x.row.line,
+            f"{x.score:.4f}",
+            x.row.fields[-1],
+            x.likelier,
+            " ||| ".join(x.row.fields[:-1]),
+        )
+        for x in found[:top]
+    ]
+    title = f"Training rows whose labels may be wrong, the least likely of {len(found):,} first"
+    _table(title, ("line", "score", "label", "likelier", "text"), rows)
 
 
 def _print(found: Mistakes, top: int) -> None:

@@ -1,12 +1,14 @@
 """Predict for each row of a table, or for each line of a file, by the head that the model has."""
 
 import argparse
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 from bert_jax.cli.common import predict_table, streaming
 from bert_jax.cli.common.comma_separated import list_of
 from bert_jax.errors import UserError
+from bert_jax.io.labels import read_names
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,6 +16,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     about = "labels, or tokens for a [MASK]; default: 1 in a table, else 100 labels or 5 tokens"
     add("--top-k", type=int, help=about)
+    add = parser.add_argument_group("no training, with an embedding or NLI model").add_argument
+    about = (
+        "the classes, with commas between them or on the lines of a file: NAME or NAME=DESCRIPTION"
+    )
+    add("--labels", metavar="NAMES", help=about)
+    about = "a text with {} for the class; default for NLI: 'This example is {}.'"
+    add("--template", metavar="TEXT", help=about)
+    add("--multi-label", action="store_true", help="an NLI model judges each class on its own")
     add = parser.add_argument_group("tables").add_argument
     add("--text", default="", metavar="COLUMN", help="or the question; default: as in training")
     add("--pair", default="", metavar="COLUMN", help="a second text, or the context")
@@ -30,18 +40,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.top_k is not None and args.top_k < 1:
         raise UserError(f"--top-k is {args.top_k}. It must be 1 or more.")
+    labels = _read_labels(args.labels, args.encoding) if args.labels is not None else None
+
+    @functools.cache
+    def stand_in(engine: Any) -> Any:
+        from bert_jax.inference import zero_shot
+
+        if labels is None:
+            return zero_shot.refuse_idle(args.template, args.multi_label)
+        return zero_shot.head_for(engine, labels, args.template, args.multi_label)
+
     if predict_table.is_asked(args):
-        predict_table.run(args)
+        predict_table.run(args, stand_in)
     else:
-        streaming.stream(args, lambda engine, lines: _for_lines(args, engine, lines))
+        streaming.stream(args, lambda engine, x: _for_lines(args, engine, x, stand_in(engine)))
+
+
+def _read_labels(given: str, encoding: str) -> dict[str, str]:
+    """Each name with its description, which by default is the name."""
+    parts = [entry.partition("=") for entry in read_names(given, encoding, "--labels")]
+    labels = {name.strip(): (rest if sign else name).strip() for name, sign, rest in parts}
+    if len(labels) < len(parts):
+        raise UserError(f"--labels ({given}) has a repeated name. Correct it.")
+    return labels
 
 
 def _for_lines(
-    args: argparse.Namespace, engine: Any, lines: Sequence[streaming.Line]
+    args: argparse.Namespace, engine: Any, lines: Sequence[streaming.Line], stand_in: Any
 ) -> list[dict[str, Any]]:
     from bert_jax.inference import prediction
 
-    kind, request = prediction.request_for(engine, args.top_k, args.max_length, is_for_file=True)
+    kind, request = prediction.request_for(engine, args.top_k, args.max_length, (), True, stand_in)
     for line in lines:
         if fault := prediction.fault(kind, request, line.texts):
             raise UserError(f"{args.input}, line {line.number}: {fault}")

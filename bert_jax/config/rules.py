@@ -28,6 +28,8 @@ FROZEN_RATE = 1e-3
 # On fewer dev examples, the best checkpoint is mostly the luckiest. It is often an early one, which
 # is worse on new data than the last, and its dev score flatters it.
 FEWEST_TO_CHOOSE_BY = 200
+# Of fewer rows, a tenth would give a poor score, and be missed in training.
+FEWEST_TO_HOLD_OUT, FOLDS = 1000, 5
 
 # BERT's own limit, which costs little. Rows are as long as their longest example, so past this a
 # few long texts would slow the steps of all the others.
@@ -57,6 +59,11 @@ class Budget:
 
 
 CLASSES = Budget(70, (3, 20), label_power=0.65, head_factor=HEAD_FACTOR)
+# The head fits already, and a few dozen steps add what they can.
+FROM_VECTORS = Budget(40, (3, 20))
+# A teacher's probabilities take longer to learn than labels, and are not overfitted as soon.
+TAUGHT_CLASSES = Budget(140, (4, 40), label_power=0.65, head_factor=HEAD_FACTOR)
+TAUGHT_TAGS = Budget(1400, (4, 40), head_factor=HEAD_FACTOR)
 # Most words are outside any entity, so even one type takes long to learn.
 TAGS = Budget(700, (3, 20), head_factor=HEAD_FACTOR)
 SEARCH = Budget(150, (1, 20))

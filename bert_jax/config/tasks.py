@@ -121,6 +121,8 @@ FINE_TUNING = (
         "elements dropout picks."),
     Key("model.read_layers", (), "The layers whose states the head reads, concatenated. 0 is the "
         "embeddings, and -1 the last layer."),
+    Key("model.keep_layers", int, "Keeps only so many of the lowest layers of `init`.",
+        range=(1, 1024)),
     Key("train.freeze_encoder", False, "Trains the head alone."),
     Key("optimizer.head_factor", 1.0, "The head's learning rate, as a multiple of the encoder's. "
         "If it and the rate are unset, 50 for a new head in `classify` and `ner`.", BRANCH,
@@ -150,6 +152,14 @@ _CALIBRATE = Key(
     "train.calibrate", True, "Divides a classifier's logits by a temperature that is fitted on "
     "dev, so that its scores are probabilities.", before=False,
 )
+_TEACHER = (
+    Key("objective.teacher", "", "A model that was trained on these labels, whose probabilities "
+        "are learnt beside them. It may have another tokenizer.", MOVABLE),
+    Key("objective.temperature", 2.0, "With a teacher, what both models' logits are divided by in "
+        "the loss.", range=(0.01, 100)),
+    Key("data.unlabelled", "", "More texts for the teacher to label: tables, or files with a text "
+        "on each line, named as for `data.train`.", MOVABLE),
+)
 _GLUE = (Key("data.name", "", "The GLUE task."), _CLASS_WEIGHTS, _CALIBRATE)
 _SQUAD = (
     Key("data.name", "v1.1", "The version of SQuAD: `v1.1` or `v2.0`."),
@@ -169,6 +179,7 @@ _NER = (
         "unset, as in training, and at most a quarter of `data.max_length`."),
     _LABEL_NAMES,
     _CLASS_WEIGHTS,
+    *_TEACHER,
 )
 _CLASSIFY = (
     Key("data.text", "", "The column of the text: a name, or a number from 1 if there is no "
@@ -189,6 +200,12 @@ _CLASSIFY = (
     Key("data.max_windows", int, "For `windows`, the most that a text has. If unset, 16.",
         range=(1, 4096)),
     _CALIBRATE,
+    *_TEACHER,
+    Key("model.pooling", "none", "With `mean` or `cls`, the head reads that vector, and starts as "
+        "a logistic regression on it. If unset, an embedding model's own for single texts with one "
+        "class each.", choices=("none", "mean", "cls")),
+    Key("data.folds", 0, "Holds nothing out, and scores by cross-validation with so many folds. If "
+        "unset, 5 with `model.pooling`, under 1,000 rows and no dev split.", range=(0, 20)),
 )
 _LANGUAGES = (Key("data.languages", "", "Comma-separated codes. If empty, all in the files."),)
 _BLIMP = (

@@ -68,13 +68,16 @@ class Batcher:
         """A batch with as many rows as nearly any of training needs."""
         return pad_rows(self.sample(), self._row_counts(math.inf)[-1])
 
-    def training(self, start: int, compile_cost: float = 0) -> Iterator[dict[str, np.ndarray]]:
+    def training(
+        self, start: int, compile_cost: float = 0, among: np.ndarray | None = None
+    ) -> Iterator[dict[str, np.ndarray]]:
         """Endless batches from a step on. Epochs run into each other, so every batch is full.
 
         Each further number of rows must be compiled, and so save `compile_cost` tokens in a step.
+        With `among`, it draws only those examples, in batches of the same shapes.
         """
         sizes = self._row_counts(compile_cost)
-        for indices in self._draws(start):
+        for indices in self._draws(start, among):
             rows = self._pack(indices)
             while sizes[-1] < len(rows):
                 # In small steps, since the memory is known to suffice only for the height before.
@@ -82,19 +85,21 @@ class Batcher:
             size = next(size for size in sizes if size >= len(rows))
             yield self._training_batch(indices, rows, size)
 
-    def evaluation(self) -> Iterator[dict[str, np.ndarray]]:
+    def evaluation(self, among: np.ndarray | None = None) -> Iterator[dict[str, np.ndarray]]:
         """Every example once, in batches of one shape: about that of a training batch."""
         rows = self._pack(np.arange(len(self)))
         size = -(-len(rows) * min(self._batch_size, len(self)) // len(self))
+        rows = rows if among is None else self._pack(among)
         for start in range(0, len(rows), size):
             yield self._batch(rows[start : start + size], size)
 
-    def _draws(self, start: int) -> Iterator[np.ndarray]:
-        count = len(self)
+    def _draws(self, start: int, among: np.ndarray | None = None) -> Iterator[np.ndarray]:
+        members = np.arange(len(self)) if among is None else among
+        count = len(members)
 
         @functools.lru_cache(maxsize=2)
         def order(epoch: int) -> np.ndarray:
-            return np.random.RandomState([self._seed, epoch]).permutation(count)
+            return members[np.random.RandomState([self._seed, epoch]).permutation(count)]
 
         for step in itertools.count(start):
             seen = range(step * self._batch_size, (step + 1) * self._batch_size)

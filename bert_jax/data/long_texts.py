@@ -87,9 +87,9 @@ class WindowBatcher(Batcher):
     def __len__(self) -> int:
         return len(self._firsts) - 1
 
-    def evaluation(self) -> Iterator[Arrays]:
-        size = self._batch_size
-        texts = np.split(np.arange(len(self)), range(size, len(self), size))
+    def evaluation(self, among: np.ndarray | None = None) -> Iterator[Arrays]:
+        members, size = np.arange(len(self)) if among is None else among, self._batch_size
+        texts = np.split(members, range(size, len(members), size))
         each = [self._pack(some) for some in texts]
         height = max(map(len, each))
         return (self._batch(rows, height) for rows in each)

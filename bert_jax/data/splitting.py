@@ -93,7 +93,7 @@ def are_among(examples: Sequence[Identity], known: np.ndarray) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class Pool:
-    """Examples to hold some out of. Its methods give a flag for each."""
+    """Examples to hold some out of. `drawn` and `unseen` give a flag for each."""
 
     examples: Sequence[Identity]
     # Each stratum, such as a class, gives its share, and keeps at least one example for training.
@@ -113,6 +113,14 @@ class Pool:
     def unseen(self, share: float, trained: np.ndarray) -> np.ndarray:
         """All that are not tied to one of the `trained` digests."""
         return self._is_unseen(self._with_most_ties(share)[1], trained)
+
+    def folds(self, count: int) -> np.ndarray:
+        """For each example, the number of its fold. Each stratum is dealt out over the folds."""
+        groups = _groups(self._with_most_ties(1 / count)[1], self.names).tolist()
+        places = [(s, x.order, x.exact) for s, x in zip(self.strata, self.examples, strict=True)]
+        in_turn = dict.fromkeys(group for _, group in sorted(zip(places, groups, strict=True)))
+        fold_of = {group: number % count for number, group in enumerate(in_turn)}
+        return np.array([fold_of[group] for group in groups])
 
     def _is_unseen(self, examples: Sequence[Identity], trained: np.ndarray) -> np.ndarray:
         groups = _groups(examples, self.names)

@@ -20,6 +20,9 @@ from bert_jax.model import tuning
 from bert_jax.model.attention import Layout, attend, attention_mask
 from bert_jax.model.config import Blocks, EncoderConfig, LayerKind, register_blocks
 from bert_jax.model.dropout import Seeds, dropout
+from bert_jax.model.encoder import Params
+from bert_jax.model.encoder_graph import EncoderGraph
+from bert_jax.model.graph import Value
 from bert_jax.model.layers import INIT, gelu, layer_dense, layer_norm
 
 _BLOCK = 128
@@ -55,6 +58,31 @@ class DisentangledAttention(nn.Module):
         )
         self.sow("intermediates", "weights", weights)
         return layer_dense(c, c.width, "output")(y_BxLxHxK.reshape(x_BxLxD.shape))
+
+    @staticmethod
+    def graph(encoder: EncoderGraph, params: Params, kind: LayerKind, x: Value) -> Value:
+        """The same for ONNX. The runtime computes the table's keys and queries once, on loading."""
+        g, c, shared = encoder.g, encoder.config, encoder.params
+        q, k, v = (encoder.by_head(params[name], x) for name in ("query", "key", "value"))
+        table = g.layer_norm(shared["distances_norm"], g.constant(shared["distances"]["embedding"]))
+        ahead = np.arange(1 - c.max_positions, c.max_positions)
+
+        def term(x_BxLxHxK: Value, name: str, rows: np.ndarray) -> Value:
+            """As `_by_distance`, from the products with only the rows that this length needs."""
+            by_head = g("Reshape", g.dense(params[name], table), [0, c.heads, -1])
+            picks = encoder.by_distance(rows)
+            first = g("ReduceMin", g("Reshape", picks, [-1]))
+            stop = g("Add", g("ReduceMax", g("Reshape", picks, [-1])), 1)
+            table_HxKxR = g("Slice", g("Transpose", by_head, perm=[1, 2, 0]), first, stop, [2])
+            products = g("MatMul", g("Transpose", x_BxLxHxK, perm=[0, 2, 1, 3]), table_HxKxR)
+            shape = g("Concat", g("Shape", products, end=2), [1, 1], axis=0)
+            return g("GatherElements", products, g("Expand", g("Sub", picks, first), shape), axis=3)
+
+        of_keys = g("Transpose", term(k, "query", _table_rows(c, ahead)), perm=[0, 1, 3, 2])
+        bias = g("Add", term(q, "key", _table_rows(c, -ahead)), of_keys)
+        bias = g("Mul", bias, (3 * c.width // c.heads) ** -0.5)
+        y = encoder.attend(kind, g("Mul", q, 3**-0.5), k, v, bias, first_only=False)
+        return encoder.dense(params["output"], y)
 
 
 def _by_distance(config: EncoderConfig, x_BxLxHxK: jax.Array, table_RxHxK: jax.Array) -> jax.Array:
@@ -238,5 +266,4 @@ DEBERTA = dataclasses.replace(
         "through a decoder that transformers lacks, so neither can fill a mask."
     },
     prefix="deberta",
-    needs_tokenizer_json=True,
 )

@@ -9,6 +9,7 @@ import jax
 from bert_jax.families import bert, rotary
 from bert_jax.families.family import Family, Json, renaming
 from bert_jax.model.config import Blocks, EncoderConfig, LayerKind, register_blocks
+from bert_jax.model.graph import Graph, Value
 
 _ATTENTION, _MLP = ("query", "key", "value", "output"), ("mlp_in", "mlp_gate", "mlp_out")
 _SUMMARIES = {"late": "late", "mean": "mean", "bos": "cls"}
@@ -20,6 +21,10 @@ class _NoTransform(nn.Module):
     config: EncoderConfig
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        return x
+
+    @staticmethod
+    def graph(g: Graph, params: None, x: Value) -> Value:
         return x
 
 
@@ -125,5 +130,4 @@ EUROBERT = Family(
     },
     pooler_in_encoder=False,
     prefix="model",
-    needs_tokenizer_json=True,
 )

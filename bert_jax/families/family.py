@@ -80,8 +80,6 @@ class Family:
     fused: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     # A class with a head keeps the encoder's tensors under this name.
     prefix: str = ""
-    # Whether transformers reads its tokenizer from `tokenizer.json` alone.
-    needs_tokenizer_json: bool = False
     # Whether transformers finds the end of a question by the `sep_token_id` of `config.json`.
     needs_sep_id: bool = False
     # Added to an export's `tokenizer_config.json`.

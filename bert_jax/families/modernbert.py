@@ -140,5 +140,4 @@ MODERNBERT = Family(
         "mlp.Wi": ("mlp.input", "mlp.gate"),
     },
     prefix="model",
-    needs_tokenizer_json=True,
 )

@@ -8,6 +8,8 @@ import jax
 from bert_jax.families import bert, eurobert, rotary
 from bert_jax.families.family import Json, renaming
 from bert_jax.model.config import Blocks, EncoderConfig, LayerKind, register_blocks
+from bert_jax.model.encoder import Params
+from bert_jax.model.graph import Graph, Value
 from bert_jax.model.layers import dense
 
 _GLOBAL, _LOCAL = "full_attention", "sliding_attention"
@@ -22,6 +24,12 @@ class _PredictionHead(nn.Module):
         c = self.config
         x = jax.nn.gelu(dense(c, dict(c.block_settings)["mlm_width"], "first", bias=False)(x))
         return jax.nn.gelu(dense(c, c.table_width, "second", bias=False)(x))
+
+    @staticmethod
+    def graph(g: Graph, params: Params, x: Value) -> Value:
+        return g.gelu(
+            g.dense(params["second"], g.gelu(g.dense(params["first"], x), "tanh")), "tanh"
+        )
 
 
 def _respell_config(theirs: Json) -> Json:

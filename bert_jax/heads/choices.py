@@ -5,11 +5,12 @@ import dataclasses
 import flax.linen as nn
 from scipy.special import softmax
 
-from bert_jax.heads import kind
+from bert_jax.heads import classifier, kind
 from bert_jax.heads.classifier import Classifier
 from bert_jax.heads.kind import HeadKind, Prediction, Request
 from bert_jax.model import patterns
-from bert_jax.model.encoder import Batch
+from bert_jax.model.encoder import Batch, Params
+from bert_jax.model.graph import Graph, Output
 
 _NEXT_SENTENCE = ("follows", "random")
 
@@ -37,6 +38,18 @@ def _choose(request: Request, rows: list[tuple[str, ...]]) -> list[Prediction]:
     return kind.predictions(request.text_columns[1:], softmax(logits.reshape(len(rows), -1), 1))
 
 
+def _choices_graph(g: Graph, params: Params) -> dict[str, Output]:
+    """As in transformers, the inputs have an axis for the choices."""
+    for name in g.inputs:
+        g.inputs[name], g.replaced[name] = (
+            ("batch", "choices", "length"),
+            g("Flatten", name, axis=2),
+        )
+    logits = classifier.graph(g, params, MULTIPLE_CHOICE.name)["logits"].value
+    by_choice = g("Reshape", logits, g("Shape", "input_ids", end=2))
+    return {"logits": Output(by_choice, ("batch", "choices"))}
+
+
 MULTIPLE_CHOICE = HeadKind(
     "chooser",
     lambda config, head: MultipleChoice(config, 1, head.kind),
@@ -45,6 +58,7 @@ MULTIPLE_CHOICE = HeadKind(
     predict=_choose,
     columns=lambda request: kind.label_columns(request, len(request.text_columns) - 1),
     text_counts=range(3, 2**16),
+    graph=_choices_graph,
 )
 NEXT_SENTENCE = HeadKind(
     "nsp",
@@ -54,4 +68,5 @@ NEXT_SENTENCE = HeadKind(
     labelled=False,
     columns=lambda request: kind.label_columns(request, 2),
     text_counts=range(2, 3),
+    graph=lambda g, params: classifier.graph(g, params, "nsp", "cls"),
 )

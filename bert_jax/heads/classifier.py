@@ -22,8 +22,10 @@ from bert_jax.model import patterns
 from bert_jax.model.config import EncoderConfig
 from bert_jax.model.dropout import Seeds, dropout, fold
 from bert_jax.model.encoder import Batch, Encoder, Params
+from bert_jax.model.encoder_graph import EncoderGraph
+from bert_jax.model.graph import Graph, Output
 from bert_jax.model.layers import dense
-from bert_jax.model.pooling import mean_pool, pool, summaries
+from bert_jax.model.pooling import MEAN_EPSILON, mean_pool, pool, summaries
 
 NAME = "classifier"
 # The name among a checkpoint's dev scores of what its logits are to be divided by.
@@ -59,6 +61,20 @@ class Classifier(nn.Module):
     @nn.nowrap
     def with_global_tokens(self, batch: Batch) -> Batch:
         return patterns.with_global_tokens(self.config, batch, "first", 1)
+
+
+def graph(g: Graph, params: Params, head: str = NAME, summary: str = "") -> dict[str, Output]:
+    """`Classifier`, for ONNX."""
+    c, encoder = g.config, EncoderGraph(g, params["encoder"])
+    summary, pooler = summary or c.summary, c.classifier_pooler * (head == NAME)
+    if summary == "late":
+        x = g.mean(g.pooled(params, encoder.states(), pooler))
+    else:
+        x = g.first(encoder.states(True)) if summary == "cls" else g.mean(encoder.states())
+        if summary == "normed_mean":
+            x = g("LayerNormalization", x, np.ones(c.width), epsilon=MEAN_EPSILON)
+        x = g.pooled(params, x, pooler)
+    return {"logits": Output(g.dense(params[head], x), ("batch", len(params[head]["bias"])))}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -188,4 +204,5 @@ KIND = HeadKind(
     as_json=_as_json,
     tuned=_calibrated,
     converted=_in_units,
+    graph=graph,
 )

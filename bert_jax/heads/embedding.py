@@ -16,7 +16,9 @@ from bert_jax.errors import UserError
 from bert_jax.heads.head import Head, Pooling
 from bert_jax.model.config import EncoderConfig
 from bert_jax.model.dropout import Seeds
-from bert_jax.model.encoder import Batch, Encoder
+from bert_jax.model.encoder import Batch, Encoder, Params
+from bert_jax.model.encoder_graph import EncoderGraph
+from bert_jax.model.graph import Graph, Output, Value
 from bert_jax.model.pooling import example_mask, weighted_sum
 from bert_jax.scoring.nearest import normalized
 from bert_jax.text.tokenizer import Tokenizer
@@ -124,6 +126,30 @@ def _pooled(mode: str, x_BxLxD: jax.Array, weights_BxExL: jax.Array) -> jax.Arra
         top_BxExD = jax.vmap(lambda x, at: jax.ops.segment_max(x, at, slots))(x_BxLxD, slot_BxL)
         return jnp.where(total_BxEx1 > 0, top_BxExD, 0)
     return weighted_sum(x_BxLxD, weights_BxExL, 0.5 if mode == "mean_sqrt_len_tokens" else 1)
+
+
+def graph(g: Graph, pooling: Pooling, params: Params, has_vectors: bool) -> dict[str, Output]:
+    """For ONNX: the states, and the vectors where they are a plain mean or the first state."""
+    states, width = EncoderGraph(g, params["encoder"]).states(), g.config.width
+    outputs = {"last_hidden_state": Output(states, ("batch", "length", width))}
+    if not (has_vectors and pooling.mode in ("mean", "cls") and pooling.include_prompt):
+        return outputs
+    x = g.mean(states) if pooling.mode == "mean" else g.first(states)
+    for number, step in enumerate([*pooling.steps, *["Normalize"] * pooling.normalize]):
+        if step == "Normalize":
+            x = g("LpNormalization", x)
+        else:
+            layer = params["projection"][str(number)]
+            x, width = _activated(g, step, g.dense(layer, x)), layer["kernel"].shape[1]
+    if 0 < pooling.dimensions < width:
+        x, width = g("Slice", x, [0], [pooling.dimensions], [1]), pooling.dimensions
+    return outputs | {"sentence_embedding": Output(x, ("batch", width))}
+
+
+def _activated(g: Graph, name: str, x: Value) -> Value:
+    if name == "SiLU":
+        return g("Mul", x, g("Sigmoid", x))
+    return g.gelu(x, "erf") if name == "GELU" else g(name.capitalize(), x)
 
 
 def with_pooling_of(head: Head, before: Head) -> Head:

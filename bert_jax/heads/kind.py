@@ -11,6 +11,7 @@ from bert_jax.errors import UserError
 from bert_jax.heads.head import Head
 from bert_jax.model.config import EncoderConfig
 from bert_jax.model.encoder import Params
+from bert_jax.model.graph import Graph, Output
 
 if TYPE_CHECKING:
     from bert_jax.inference.engine import Engine
@@ -112,6 +113,8 @@ class HeadKind:
     tuned: Callable[[Params, Mapping[str, float]], Params] = lambda weights, scores: weights
     # Takes weights that were trained with one `Head` to those that predict the same with another.
     converted: Callable[[Params, Head, Head], Params] = lambda weights, trained, wanted: weights
+    # Writes `model` for ONNX, from all the weights, and gives its outputs by transformers' names.
+    graph: Callable[[Graph, Params], dict[str, Output]] | None = None
 
 
 def ranked_types(count: int, numbered: bool = False) -> dict[str, type]:

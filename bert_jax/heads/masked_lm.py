@@ -23,7 +23,9 @@ from bert_jax.heads import kind
 from bert_jax.heads.kind import HeadKind, OutputColumns, Request, Result
 from bert_jax.model.config import EncoderConfig
 from bert_jax.model.dropout import Seeds
-from bert_jax.model.encoder import Batch, Encoder
+from bert_jax.model.encoder import Batch, Encoder, Params
+from bert_jax.model.encoder_graph import EncoderGraph
+from bert_jax.model.graph import Graph, Output, graph_of
 from bert_jax.model.layers import INIT, dense
 from bert_jax.model.pooling import pool, transformed
 from bert_jax.model.tuning import vocabulary_logits
@@ -61,6 +63,24 @@ class MaskedLM(nn.Module):
         encoder = Encoder(self.config, name="encoder")
         masked_BxPxD = encoder(batch, seeds, batch["mlm_places"])
         return MaskedLMHead(self.config, name=NAME)(masked_BxPxD, encoder.token_table())
+
+
+class EveryToken(MaskedLM):
+    """Gives [rows, length, V] logits, as transformers does."""
+
+    def __call__(self, batch: Batch, seeds: Seeds = None) -> jax.Array:
+        shape = batch["token_ids"].shape
+        places = jnp.broadcast_to(jnp.arange(shape[1]), shape)
+        return super().__call__({**batch, "mlm_places": places}, seeds).T.reshape(*shape, -1)
+
+
+def _graph(g: Graph, params: Params) -> dict[str, Output]:
+    head, own = params.get(NAME, {}), g.config.modules.mlm
+    x = EncoderGraph(g, params["encoder"]).states()
+    x = graph_of(own, "MLM head")(g, head.get("own"), x) if own else g.transformed(head, x)
+    table = head.get("decoder", params["encoder"]["tokens"]["embedding"])
+    last = {"kernel": table.T} | ({} if own else {"bias": head["bias"]})
+    return {"logits": Output(g.dense(last, x, is_heavy=True), ("batch", "length", len(table)))}
 
 
 class PretrainingModel(nn.Module):
@@ -161,6 +181,7 @@ def _columns(request: Request) -> OutputColumns:
 
 KIND = HeadKind(
     NAME,
+    lambda config, head: EveryToken(config),
     title="MLM head",
     labelled=False,
     predict=_predict,
@@ -169,4 +190,5 @@ KIND = HeadKind(
     text_counts=range(1, 2),
     fault=_fault,
     reads_whole=True,
+    graph=_graph,
 )

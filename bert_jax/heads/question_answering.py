@@ -11,12 +11,13 @@ import numpy as np
 from scipy.special import logsumexp
 
 from bert_jax.data.packing import Example, join
-from bert_jax.heads import kind
+from bert_jax.heads import kind, tagger
 from bert_jax.heads.kind import HeadKind, OutputColumns, Result
 from bert_jax.model import patterns
 from bert_jax.model.config import EncoderConfig
 from bert_jax.model.dropout import Seeds, dropout, fold
-from bert_jax.model.encoder import Batch, Encoder
+from bert_jax.model.encoder import Batch, Encoder, Params
+from bert_jax.model.graph import Graph, Output
 from bert_jax.model.layers import dense, gelu, layer_norm
 from bert_jax.model.pooling import pool
 from bert_jax.text.tokenizer import Tokenizer, letter_end
@@ -221,6 +222,14 @@ def answer(
     return answers
 
 
+def _graph(g: Graph, params: Params) -> dict[str, Output]:
+    both = tagger.graph(g, params, NAME)["logits"].value
+    return {
+        f"{end}_logits": Output(g("Gather", both, number, axis=2), ("batch", "length"))
+        for number, end in enumerate(("start", "end"))
+    }
+
+
 _COLUMNS = OutputColumns(
     {"prediction": str, "score": float, "start": int, "end": int},
     lambda answer: [answer.text, answer.score, answer.start, answer.end],
@@ -234,4 +243,5 @@ KIND = HeadKind(
     columns=lambda _: _COLUMNS,
     text_counts=range(2, 3),
     reads_whole=True,
+    graph=_graph,
 )

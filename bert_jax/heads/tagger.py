@@ -13,10 +13,13 @@ from scipy.special import softmax
 
 from bert_jax.data.packing import Example, join
 from bert_jax.heads import kind
+from bert_jax.heads.head import Head
 from bert_jax.heads.kind import HeadKind, OutputColumns, Result
 from bert_jax.model.config import EncoderConfig
 from bert_jax.model.dropout import Seeds, dropout, fold
-from bert_jax.model.encoder import Batch, Encoder
+from bert_jax.model.encoder import Batch, Encoder, Params
+from bert_jax.model.encoder_graph import EncoderGraph
+from bert_jax.model.graph import Graph, Output
 from bert_jax.model.layers import dense
 from bert_jax.model.pooling import pool
 from bert_jax.scoring.entities import entities, tags_of_model
@@ -44,6 +47,14 @@ class TokenClassifier(nn.Module):
             x = pool(c, x)
         x = dropout(x, c.dropout, fold(seeds, 1))
         return dense(c, self.classes, self.head, bias=True)(x).astype(jnp.float32)
+
+
+def graph(g: Graph, params: Params, head: str = NAME) -> dict[str, Output]:
+    """`TokenClassifier`, for ONNX."""
+    x = EncoderGraph(g, params["encoder"]).states()
+    x = g.pooled(params, x) if g.config.pooler == "transform" else x
+    shape = "batch", "length", len(params[head]["bias"])
+    return {"logits": Output(g.dense(params[head], x), shape)}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -90,10 +101,14 @@ def word_windows(
         first = stop
 
 
+def context_of(head: Head, length: int) -> int:
+    return length // 8 if head.context is None else head.context
+
+
 def tag(engine: "Engine", texts: Iterable[str]) -> list[list[Tagged]]:
     """A word's tag is that of its first piece. A long text is read in windows."""
     head, tokenizer, length = engine.head(NAME), engine.tokenizer, engine.length()
-    labels, context = head.labels, length // 8 if head.context is None else head.context
+    labels, context = head.labels, context_of(head, length)
     texts = kind.as_texts(texts)
     split = [tokenizer.words_to_tag(text, head.tags_pieces) for text in texts]
     windows = [
@@ -134,4 +149,5 @@ KIND = HeadKind(
     as_json=lambda _, spans: {"spans": list(map(vars, spans))},
     text_counts=range(1, 2),
     reads_whole=True,
+    graph=graph,
 )

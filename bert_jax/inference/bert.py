@@ -15,7 +15,7 @@ from bert_jax.heads.kind import Prediction, Request, Result, Text, as_texts
 from bert_jax.heads.masked_lm import Candidate
 from bert_jax.heads.question_answering import Answer
 from bert_jax.heads.tagger import Tagged
-from bert_jax.inference import hidden_states, inspection, prediction, search
+from bert_jax.inference import hidden_states, inspection, prediction, search, zero_shot
 from bert_jax.inference.engine import Engine
 from bert_jax.inference.vectors import Corpus
 from bert_jax.inference.weights import plain
@@ -110,13 +110,29 @@ class Bert:
             softmax(self._engine.logits(choices.NEXT_SENTENCE.name, [(first, second)])[0])[0]
         )
 
-    def classify(self, texts: Iterable[Text], max_length: int | None = None) -> list[Prediction]:
+    def classify(
+        self,
+        texts: Iterable[Text],
+        max_length: int | None = None,
+        labels: zero_shot.Labels | None = None,
+        template: str | None = None,
+        multi_label: bool = False,
+    ) -> list[Prediction]:
         """By default it takes a long text as the model did in training, and as many tokens.
 
         A multi-label model's results also have `labels`: those that reach their thresholds.
+
+        With `labels`, an embedding model or an NLI model needs no training. They are the names of
+        the classes, or a dict from each name to a description. `template` is a text with `{}` for
+        that, by default "This example is {}." for an NLI model. With `multi_label`, such a model
+        judges each label on its own.
         """
-        request = Request(self._engine, self._engine.head(classifier.NAME), None, max_length)
-        return prediction.predict(classifier.KIND, request, texts)
+        if labels is None:
+            zero_shot.refuse_idle(template, multi_label)
+            kind, head = classifier.KIND, self._engine.head(classifier.NAME)
+        else:
+            kind, head = zero_shot.head_for(self._engine, labels, template, multi_label)
+        return prediction.predict(kind, Request(self._engine, head, None, max_length), texts)
 
     def predict(self, texts: Iterable[Text]) -> list[Any]:
         """For each text, the result of the head that the model was trained for, built in or not."""

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from bert_jax.errors import UserError
+from bert_jax.heads.head import Head
 from bert_jax.heads.kind import HeadKind, Request, Text, as_list
 from bert_jax.heads.registry import HEADS
 from bert_jax.inference.engine import Engine
@@ -25,8 +26,8 @@ def main_kind(engine: Engine, text_count: int = 0) -> HeadKind:
     if engine.source.given.unused:
         engine.head(next(iter(HEADS)))  # It names the weight.
     raise UserError(
-        f"{engine.source.name} has no head that reads single texts. Use embed, or for multiple "
-        "choice give a table and --choices."
+        f"{engine.source.name} has no head that reads single texts. Use embed, or name the classes "
+        "with --labels, or for multiple choice give a table and --choices."
     )
 
 
@@ -36,13 +37,14 @@ def request_for(
     max_length: int | None = None,
     text_columns: Sequence[str] = (),
     is_for_file: bool = False,
+    stand_in: tuple[HeadKind, Head] | None = None,
 ) -> tuple[HeadKind, Request]:
-    kind = main_kind(engine, len(text_columns))
+    """`stand_in` takes the place of the model's own head, as `zero_shot.head_for` gives it."""
+    kind = stand_in[0] if stand_in else main_kind(engine, len(text_columns))
     if max_length and kind.reads_whole:
         raise UserError("--max-length is for classifiers. This model reads texts whole.")
-    return kind, Request(
-        engine, engine.head(kind.name), top_k, max_length, text_columns, is_for_file
-    )
+    head = stand_in[1] if stand_in else engine.head(kind.name)
+    return kind, Request(engine, head, top_k, max_length, text_columns, is_for_file)
 
 
 def fault(kind: HeadKind, request: Request, texts: Sequence[str]) -> str:

@@ -31,15 +31,15 @@ def label_key(label: str) -> str:
     return re.sub(r"(?<=\w\w)\.$", "", key)
 
 
-def read_names(given: str, encoding: str) -> tuple[str, ...]:
-    """Those of `data.label_names`: a file with a name on each line, or a list."""
+def read_names(given: str, encoding: str, key: str = "data.label_names") -> tuple[str, ...]:
+    """A file with a name on each line, or a list."""
     if not given:
         return ()
     is_file = "," not in given or (len(given) < 255 and paths.absolute(given).exists())
     text = "\n".join(read_lines(paths.absolute(given), encoding)).strip() if is_file else given
     names = [n.strip() for n in as_list(text) or text.split("\n" if is_file else ",")]
     if "" in names or len(set(names)) < len(names):
-        raise UserError(f"data.label_names ({given}) has an empty or a repeated name. Correct it.")
+        raise UserError(f"{key} ({given}) has an empty or a repeated name. Correct it.")
     return tuple(names)
 
 

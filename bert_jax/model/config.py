@@ -79,7 +79,10 @@ class LayerKind:
 
 @dataclasses.dataclass(frozen=True)
 class Blocks:
-    """Flax modules of your own, which take the place of BERT's in every layer."""
+    """Flax modules of your own, which take the place of BERT's in every layer.
+
+    An `attention` or `mlm` module can be exported as ONNX if it has a static method `graph`.
+    """
 
     # What a workdir stores. A process that opens it must have called `register_blocks`.
     name: str = ""
@@ -173,8 +176,8 @@ class EncoderConfig:
     first_norm: bool = True
     # The rows of a table of biases by distance, which all layers add to their scores (MPNet).
     relative_buckets: int = 0
-    # What a classifier reads: the state at "cls", the "mean" of an example's states, or with "late"
-    # the mean of what the pooler makes of each.
+    # What a classifier reads: the state at "cls", the "mean" of an example's states, that after a
+    # LayerNorm with no weights ("normed_mean"), or the mean of what the pooler gives ("late").
     summary: str = "cls"
     # The pooler of a sequence classifier, where it differs from that of the other heads.
     classifier_pooler: str = ""
@@ -207,7 +210,7 @@ class EncoderConfig:
         if isinstance(self.blocks, str):
             object.__setattr__(self, "blocks", BLOCKS.get(self.blocks, Blocks(self.blocks)))
         _check_choice("positions", self.positions, POSITIONS)
-        _check_choice("summary", self.summary, ("cls", "mean", "late"))
+        _check_choice("summary", self.summary, ("cls", "mean", "normed_mean", "late"))
         _check_choice("activation", self.activation, ACTIVATIONS)
         _check_choice("gelu", self.gelu, GELUS)
         _check_choice("direction", self.direction, DIRECTIONS)

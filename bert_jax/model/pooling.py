@@ -12,6 +12,8 @@ from bert_jax.model.dropout import Seeds
 from bert_jax.model.encoder import Batch, Encoder
 from bert_jax.model.layers import activated, dense, gather, gelu, layer_norm
 
+MEAN_EPSILON = 1e-12
+
 
 def transformed(config: EncoderConfig, x: jax.Array, width: int) -> jax.Array:
     return layer_norm(config, "norm")(activated(config, dense(config, width, "transform")(x)))
@@ -59,8 +61,13 @@ def weighted_sum(x_BxLxD: jax.Array, weights_BxExL: jax.Array, power: float = 1)
 def summaries(encoder: Encoder, batch: Batch, seeds: Seeds) -> jax.Array:
     """[B, E, D]: each example's mean, or its state at [CLS], or from left to right at its end."""
     first_BxE, stacks = batch["cls_places"], encoder.config.stacks
-    if encoder.config.summary != "cls":
-        return mean_pool(encoder(batch, seeds), batch)
+    if (summary := encoder.config.summary) != "cls":
+        mean_BxExD = mean_pool(encoder(batch, seeds), batch)
+        if summary == "normed_mean":
+            return jax.nn.standardize(
+                mean_BxExD, variance=mean_BxExD.var(-1, keepdims=True), epsilon=MEAN_EPSILON
+            )
+        return mean_BxExD
     if "left_to_right" not in stacks:
         return encoder(batch, seeds, first_BxE)
     last_BxE = first_BxE + jnp.maximum(example_mask(batch).sum(-1) - 1, 0)

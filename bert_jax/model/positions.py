@@ -13,14 +13,19 @@ from bert_jax.model.patterns import example_lengths
 _MOST_RELATIVE_DISTANCE = 128
 
 
+def rotary_frequencies(config: EncoderConfig, kind: LayerKind) -> np.ndarray:
+    half = config.width // config.heads // 2
+    # Rounded as transformers does, since a position in the thousands magnifies the last bit.
+    frequencies = 1 / (kind.rope_theta ** (np.arange(half) / half)).astype(np.float32)
+    return frequencies / np.float32(kind.rope_scale)
+
+
 def rotary_angles(
     config: EncoderConfig, kind: LayerKind, segments_BxL: jax.Array, positions_BxL: jax.Array
 ) -> jax.Array:
     """[B, L, K / 2]: how far each pair of a head's numbers is turned (Su et al. 2021)."""
-    half = config.width // config.heads // 2
-    # Rounded as transformers does, since a position in the thousands magnifies the last bit.
-    frequencies = 1 / (kind.rope_theta ** (np.arange(half) / half)).astype(np.float32)
-    angles = positions_BxL[..., None] * (frequencies / np.float32(kind.rope_scale))
+    half = len(frequencies := rotary_frequencies(config, kind))
+    angles = positions_BxL[..., None] * frequencies
     if kind.rope_growth and positions_BxL.shape[1] > kind.rope_length:
         excess = jnp.maximum(example_lengths(segments_BxL, positions_BxL) / kind.rope_length - 1, 0)
         angles /= (1 + kind.rope_growth * excess[..., None]) ** (np.arange(half) / (half - 1))
@@ -58,13 +63,20 @@ def score_bias(
 
 
 def _relative_bias(table: jax.Array, distances_BxQxL: jax.Array) -> jax.Array:
-    """As in T5: for each side, a bucket for each near distance and wider ones for the far."""
-    half, most = len(table) // 2, _MOST_RELATIVE_DISTANCE
+    by_distance, most = table[relative_buckets(len(table))], _MOST_RELATIVE_DISTANCE
+    return jnp.moveaxis(by_distance[jnp.clip(distances_BxQxL, -most, most) + most], -1, -3)
+
+
+def relative_buckets(count: int) -> np.ndarray:
+    """As in T5: for each side, a bucket for each near distance and wider ones for the far.
+
+    The middle one is that of a distance of 0.
+    """
+    half, most = count // 2, _MOST_RELATIVE_DISTANCE
     ahead, near = np.arange(-most, most + 1), half // 2
     steps = np.log2(np.maximum(abs(ahead), near) / near) / np.log2(most / near) * (half - near)
     bucket = np.where(abs(ahead) < near, abs(ahead), np.minimum(near + steps.astype(int), half - 1))
-    by_distance = table[bucket + half * (ahead > 0)]
-    return jnp.moveaxis(by_distance[jnp.clip(distances_BxQxL, -most, most) + most], -1, -3)
+    return bucket + half * (ahead > 0)
 
 
 def _alibi_slopes(heads: int) -> np.ndarray:

@@ -79,7 +79,8 @@ def follow_texts(draft: Draft, source: Source) -> None:
 
 def follow_head(draft: Draft, source: Source, task: Task) -> None:
     is_new = source.head.labels != task.head.labels or not task.head.labels
-    if not (is_new and draft["mode"] == "train" and budget_of(draft, source)):
+    is_drawn = is_new and task.fitted is dict
+    if not (is_drawn and draft["mode"] == "train" and budget_of(draft, source)):
         return
     factor = head_factor(draft, source)
     if factor != 1 and "optimizer.learning_rate" not in draft.given:

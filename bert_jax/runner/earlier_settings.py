@@ -1,6 +1,6 @@
 """Gives unset keys the values of an earlier run: the one that is continued, or the model's."""
 
-from bert_jax.config import Draft, flatten
+from bert_jax.config import Draft, default_config, flatten
 from bert_jax.config.key import Resume
 from bert_jax.config.tasks import as_it_ran, resume_rule
 from bert_jax.heads.head import ANSWER_LENGTHS
@@ -19,7 +19,7 @@ _WITH_FILES = (
 )
 # Each start says these for itself.
 _NOT_FOR_TRAINING = (
-    *(*_FILES, "init", "vocab", "objective.teacher", "resume_from"),
+    *(*_FILES, "data.unlabelled", "init", "vocab", "objective.teacher", "resume_from"),
     *("mode", "name", "mesh.fsdp"),
 )
 
@@ -63,6 +63,14 @@ def data_settings(draft: Draft, trained: TrainingData) -> None:
             draft.change(key, value)  # They decide which records the workdir has.
         elif value is not None and not (has_files and key in _WITH_FILES):
             draft.choose(key, value)
+
+
+def with_data_of(trained: Source) -> Draft:
+    """An evaluation of a fine-tuned model on the files of its training."""
+    config = default_config(trained.data.task)
+    config.mode, config.init = "eval", trained.name
+    from_source(draft := Draft(config), trained)
+    return draft
 
 
 def from_source(draft: Draft, source: Source) -> None:

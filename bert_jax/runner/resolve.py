@@ -53,7 +53,8 @@ def locate(draft: Draft, folder: epath.Path, examples: Mapping[str, Any]) -> Non
     for key in *resume.ORIGINS, "resume_from":
         if draft[key]:
             draft.change(key, settled(draft[key]))
-    for key in "data.dir", "data.train", "data.dev", "data.test", "data.label_names":
+    files = "dir", "train", "dev", "test", "unlabelled", "label_names"
+    for key in (f"data.{name}" for name in files):
         if (name := draft[key]) and "," not in name and not name.startswith(("tfds:", "hf://")):
             draft.change(key, str(paths.absolute(name)))
     kind.locate(draft)

@@ -67,7 +67,8 @@ def starting_params(
 ) -> tuple[Params, list[str]]:
     """On the mesh: what the source has, and fresh draws for the rest, which it also names."""
     expected = shapes or abstract_params(task)
-    given: Params = {}
+    fitted, given = task.fitted(), Params()
+    expected = {name: part for name, part in expected.items() if name not in fitted}
     absent = list(expected)
     if not source.is_random:
         has_new_blocks = task.encoder.blocks.name != source.config.blocks.name
@@ -76,7 +77,7 @@ def starting_params(
         )
     for name in given.keys() & HEADS.keys():
         given[name] = HEADS[name].converted(given[name], source.head, task.head)
-    return initial_params(task, given, absent, config.seed, mesh), absent
+    return initial_params(task, given | fitted, absent, config.seed, mesh), absent
 
 
 def given_params(

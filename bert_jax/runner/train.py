@@ -8,7 +8,7 @@ import jax
 from etils import epath
 
 from bert_jax import paths
-from bert_jax.runner import resume, settings
+from bert_jax.runner import cross_validation, resume, settings
 from bert_jax.runner.compilation import compile_run
 from bert_jax.runner.job import Job
 from bert_jax.runner.state import Start
@@ -18,7 +18,7 @@ from bert_jax.storage import checkpoints, workdir
 from bert_jax.storage.export import export
 from bert_jax.storage.lookup import open_source
 from bert_jax.training import loop
-from bert_jax.training.evaluation import make_evaluator
+from bert_jax.training.evaluation import Evaluator, make_evaluator
 from bert_jax.training.progress import log_results
 from bert_jax.training.step import initial_params
 from bert_jax.training.task import Results
@@ -32,8 +32,14 @@ def train(job: Job, start: Start) -> Results:
     config, task, state, metadata = job.config, job.task, start.state, start.metadata
     # The step is that of `step.make_train_step`, and the batches are those of `task.batches`.
     train_step, eval_step, batches = compile_run(job, start.optimizer, state)
-    evaluate = make_evaluator(task, job.mesh, eval_step, config.train.accumulation)
 
+    def evaluator_at(step: int) -> Evaluator:
+        if task.folds:
+            return cross_validation.evaluator_at(job, eval_step, step)
+        return make_evaluator(task, job.mesh, eval_step, config.train.accumulation)
+
+    if task.folds and (job.earlier or config.resume_from):
+        cross_validation.check_resumable(job)
     if job.earlier and job.earlier.code not in ("", job.code.fingerprint):
         _log.warning(
             f"This run began with the code {job.earlier.code}, and goes on with "
@@ -48,7 +54,9 @@ def train(job: Job, start: Start) -> Results:
         f"{jax.devices()[0].device_kind} in {task.encoder.dtype}. Workdir: {job.folder}"
     )
     if not job.earlier:
-        before = _results_at_start(job, start, evaluate)
+        if task.folds:
+            cross_validation.run_folds(job, start.optimizer, train_step, eval_step)
+        before = _results_at_start(job, start, evaluator_at(0))
         if start.competes:
             metadata = dataclasses.replace(metadata, dev=before["dev"])
 
@@ -62,11 +70,11 @@ def train(job: Job, start: Start) -> Results:
         settings.loop(config, tuple(permanent_steps), job.code.on_log),
         job.mesh,
         job.folder,
-        evaluate,
+        evaluator_at(task.steps),
         save_first=is_branch or start.competes,
     )
     hosts.wait("the last checkpoint is whole")
-    return _finish(job, results, evaluate)
+    return _finish(job, results, evaluator_at)
 
 
 def _prepare_workdir(job: Job, start: Start) -> list[int]:
@@ -88,7 +96,7 @@ def _prepare_workdir(job: Job, start: Start) -> list[int]:
     return permanent
 
 
-def _results_at_start(job: Job, start: Start, evaluate: Callable[..., Results]) -> Results:
+def _results_at_start(job: Job, start: Start, evaluate: Evaluator) -> Results:
     is_asked, file = job.config.eval.at_start, job.folder / _START_FILE
     results = evaluate(start.state.params, at_end=is_asked) if is_asked or start.competes else {}
     log_results(int(start.state.step), results)
@@ -99,7 +107,7 @@ def _results_at_start(job: Job, start: Start, evaluate: Callable[..., Results]) 
     return results
 
 
-def _finish(job: Job, results: Results, evaluate: Callable[..., Results]) -> Results:
+def _finish(job: Job, results: Results, evaluator_at: Callable[[int], Evaluator]) -> Results:
     """The results and the prediction files are those of the checkpoint that `init` would take."""
     task, folder, saved = job.task, job.folder, job.folder / workdir.CHECKPOINTS
     chosen, last = checkpoints.default_step(saved), {}
@@ -107,11 +115,11 @@ def _finish(job: Job, results: Results, evaluate: Callable[..., Results]) -> Res
         if chosen:
             _log.info("The best checkpoint is that of step %d.", chosen)
         else:
-            _log.warning("Training made the model no better on dev, so it stays as it was given.")
+            _log.warning("Training made the model no better on dev, so it stays as it began.")
         last = {f"{split}_last": scores for split, scores in results.items()}
     if chosen != task.steps or any(each.at_end for each in task.evaluations.values()):
         best = initial_params(task, checkpoints.load_params(saved, chosen), [], 0, job.mesh)
-        results = evaluate(best, at_end=True) | last
+        results = evaluator_at(chosen)(best, at_end=True) | last
     if (folder / _START_FILE).exists():
         results |= paths.read_json(folder / _START_FILE)
     if hosts.is_first():

@@ -2,11 +2,13 @@
 
 import dataclasses
 import logging
+import re
 from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
+from etils import epath
 
 from bert_jax import paths
 from bert_jax.errors import UserError
@@ -16,8 +18,9 @@ from bert_jax.heads import embedding
 from bert_jax.heads.head import ANSWER_LENGTHS, LONG_TEXTS, Head, Pooling
 from bert_jax.heads.registry import HEADS
 from bert_jax.io import output
+from bert_jax.model.config import EncoderConfig
 from bert_jax.model.roles import TEACHER
-from bert_jax.storage import huggingface, sentence_transformers
+from bert_jax.storage import huggingface, mean_classifier, model_card, sentence_transformers
 from bert_jax.storage.huggingface_config import hf_config_of
 from bert_jax.storage.locations import WEIGHTS_FILE
 from bert_jax.storage.source import Source, checked_params
@@ -28,7 +31,12 @@ from bert_jax.text.wordpiece import SPECIAL_TOKENS, WordPiece
 
 _NOTES = ("max_length", "context", "text_columns")
 # Keys under `data` that belong to the files of one machine.
-_FILES = ("dir", "train", "dev", "test", "label_names", "first_stage", "group")
+_FILES = (
+    *("dir", "train", "dev", "test", "unlabelled", "label_names", "first_stage", "group"),
+    *("sheet", "usual_vocab"),
+)
+# Keys of another library's files that do so.
+_LOCAL = re.compile(r"name_or_path$|_file$")
 # Parts that only help pre-training along.
 _FOR_PRETRAINING = {TEACHER, "generator", "generator_mlm", "boundary", "boundary_mlm", "nsp"}
 
@@ -37,12 +45,65 @@ _log = logging.getLogger(__name__)
 
 def export(source: Source, place: paths.PathLike, encoder_only: bool = False) -> str:
     """Gives the name of the class in transformers that it is for."""
+    with output.folder(place, last="config.json") as folder:
+        return write(source, folder, encoder_only)
+
+
+def write(source: Source, folder: epath.Path, encoder_only: bool) -> str:
+    """The same, into an empty local folder."""
+    found, family = checked_params(source), family_of(source.config)
+    trained, has_head_in_modules = source, False
+    if mean_classifier.is_needed(source.config):
+        parts = class_for(source, found, encoder_only)[1]
+        source, has_head_in_modules = mean_classifier.in_stock_form(source, parts)
+        found = source.read_params()
     config, length = source.config, _trained_length(source)
     if not config.position_table:
         config = dataclasses.replace(config, max_positions=length)
-    theirs, found = hf_config_of(config), checked_params(source)
-    family = family_of(config)
+    theirs = hf_config_of(config)
     kind, parts = class_for(source, found, encoder_only)
+    _check(source, config, kind, encoder_only)
+
+    params = {part: found[part] for part in ("encoder", *parts)}
+    for name in params.keys() & HEADS.keys():  # transformers has none of a head's settings.
+        params[name] = HEADS[name].converted(params[name], source.head, Head())
+    tensors = Names(family, parts).theirs(params, prefixed=kind != "Model")
+    if kind in family.idle_poolers:  # Without it, transformers would report missing weights.
+        idle = {"kernel": np.eye(config.width), "bias": np.zeros(config.width)}
+        tensors |= Names(family, ()).theirs({"pooler": idle}, prefixed=True)
+    (folder / WEIGHTS_FILE).write_bytes(safetensors.numpy.save(tensors, {"format": "pt"}))
+
+    is_embedding = source.head.pooling != Pooling() or source.head.kind == embedding.NAME
+    # Other libraries cut a text where the tokenizer's settings say.
+    is_bare = encoder_only and not source.is_embedding_model
+    length = min(source.head.max_length or length, length) if not is_bare else length
+    _write_tokenizer(source, folder, "tagger" in parts, length)
+    for name, file in source.given.files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(file.read_bytes())
+    if source.given.files:
+        sentence_transformers.write_prompts(folder, source.head.pooling)
+    elif source.head.prompt and kind != "Model":
+        sentence_transformers.write_cross_encoder(folder, source.head.prompt)
+    elif source.head.pooling.refusal:
+        _log.warning("The export is no embedding model. %s", source.head.pooling.refusal)
+    elif is_embedding:
+        layers, read = found.get("projection", {}), min(source.head.max_length or length, length)
+        sentence_transformers.write(folder, source.head.pooling, layers, config.width, read)
+    model_card.write(folder, trained, family.class_name + kind, kind)
+    paths.write_json(folder / "config.json", _described(source, theirs, kind, has_head_in_modules))
+    if has_head_in_modules:
+        _log.warning(
+            f"{family.class_name} in transformers cannot classify by the mean. In "
+            "sentence-transformers, this folder's encode gives the logits."
+        )
+    elif kind == "Model" and (kind, parts) not in family.classes and not is_embedding:
+        _log.warning("It has no pooler. In transformers, load it with add_pooling_layer=False.")
+    return family.class_name + kind
+
+
+def _check(source: Source, config: EncoderConfig, kind: str, encoder_only: bool) -> None:
+    """Refuses what the export would lose, and says where transformers will differ."""
     if source.given.unused and not encoder_only:
         raise UserError(
             f"{source.name} has a head that bert_jax lacks ({source.given.unused[0]}), which an "
@@ -59,54 +120,25 @@ def export(source: Source, place: paths.PathLike, encoder_only: bool = False) ->
             "transformers only truncates.",
             source.head.long_texts,
         )
-    exported = Exported(
-        config, kind, source.tokenizer.pad_id, len(source.tokenizer.frame(2).between)
-    )
-    if caveat := family.caveat(exported):
+    tokenizer = source.tokenizer
+    exported = Exported(config, kind, tokenizer.pad_id, len(tokenizer.frame(2).between))
+    if caveat := family_of(config).caveat(exported):
         _log.warning(caveat)
-    params = {part: found[part] for part in ("encoder", *parts)}
-    for name in params.keys() & HEADS.keys():  # transformers has none of a head's settings.
-        params[name] = HEADS[name].converted(params[name], source.head, Head())
-    tensors = Names(family, parts).theirs(params, prefixed=kind != "Model")
-    if kind in family.idle_poolers:  # Without it, transformers would report missing weights.
-        idle = {"kernel": np.eye(config.width), "bias": np.zeros(config.width)}
-        tensors |= Names(family, ()).theirs({"pooler": idle}, prefixed=True)
 
-    is_embedding = source.head.pooling != Pooling() or source.head.kind == embedding.NAME
-    with output.folder(place, last="config.json") as folder:
-        (folder / WEIGHTS_FILE).write_bytes(safetensors.numpy.save(tensors, {"format": "pt"}))
-        given = source.given.tokenizer_settings
-        settings = {key: value for key, value in given.items() if key not in REWRITTEN}
-        settings.setdefault("model_max_length", length)
-        if source.data.task == "reranker" and source.head.max_length:  # CrossEncoder cuts there.
-            settings["model_max_length"] = source.head.max_length
-        if config.type_count < 2:
-            settings["model_input_names"] = ["input_ids", "attention_mask"]
-        if family.needs_tokenizer_json and isinstance(source.tokenizer, WordPiece):
-            paths.write_text(folder / JSON_FILE, source.tokenizer.as_json())
-            roles = zip(SPECIAL, SPECIAL_TOKENS, strict=True)
-            settings |= {f"{role}_token": x for role, x in roles if x in source.tokenizer.vocab}
-        tokenizer = source.tokenizer
-        if "tagger" in parts and isinstance(tokenizer, Subwords) and not source.given.config:
-            tokenizer = tokenizer.for_words(at_punctuation=source.head.tags_pieces)
-        tokenizer.save(folder, **{**settings, **family.tokenizer_settings})
-        for name, file in source.given.files.items():
-            (folder / name).parent.mkdir(exist_ok=True)
-            (folder / name).write_bytes(file.read_bytes())
-        if source.given.files:
-            sentence_transformers.write_prompts(folder, source.head.pooling)
-        elif source.head.prompt and kind != "Model":
-            sentence_transformers.write_cross_encoder(folder, source.head.prompt)
-        elif source.head.pooling.refusal:
-            _log.warning("The export is no embedding model. %s", source.head.pooling.refusal)
-        elif is_embedding:
-            length = min(source.head.max_length or length, length)
-            layers = found.get("projection", {})
-            sentence_transformers.write(folder, source.head.pooling, layers, config.width, length)
-        paths.write_json(folder / "config.json", _described(source, theirs, kind))
-    if kind == "Model" and (kind, parts) not in family.classes and not is_embedding:
-        _log.warning("It has no pooler. In transformers, load it with add_pooling_layer=False.")
-    return family.class_name + kind
+
+def _write_tokenizer(source: Source, folder: epath.Path, tags_words: bool, length: int) -> None:
+    tokenizer, given = source.tokenizer, source.given.tokenizer_settings
+    settings = {k: v for k, v in given.items() if k not in REWRITTEN and not _LOCAL.search(k)}
+    settings["model_max_length"] = length
+    if source.config.type_count < 2:
+        settings["model_input_names"] = ["input_ids", "attention_mask"]
+    if isinstance(tokenizer, WordPiece):
+        paths.write_text(folder / JSON_FILE, tokenizer.as_json())
+        roles = zip(SPECIAL, SPECIAL_TOKENS, strict=True)
+        settings |= {f"{role}_token": x for role, x in roles if x in tokenizer.vocab}
+    if tags_words and isinstance(tokenizer, Subwords) and not source.given.config:
+        tokenizer = tokenizer.for_words(at_punctuation=source.head.tags_pieces)
+    tokenizer.save(folder, **{**settings, **family_of(source.config).tokenizer_settings})
 
 
 def _trained_length(source: Source) -> int:
@@ -136,10 +168,12 @@ def class_for(
     return kind, parts
 
 
-def _described(source: Source, theirs: dict[str, Any], kind: str) -> dict[str, Any]:
+def _described(
+    source: Source, theirs: dict[str, Any], kind: str, has_head_in_modules: bool
+) -> dict[str, Any]:
     """What the source's own config.json had stays, unless the export changes it."""
     head, given = source.head, dict(source.given.config)
-    for key in "torch_dtype", "tokenizer_class":
+    for key in "torch_dtype", "tokenizer_class", "_name_or_path":
         given.pop(key, None)
     own = {key: value for key, value in theirs.items() if value is not None or key not in given}
     ids = {"pad_token_id": source.tokenizer.pad_id}
@@ -147,13 +181,14 @@ def _described(source: Source, theirs: dict[str, Any], kind: str) -> dict[str, A
         ids["sep_token_id"] = source.tokenizer.sep_id
     described = {**ids, **given, **own, "dtype": "float32"}
     described["architectures"] = [family.class_name + kind]
-    if kind.endswith("Classification") and source.head.labels and not given:
+    if (kind.endswith("Classification") or has_head_in_modules) and head.labels and not given:
         described["id2label"] = dict(enumerate(source.head.labels))
         described["label2id"] = {label: i for i, label in enumerate(source.head.labels)}
         if head.target != "class":
             described["problem_type"] = {v: k for k, v in huggingface.TARGETS.items()}[head.target]
     ours: dict[str, Any] = {"format_version": huggingface.FORMAT_VERSION, "notes": {}}
-    if kind != "Model":
+    ours |= {"head_in_modules": True} if has_head_in_modules else {}
+    if kind != "Model" or has_head_in_modules:
         notes = {key: value for key in _NOTES if (value := getattr(head, key)) not in (None, ())}
         settings = {k: v for k, v in source.data.settings.items() if k not in _FILES}
         ours["notes"] = notes | source.thresholds.as_scores()

@@ -15,7 +15,7 @@ from bert_jax.families import family_of
 from bert_jax.families.family import Family
 from bert_jax.heads.head import Head, Pooling, Thresholds
 from bert_jax.model.encoder import Params
-from bert_jax.storage import known_prompts, sentence_transformers
+from bert_jax.storage import known_prompts, mean_classifier, sentence_transformers
 from bert_jax.storage.huggingface_config import encoder_config, respelt, unknown_keys
 from bert_jax.storage.source import HfExtras, ObjectiveState, Source, TrainingData, head_from_notes
 from bert_jax.storage.tensor_files import read_tensors, tensor_names, weight_files
@@ -82,8 +82,9 @@ def read_source(name: str, folder: epath.Path, lowercase: bool | None) -> Source
         max_length=length and min(length, config.max_positions),
     )
     head = dataclasses.replace(head, **exported.get("windows", {}), **exported.get("head", {}))
-    if {"classifier", "tagger"} & set(parts):
-        head = _with_labels(head, theirs, file, "classifier" in parts)
+    in_modules = exported.get("head_in_modules")
+    if {"classifier", "tagger"} & set(parts) or in_modules:
+        head = _with_labels(head, theirs, file, "tagger" not in parts)
 
     def read_params() -> Params:
         params = names.ours(read(set(stored) - set(unused)))
@@ -97,7 +98,7 @@ def read_source(name: str, folder: epath.Path, lowercase: bool | None) -> Source
             params.setdefault("encoder", {}).setdefault("tokens", {"embedding": table})
         return params | pipeline.read_params()
 
-    return Source(
+    source = Source(
         name,
         config,
         tokenizer,
@@ -109,6 +110,7 @@ def read_source(name: str, folder: epath.Path, lowercase: bool | None) -> Source
         data=TrainingData(**exported.get("data", {})),
         given=HfExtras(theirs, settings, pipeline.files, unused),
     )
+    return mean_classifier.from_modules(source) if in_modules else source
 
 
 def _parts(family: Family, hf_config: dict[str, Any], stored: Sequence[str]) -> tuple[str, ...]:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 
 from etils import epath
+from flax import traverse_util
 
 from bert_jax import paths
 from bert_jax.errors import UserError
@@ -56,7 +57,7 @@ def open_source(name: paths.PathLike, lowercase: bool | None = None) -> Source:
         head=description.head,
         thresholds=Thresholds.among(scores),
         objective=description.objective.at_step(step),
-        data=training_data(folder, description),
+        data=dataclasses.replace(training_data(folder, description), scores=scores),
         revision=description.revision,
     )
 
@@ -66,7 +67,8 @@ def training_data(folder: epath.Path, description: workdir.Description) -> Train
     if (config := description.config)["mode"] != "train":
         return TrainingData()
     read_texts = functools.partial(workdir.read_trained_texts, folder)
-    return TrainingData(config["task"], config["data"], read_texts)
+    by_key = traverse_util.flatten_dict(config, sep=".")
+    return TrainingData(config["task"], config["data"], read_texts, by_key)
 
 
 def checkpoint_steps(folder: epath.Path, wanted: int | None) -> list[int]:

@@ -12,7 +12,8 @@ from etils import epath
 from flax import traverse_util
 
 from bert_jax.errors import UserError
-from bert_jax.heads.head import Head, Thresholds
+from bert_jax.heads import embedding
+from bert_jax.heads.head import Head, Pooling, Thresholds
 from bert_jax.heads.masked_lm import MaskedLM
 from bert_jax.model.config import BLOCKS, Blocks, EncoderConfig
 from bert_jax.model.encoder import Params
@@ -28,6 +29,9 @@ class TrainingData:
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     # Gives `Task.trained_texts`, where they were stored.
     read_texts: Callable[[], np.ndarray | None] = lambda: None
+    # Only for a workdir: all of its keys by their dotted names, and the checkpoint's dev scores.
+    config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    scores: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,6 +115,14 @@ class Source:
     @property
     def is_random(self) -> bool:
         return self.read_params is dict
+
+    @property
+    def is_embedding_model(self) -> bool:
+        """Whether it was last trained for its vectors, here or with sentence-transformers."""
+        head = self.head
+        has_pooling = head.kind == embedding.NAME or self.given.files or head.pooling != Pooling()
+        is_other = head.labels or head.pooling.refusal or self.data.task == "pretrain"
+        return bool(has_pooling and not is_other)
 
     @property
     def limit(self) -> int:

@@ -198,7 +198,7 @@ def _wordpiece(
         and (takes_types or types < 2 or "format_version" in values)
     ):
         # A folder of transformers has its rules, and anything else has the original's.
-        is_theirs = bool(spec) or bool(settings.model) and "format_version" not in values
+        is_theirs = bool(spec or settings.model) and "format_version" not in values
         as_original = values.get("as_original", True) and not is_theirs
         try:
             return WordPiece(vocab, bool(casing["lowercase"]), casing["strip_accents"], as_original)

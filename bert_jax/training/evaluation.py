@@ -19,6 +19,8 @@ from bert_jax.training.prefetch import on_devices
 from bert_jax.training.task import Evaluation, Results, Task
 
 EvalStep = Callable[[Params, Batch], Any]
+# It takes the weights, and with `at_end=True` also scores the splits that wait for the end.
+Evaluator = Callable[..., Results]
 
 
 def make_eval_step(task: Task, mesh: Mesh, accumulation: int = 1) -> EvalStep:
@@ -54,9 +56,7 @@ def make_eval_step(task: Task, mesh: Mesh, accumulation: int = 1) -> EvalStep:
     return step
 
 
-def make_evaluator(
-    task: Task, mesh: Mesh, step: EvalStep, accumulation: int = 1
-) -> Callable[..., Results]:
+def make_evaluator(task: Task, mesh: Mesh, step: EvalStep, accumulation: int = 1) -> Evaluator:
     """A function that runs the task's evaluations. `accumulation` is that of the step."""
 
     def evaluate(params: Params, split: str, evaluation: Evaluation) -> dict[str, float]:

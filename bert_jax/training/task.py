@@ -43,6 +43,19 @@ class Evaluation:
 
 
 @dataclasses.dataclass(frozen=True)
+class Fold:
+    """In cross-validation, some of the training examples, and how to train without them."""
+
+    # Their numbers, in rising order.
+    rows: np.ndarray
+    # Training batches of the others, and evaluation batches of these.
+    batches: Callable[[], Iterator[Arrays]]
+    held_out: Callable[[], Iterator[Arrays]]
+    # As `Task.fitted`, from the others alone.
+    fitted: Callable[[], Params] = dict
+
+
+@dataclasses.dataclass(frozen=True)
 class About:
     """What a run stores or reports of its task, and the loop never reads."""
 
@@ -101,6 +114,10 @@ class Task:
     # From a weight's path, such as "encoder/layer_0/mlp_in/kernel", to whether it is trained.
     trainable: Callable[[str], bool] | None = None
     about: About = About()
+    # Gives whole parts of the starting weights that are fitted to the data, and not drawn.
+    fitted: Callable[[], Params] = dict
+    # With these, the dev split is the training examples, which are scored by cross-validation.
+    folds: tuple[Fold, ...] = ()
 
     def trained(self, params: Params) -> Params:
         return roles.trainable(params, self.encoder, self.trainable)

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from bert_jax import paths, textfiles
@@ -33,7 +33,8 @@ def is_asked(args: argparse.Namespace) -> bool:
     return bool(by_name or by_flag or _TABLE_OUTPUT.search(args.output or ""))
 
 
-def run(args: argparse.Namespace) -> None:
+def run(args: argparse.Namespace, stand_in: Callable[[Any], Any]) -> None:
+    """`stand_in` takes the engine to that argument of `prediction.request_for`."""
     file = File(paths.absolute(args.input), args.encoding, args.sheet)
     write = output.format_of(args.output, WRITERS)
     if args.input == "-" or not file.path.exists():
@@ -46,14 +47,16 @@ def run(args: argparse.Namespace) -> None:
         output.file(args.output) as stream,
         streaming.engine_for(args.source, args.dtype) as engine,
     ):
-        usual = engine.source.head.text_columns
-        if not usual and not args.choices and 1 not in prediction.main_kind(engine).text_counts:
+        usual = () if (other := stand_in(engine)) else engine.source.head.text_columns
+        if not (usual or other or args.choices or 1 in prediction.main_kind(engine).text_counts):
             usual = ("question", "context")
         table, found = find_columns(file, ColumnSpec(args.text, args.pair, None, Columns(usual)))
         if not table.has(*args.choices):
             raise table.lacks(f"the columns {', '.join(args.choices)}", "Check --choices.")
         texts = (*found.texts, *args.choices)
-        kind, request = prediction.request_for(engine, args.top_k, args.max_length, texts, True)
+        kind, request = prediction.request_for(
+            engine, args.top_k, args.max_length, texts, True, other
+        )
         _check_count(kind, request)
         added = kind.columns(request)
         if (args.top_k or 1) > 1 and not added.ranked:

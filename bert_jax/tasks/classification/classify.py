@@ -24,8 +24,12 @@ from bert_jax.io.rows import Row
 from bert_jax.model.encoder import Params
 from bert_jax.scoring import classification as scoring
 from bert_jax.storage.source import Source
+from bert_jax.tasks.classification import choices, vector_start
 from bert_jax.tasks.classification.labelled_tables import Tables
+from bert_jax.tasks.classification.taught_classes import taught_split, unlabelled_rows
+from bert_jax.tasks.classification.vector_start import VectorStart
 from bert_jax.tasks.common import finetuning, held_out, losses
+from bert_jax.tasks.common import teacher as teaching
 from bert_jax.tasks.common.class_weights import class_weights
 from bert_jax.tasks.common.kind import TaskKind
 from bert_jax.tasks.common.temperature import Temperature
@@ -37,8 +41,8 @@ _SAMPLED_ROWS = 2000
 def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
     if config.mode != "train" and not source.head.labels:
         raise UserError(f"{source.name} has no classifier. Set init to a fine-tuned model.")
-    tables = Tables(config, source)
-    rows, head = _read(config, source, tables)
+    tables, teacher = Tables(config, source), teaching.named_in(config)
+    rows, head, folds = _read(config, source, tables, teacher)
     if config.mode == "train" and head.target == "number":
         # The head learns a target of mean 0 and spread 1, whatever its units.
         values = tables.gold(rows["train"], head)
@@ -91,6 +95,17 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
     weights = class_weights(config.train.class_weights, head.labels, labels)
     loss: Any = losses.label_sets if head.target == "labels" else losses.classes
     loss = losses.number if head.target == "number" else functools.partial(loss, weights=weights)
+    if folds is not None:
+        splits["dev"] = dataclasses.replace(splits["dev"], folds=folds)
+        del identities["dev"]  # No model is scored on a row that it has seen, or on a twin of one.
+    if teacher:
+        more = unlabelled_rows(config, tables, identities["train"] + identities.get("dev", []))
+        splits["train"] = taught_split(
+            config, source, teacher, folder, head, splits["train"], rows["train"], more
+        )
+        identities["train"] += [splitting.of_texts(row.fields) for row in more]
+        if head.target != "number":
+            loss = functools.partial(losses.taught, loss, config.objective.temperature)
     task = finetuning.make_task(
         config,
         model_of(source.config, head),
@@ -99,7 +114,7 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
         "pearson" if head.target == "number" else "f1",
         head=head,
         whole_batch=in_windows,
-        trivial_loss=0 if labels is None else losses.baseline(labels, weights),
+        trivial_loss=0 if labels is None or teacher else losses.baseline(labels, weights),
     )
 
     def initialise(params: Params) -> Params:
@@ -109,6 +124,15 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
         return params
 
     task = dataclasses.replace(task, initialise=initialise)
+    if labels is not None and config.model.pooling != "none":
+        if head.target != "class":
+            raise UserError("model.pooling is for texts with one class each. Leave it unset.")
+        texts = _texts(rows["train"])
+        task = vector_start.added(task, VectorStart(config, source, head, texts, labels, weights))
+    if task.folds and config.train.calibrate and head.target != "number":
+        # On few rows, the loss tells two models apart far more surely than a count of mistakes.
+        about = dataclasses.replace(task.about, main_score=task.best_by)
+        task = dataclasses.replace(task, best_by="loss", about=about)
     return held_out.with_overlap(task, source, identities)
 
 
@@ -158,19 +182,28 @@ def _truncation_remedy(config: ConfigDict, source: Source) -> str:
     return f"To read them whole, which takes longer, add {windows}."
 
 
-def _read(config: ConfigDict, source: Source, tables: Tables) -> tuple[dict[str, list[Row]], Head]:
-    """The rows of the training and dev splits that the mode needs, and the head for them."""
-    read = functools.cache(lambda split, required: tables.read(split, required=required))
-    head = tables.head(read("train", True) if config.mode == "train" else [])
+def _read(
+    config: ConfigDict, source: Source, tables: Tables, teacher: Source | None
+) -> tuple[dict[str, list[Row]], Head, np.ndarray | None]:
+    """The rows of the training and dev splits that the mode needs, and the head for them.
 
-    def hold_out(rows: list[Row]) -> np.ndarray:
+    In cross-validation both splits have all rows, and it also gives the fold of each.
+    """
+    read = functools.cache(lambda split, required: tables.read(split, required=required))
+    head = tables.head(read("train", True) if config.mode == "train" else [], teacher)
+
+    def ties(rows: list[Row]) -> tuple[str, list[splitting.Identity], list[str], list[str] | None]:
         strata = [label_key(row.fields[-1]) if head.target == "class" else "" for row in rows]
         groups = held_out.groups_of(config, finetuning.split_files(config, "train"), rows)
-        return held_out.held_out(
-            config, source, rows[0].origin, identities_of(rows), strata, groups
-        )
+        return rows[0].origin, identities_of(rows), strata, groups
 
-    return held_out.train_and_dev(config, read, hold_out), head
+    if config.mode == "train" and config.data.folds:
+        rows = read("train", True)
+        return {"train": rows, "dev": rows}, head, held_out.folds(config, *ties(rows))
+    splits = held_out.train_and_dev(
+        config, read, lambda rows: held_out.held_out(config, source, *ties(rows))
+    )
+    return splits, head, None
 
 
 def _scores(
@@ -229,8 +262,9 @@ def _entry(fields: list[Any], labelled: bool) -> str:
 TASK = TaskKind(
     build,
     outline,
+    open_model=choices.open_model,
     choose=choose,
-    budget=lambda *_: rules.CLASSES,
+    budget=choices.budget,
     in_memory=InMemory("(text, label), (text, pair, label) or a dict", _entry),
     lists_mistakes=True,
 )

@@ -15,6 +15,7 @@ from bert_jax.io.columns import Columns, ColumnSpec, read_labelled_table
 from bert_jax.io.rows import Row
 from bert_jax.storage.source import Source
 from bert_jax.tasks.common import finetuning
+from bert_jax.tasks.common import teacher as teaching
 
 _MARKS = {"point": ".", "comma": ","}
 
@@ -53,7 +54,19 @@ class Tables:
             rows += own
         return rows
 
-    def head(self, train: Sequence[Row]) -> Head:
+    def unlabelled(self) -> list[Row]:
+        """Those of `data.unlabelled`, once the training rows have been read."""
+        data, rows = self._config.data, []
+        wanted = ColumnSpec(data.text, data.pair, None, Columns(self.texts))
+        for file in finetuning.split_files(self._config, "unlabelled"):
+            lines = teaching.lines_of(file)
+            own = read_labelled_table(file, wanted)[0] if lines is None else lines
+            if own and len(own[0].fields) != len(self.texts):
+                raise UserError(f"{file} needs the columns {list(self.texts)}, as in training.")
+            rows += own
+        return rows
+
+    def head(self, train: Sequence[Row], teacher: Source | None = None) -> Head:
         """A new one for the training rows. Any other mode has the model's own."""
         config, data = self._config, self._config.data
         if config.mode != "train":
@@ -69,6 +82,11 @@ class Tables:
                 )
             return dataclasses.replace(self._trained, kind="classifier")
         target = self._target(train)
+        if teacher and (not teacher.head.labels or teacher.head.target != target):
+            raise UserError(
+                f"The teacher {teacher.name} has no classifier for data.target={target}. Name one "
+                "that was trained on these labels."
+            )
         for key, own in ("separator", "labels"), ("decimal", "number"):
             if data[key] not in ("", "auto") and target != own:
                 raise UserError(f"data.{key} goes with data.target={own}. Set that, or remove it.")
@@ -81,6 +99,7 @@ class Tables:
         if not names and target == "labels":
             names = label_sets.find_labels(train, data.separator)
         names = finetuning.labels_in_use(config, self._source, names or labels.find_classes(train))
+        names = teaching.labels_of(teacher, names) if teacher else names
         if not self._names and names != self._source.head.labels:
             written = {row.fields[-1] for row in train}
             if target == "labels":

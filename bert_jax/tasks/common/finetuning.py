@@ -31,7 +31,7 @@ from bert_jax.model.flops import model_flops
 from bert_jax.model.tuning import on_cpu
 from bert_jax.storage.source import Source
 from bert_jax.training import chunks
-from bert_jax.training.task import About, Arrays, Evaluation, Metrics, Outline, Task
+from bert_jax.training.task import About, Arrays, Evaluation, Fold, Metrics, Outline, Task
 
 STEMS = {"train": ("train",), "dev": ("dev", "val", "valid", "validation"), "test": ("test",)}
 NO_DEV = "There is no dev split, so no scores and no best checkpoint. Set data.dev."
@@ -60,6 +60,8 @@ class Split:
     is_scored_test: bool = False
     # If `examples` are windows, how many each text has. The labels and outputs are the texts'.
     window_counts: np.ndarray | None = None
+    # For a dev split of the training examples, the fold in which each is held out.
+    folds: np.ndarray | None = None
 
 
 def wanted_splits(config: ConfigDict) -> tuple[str, ...]:
@@ -207,11 +209,10 @@ def make_task(
     A run that ends near `trivial_loss`, that of ignoring the text, gets a warning.
     """
     config = checked(config)  # Outside a run, its keys may still be unset.
-    train = config.train
     slots = slots if config.data.pack else 1
 
     def batcher(split: Split) -> Batcher:
-        rest = split.labels, train.batch_size, slots, config.seed
+        rest = split.labels, config.train.batch_size, slots, config.seed
         if split.window_counts is None:
             return Batcher(split.examples, *rest, group)
         return WindowBatcher(split.examples, split.window_counts, *rest)
@@ -257,15 +258,29 @@ def make_task(
         if name != "train"
     }
     sample = (batchers.get("train") or next(iter(batchers.values()))).sample()
+    train = batchers.get("train")
+    fields = training_fields(config, model, train, evaluations, best_by, trivial_loss)
+    folds = splits["dev"].folds if "dev" in splits else None
+    cost = compile_cost(model, fields["steps"])
     return Task(
         model,
         sample,
         apply,
-        **training_fields(config, model, batchers.get("train"), evaluations, best_by, trivial_loss),
+        **fields,
         head=with_lengths(config, head or Head()),
         batch_loss=scored if whole_batch else None,
         flops=flops,
+        folds=() if folds is None else _folds(batchers["train"], folds, cost),
     )
+
+
+def _folds(batcher: Batcher, numbers: np.ndarray, compile_cost: float) -> tuple[Fold, ...]:
+    def fold(is_held: np.ndarray) -> Fold:
+        rows, others = np.flatnonzero(is_held), np.flatnonzero(~is_held)
+        training = functools.partial(batcher.training, 0, compile_cost, others)
+        return Fold(rows, training, functools.partial(batcher.evaluation, rows))
+
+    return tuple(fold(numbers == number) for number in np.unique(numbers))
 
 
 def training_fields(

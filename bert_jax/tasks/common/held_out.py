@@ -101,10 +101,32 @@ def held_out(
     return held
 
 
+def folds(
+    config: ConfigDict,
+    origin: str,
+    examples: Sequence[Identity],
+    strata: Sequence[str],
+    groups: Sequence[str] | None,
+) -> np.ndarray:
+    """For `data.folds`, the fold in which each example is held out."""
+    has_dev = finetuning.split_files(config, "dev", required=False)
+    if config.data.folds < 2 or has_dev or config.eval.every or config.objective.teacher:
+        raise UserError(
+            "data.folds must be 2 or more, and goes with no dev file, eval.every or "
+            "objective.teacher. Set it to 0, or remove those."
+        )
+    pool = splitting.Pool(examples, strata, groups, config.data.keep_together)
+    if not (numbers := pool.folds(config.data.folds)).any():
+        raise _too_few(origin, groups)
+    _log.info(f"All {len(examples):,} rows are trained on, and scored by cross-validation.")
+    return numbers
+
+
 def _was_trained_on_all(config: ConfigDict, source: Source) -> bool:
     """For a source that does not record its training texts, going by the names of its files."""
     stored = source.data.settings
-    if source.data.task != config.task or (stored.get("dev_share") and not stored.get("dev")):
+    held_some_out = stored.get("dev_share") and not (stored.get("dev") or stored.get("folds"))
+    if source.data.task != config.task or held_some_out:
         return False
     files = (stored.get(key, "") for key in ("train", "dir"))
     return tuple(files) == (config.data.train, config.data.dir)
@@ -137,7 +159,8 @@ def _unseen(
             f"{stored['dev_share']}, so the held-out rows would not be those of its training. "
             "Leave it out, or name a file with data.dev."
         )
-    had_no_dev = not stored.get("dev") or stored.get("train") != config.data.train
+    used_all = stored.get("dev") or stored.get("folds")
+    had_no_dev = not used_all or stored.get("train") != config.data.train
     if not (had_no_dev if unseen is None else unseen.any()):
         raise UserError(f"{source.name} was trained on all of {origin}. Set data.dev.")
     if unseen is None:

@@ -1,6 +1,7 @@
 """The losses of the tasks that give each example its labels. Their output is the logits."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,19 +19,33 @@ Weights = np.ndarray | None
 
 def classes(logits: jax.Array, batch: Batch, weights: Weights = None) -> Loss:
     """Cross-entropy, as a mean in which each example has the weight of its class."""
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["labels"])
-    return weighted(losses, batch["example_weights"] * weight_of(batch["labels"], weights)), logits
+    losses, counted = cross_entropy(logits, batch["labels"], weights)
+    return weighted(losses, batch["example_weights"] * counted), logits
 
 
-def weight_of(labels: jax.Array, weights: Weights) -> jax.Array | int:
-    return 1 if weights is None else jnp.asarray(weights, jnp.float32)[labels]
+def cross_entropy(logits: jax.Array, labels: jax.Array, weights: Weights) -> tuple[jax.Array, Any]:
+    """Each example's, and the weight of its class. A label is a class, or a probability of each."""
+    by_class = jnp.ones(logits.shape[-1]) if weights is None else jnp.asarray(weights, jnp.float32)
+    if labels.ndim == logits.ndim:
+        targets = labels.astype(jnp.float32)
+        return optax.softmax_cross_entropy(logits, targets), (targets * by_class).sum(-1)
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(labels, 0))
+    return losses, (labels >= 0) * by_class[labels]
+
+
+def taught(
+    loss: Callable[[jax.Array, Batch], Loss], temperature: float, logits: jax.Array, batch: Batch
+) -> Loss:
+    """That loss at the temperature, for a batch whose labels are a teacher's probabilities."""
+    is_taught = jnp.issubdtype(batch["labels"].dtype, jnp.floating)
+    return loss(logits / temperature if is_taught else logits, batch)
 
 
 def label_sets(logits: jax.Array, batch: Batch, weights: Weights = None) -> Loss:
     """The mean of the labels' binary cross-entropies. `weights` are for positive examples."""
     flags = batch["labels"]
     losses = optax.sigmoid_binary_cross_entropy(logits, flags.astype(jnp.float32))
-    losses *= 1 if weights is None else jnp.where(flags, jnp.asarray(weights, jnp.float32), 1)
+    losses *= 1 if weights is None else 1 + flags * (jnp.asarray(weights, jnp.float32) - 1)
     return weighted(losses.mean(-1), batch["example_weights"]), logits
 
 

@@ -1,14 +1,19 @@
 """The model that a run starts from: what `init` names, or random weights."""
 
+import dataclasses
+import itertools
 import logging
+from typing import Any
 
 from bert_jax import paths
 from bert_jax.config import Draft
 from bert_jax.errors import UserError
 from bert_jax.families import FAMILIES, preset
+from bert_jax.heads.head import Head, Thresholds
+from bert_jax.model.encoder import Params
 from bert_jax.storage.locations import open_tokenizer
 from bert_jax.storage.lookup import open_source
-from bert_jax.storage.source import Source
+from bert_jax.storage.source import HfExtras, Source
 from bert_jax.text.files import has_tokenizer
 from bert_jax.text.tokenizer import Tokenizer
 
@@ -30,7 +35,10 @@ def named_or_random(draft: Draft, fallback: Tokenizer | None = None) -> Source:
                 f"vocab differs from the vocabulary of {config.init}. Remove vocab, or to go on "
                 "pre-training with it, set model.replace_vocab=true."
             )
-        return source
+        count = draft["model.keep_layers"]
+        return _lowest_layers(source, count) if count and config.mode == "train" else source
+    if draft["model.keep_layers"]:
+        raise UserError("model.keep_layers keeps layers of init. Set init, or set model.layers.")
     if config.mode != "train":
         raise UserError(f"mode={config.mode} needs weights. Set init, or name a trained --workdir.")
 
@@ -61,8 +69,32 @@ def named_or_random(draft: Draft, fallback: Tokenizer | None = None) -> Source:
     return Source("random weights", encoder, tokenizer)
 
 
+def _lowest_layers(source: Source, count: int) -> Source:
+    """Its head and its vectors were those of the last layer, so they go too."""
+    whole = source.config
+    if count > whole.layers:
+        raise UserError(
+            f"model.keep_layers is {count}, and {source.name} has {whole.layers}. Lower it."
+        )
+    if count == whole.layers:
+        return source
+    config = dataclasses.replace(whole, layers=count, read_layers=())
+    gone = set(itertools.chain(*whole.stacks.values())).difference(*config.stacks.values())
+
+    def read_params() -> Params:
+        found = source.read_params()
+        encoder = {name: part for name, part in found["encoder"].items() if name not in gone}
+        return {name: found[name] for name in found.keys() & {"pooler", "mlm"}} | {
+            "encoder": encoder
+        }
+
+    changes: dict[str, Any] = {"head": Head(), "thresholds": Thresholds(), "given": HfExtras()}
+    return dataclasses.replace(source, config=config, read_params=read_params, **changes)
+
+
 def warn_of_unused(draft: Draft, source: Source, has_learnt_vocabulary: bool) -> None:
-    giver = "init" if draft["init"] else "the teacher" if draft["objective.teacher"] else ""
+    is_student = draft["objective.teacher"] and not source.is_random
+    giver = "init" if draft["init"] else "the teacher" if is_student else ""
     for key in _SHAPE_KEYS if giver else ():
         value = draft.given.get(f"model.{key}")
         if value not in (None, getattr(source.config, key)):

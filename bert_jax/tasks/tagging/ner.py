@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from etils import epath
 from ml_collections import ConfigDict
 
@@ -30,11 +30,13 @@ from bert_jax.model.pooling import by_example
 from bert_jax.scoring.entities import tags_of_model
 from bert_jax.storage.source import Source
 from bert_jax.tasks.common import finetuning, held_out, losses
+from bert_jax.tasks.common import teacher as teaching
 from bert_jax.tasks.common.class_weights import class_weights
 from bert_jax.tasks.common.kind import TaskKind
 from bert_jax.tasks.tagging import tagged_words
 from bert_jax.tasks.tagging.tagged_split import make_split
 from bert_jax.tasks.tagging.tagged_words import Document, sentences_of
+from bert_jax.tasks.tagging.taught_tags import raw_texts, taught_split
 from bert_jax.training.task import Outline, Task, weighted
 
 # Parts of a file's name that are tried after the usual names. CoNLL-2003 has testa and testb.
@@ -46,6 +48,7 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
         raise UserError("data.max_length leaves no room beside the context. Lower data.context.")
     if config.mode != "train" and not source.head.labels:
         raise UserError(f"{source.name} has no tagger. Set init to a model fine-tuned for tagging.")
+    teacher = teaching.named_in(config)
     documents, is_held_out = _read_splits(config, source)
     sentences = [s for own in documents.values() for s in sentences_of(own)]
     known = (
@@ -58,11 +61,12 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
     if config.mode == "train":
         # A rare type may have all of its entities among the held-out documents.
         own = sentences if is_held_out else sentences_of(documents["train"])
-        tags = find_classes([word for sentence in own for word in sentence.words])
+        names = find_classes([word for sentence in own for word in sentence.words])
         # Dev may have a long entity of a type that is always one word in train.
-        if all(tag == "O" or tag[:2] in ("B-", "I-") for tag in tags):
-            tags = ("O", *sorted({f"{p}-{tag[2:]}" for tag in tags if tag != "O" for p in "BI"}))
-        labels = finetuning.labels_in_use(config, source, tags)
+        if all(tag == "O" or tag[:2] in ("B-", "I-") for tag in names):
+            names = ("O", *sorted({f"{p}-{tag[2:]}" for tag in names if tag != "O" for p in "BI"}))
+        labels = finetuning.labels_in_use(config, source, names)
+        labels = teaching.labels_of(teacher, names) if teacher else labels
         text, label = ((name,) if name else () for name in (config.data.text, config.data.label))
         pieces = bool(sentences[0].annotated)
         head = Head("tagger", labels, text_columns=text, label_columns=label, tags_pieces=pieces)
@@ -79,7 +83,17 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
     splits = {
         s: make_split(config, source, folder, s, d, head.labels) for s, d in documents.items()
     }
-    task = _task(config, source, head, finetuning.with_test(config, splits, make_test))
+    splits = finetuning.with_test(config, splits, make_test)
+    tags = splits["train"].labels[splits["train"].labels >= 0] if "train" in splits else None
+    if teacher:
+        more = _read(config, source, "unlabelled", False) if config.data.unlabelled else []
+        labelled = identities["train"] + identities.get("dev", [])
+        more = list(itertools.compress(more, teaching.unseen(_identities(more), labelled)))
+        splits["train"] = taught_split(
+            config, source, teacher, folder, splits["train"], [*documents["train"], *more]
+        )
+        identities["train"] += _identities(more)
+    task = _task(config, source, head, splits, tags)
     return held_out.with_overlap(task, source, identities)
 
 
@@ -92,31 +106,37 @@ def outline(config: ConfigDict, source: Source, device_count: int) -> Outline:
 
 
 def _task(
-    config: ConfigDict, source: Source, head: Head, splits: Mapping[str, finetuning.Split]
+    config: ConfigDict,
+    source: Source,
+    head: Head,
+    splits: Mapping[str, finetuning.Split],
+    tags: np.ndarray | None = None,
 ) -> Task:
-    tags = splits["train"].labels[splits["train"].labels >= 0] if "train" in splits else None
+    """`tags` are those of the labelled training words."""
     weights = class_weights(config.train.class_weights, head.labels, tags)
+    loss = functools.partial(_loss, weights=weights)
+    is_plain = not config.objective.teacher
     return finetuning.make_task(
         config,
         model_of(source.config, head),
-        functools.partial(_loss, weights=weights),
+        functools.partial(losses.taught, loss, config.objective.temperature),
         splits,
         "f1" if tags_of_model(head.labels) else "accuracy",
         slots=16,
         head=head,
-        trivial_loss=0 if tags is None else losses.baseline(tags, weights),
+        trivial_loss=losses.baseline(tags, weights) if tags is not None and is_plain else 0,
     )
 
 
 def _loss(logits: jax.Array, batch: Batch, weights: losses.Weights) -> losses.Loss:
     """Labels are [rows, slots, length]: a word's tag at its first piece, and -1 elsewhere.
 
-    The output is the likeliest tag and its probability.
+    A teacher's have a probability for each tag, and zeros elsewhere. The output is the likeliest
+    tag and its probability.
     """
-    labels, tags = batch["labels"], jnp.maximum(batch["labels"], 0)
     logits, _ = by_example(logits, batch)
-    each = optax.softmax_cross_entropy_with_integer_labels(logits, tags)
-    counted = (labels >= 0) * batch["example_weights"][..., None] * losses.weight_of(tags, weights)
+    each, counted = losses.cross_entropy(logits, batch["labels"], weights)
+    counted *= batch["example_weights"][..., None]
     output = jnp.stack([logits.argmax(-1), jax.nn.softmax(logits).max(-1)], axis=-1)
     return weighted(each, counted), output
 
@@ -152,6 +172,8 @@ def _read_splits(config: ConfigDict, source: Source) -> tuple[dict[str, list[Doc
 
 
 def _files(config: ConfigDict, split: str, required: bool = True) -> list[File]:
+    if config.data[split]:
+        return finetuning.split_files(config, split)
     patterns = [f"{stem}.*" for stem in finetuning.STEMS[split]]
     patterns += [f"*{part}*{end}" for part in _PARTS[split] for end in (".conllu", "")]
     return finetuning.split_files(config, split, patterns, required)
@@ -173,12 +195,13 @@ def _read(
     for file in _files(config, split, required):
         if column and not is_inherited and format_of(file) != "text":
             raise UserError(f"data.column is for CoNLL files. For {file}, set data.label.")
-        found: Any = read_tagged(file, column, wanted, names)
+        found: Any = raw_texts(file) if split == "unlabelled" else None
+        found = read_tagged(file, column, wanted, names) if found is None else found
         if found and isinstance(found[0], Annotated):
             documents += tagged_words.from_spans(found, tokenizer, labelled)
         else:
             documents += tagged_words.from_words(found, tokenizer)
-    if len({bool(document[0].annotated) for document in documents}) > 1:
+    if split != "unlabelled" and len({bool(document[0].annotated) for document in documents}) > 1:
         raise UserError(f"data.{split} mixes files of spans and of words. Name one kind.")
     return documents
 
@@ -194,7 +217,7 @@ def _entry(fields: list[Any], labelled: bool) -> str:
 TASK = TaskKind(
     build,
     outline,
-    budget=lambda *_: rules.TAGS,
+    budget=lambda draft, _: rules.TAUGHT_TAGS if draft["objective.teacher"] else rules.TAGS,
     in_memory=InMemory("(words, tags), where no word is empty or has a space", _entry, "conll"),
     lists_mistakes=True,
 )

@@ -9,13 +9,14 @@ import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
-from bert_jax.data.packing import row_length
+from bert_jax.data.packing import Example, row_length
 from bert_jax.heads.tagger import word_windows
 from bert_jax.io.labels import class_ids, label_key
 from bert_jax.scoring.entities import Entity, as_bio, entities, entity_scores, tags_of_model
 from bert_jax.storage.source import Source
 from bert_jax.tasks.common import finetuning
 from bert_jax.tasks.tagging.tagged_words import Document, Sentence, sentences_of
+from bert_jax.text.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
 
@@ -39,6 +40,16 @@ def _gold(
     return class_ids(words, known), not (is_foreign and scheme)
 
 
+def laid_out(
+    tokenizer: Tokenizer, documents: Sequence[Sequence[Sequence[list[int]]]], *lengths: int
+) -> tuple[list[Example], tuple[np.ndarray, np.ndarray]]:
+    """The `word_windows` of all, and for each word the window and the place of its first piece."""
+    windows = [window for each in documents for window in word_windows(tokenizer, each, *lengths)]
+    numbers = np.repeat(np.arange(len(windows)), [len(places) for _, places in windows])
+    homes = numbers, np.concatenate([places for _, places in windows])
+    return [example for example, _ in windows], homes
+
+
 def make_split(
     config: ConfigDict,
     source: Source,
@@ -54,18 +65,9 @@ def make_split(
     gold, is_exact = np.zeros(bounds[-1], np.int32), True
     if labelled:
         gold, is_exact = _gold(sentences, labels, is_foreign)
-    lengths = config.data.max_length, config.data.context
-    windows = [
-        window
-        for document in documents
-        for window in word_windows(source.tokenizer, [s.pieces for s in document], *lengths)
-    ]
-    # The window, and the place in it, of each word's first piece.
-    homes = (
-        np.repeat(np.arange(len(windows)), [len(places) for _, places in windows]),
-        np.concatenate([places for _, places in windows]),
-    )
-    longest = row_length(max(len(example.ids) for example, _ in windows))
+    pieces = [[sentence.pieces for sentence in document] for document in documents]
+    windows, homes = laid_out(source.tokenizer, pieces, config.data.max_length, config.data.context)
+    longest = row_length(max(len(example.ids) for example in windows))
     targets = np.full((len(windows), longest), -1, np.int32)
     targets[homes] = gold
     _log.info(f"{split}: {len(sentences):,} sentences, {bounds[-1]:,} words.")
@@ -112,7 +114,7 @@ def make_split(
         scores = {"accuracy": 100 * float(np.mean(right))}
         return scores | entity_scores(true, said) if scheme else scores
 
-    return finetuning.Split([example for example, _ in windows], targets, score)
+    return finetuning.Split(windows, targets, score)
 
 
 def _conll_blocks(
