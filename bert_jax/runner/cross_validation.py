@@ -18,10 +18,11 @@ from bert_jax.runner.job import Job
 from bert_jax.runner.start import starting_params
 from bert_jax.runtime import hosts, process
 from bert_jax.training.evaluation import EvalStep, Evaluator, make_evaluator
+from bert_jax.training.folds import Fold
 from bert_jax.training.optimizer import Optimizer
 from bert_jax.training.prefetch import on_devices
 from bert_jax.training.step import TrainStep, initial_state
-from bert_jax.training.task import Arrays, Evaluation, Fold, Results
+from bert_jax.training.task import Arrays, Evaluation, Results
 
 _FILE = "out_of_fold.npz"
 
@@ -69,14 +70,13 @@ def check_resumable(job: Job) -> None:
 
 
 def evaluator_at(job: Job, eval_step: EvalStep, step: int) -> Evaluator:
-    """As `make_evaluator` gives, for the checkpoint of that step."""
-    task = job.task
+    """For the checkpoint of that step. Without folds, it is the same for every step."""
+    task, accumulation = job.task, job.config.train.accumulation
+    if not task.folds:
+        return make_evaluator(task, job.mesh, eval_step, accumulation)
     others = {split: each for split, each in task.evaluations.items() if split != "dev"}
     evaluate_others = make_evaluator(
-        dataclasses.replace(task, evaluations=others),
-        job.mesh,
-        eval_step,
-        job.config.train.accumulation,
+        dataclasses.replace(task, evaluations=others), job.mesh, eval_step, accumulation
     )
 
     def score() -> dict[str, float]:

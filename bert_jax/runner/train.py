@@ -1,6 +1,7 @@
 """A training run from its starting state to its results."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable
 
@@ -18,7 +19,7 @@ from bert_jax.storage import checkpoints, workdir
 from bert_jax.storage.export import export
 from bert_jax.storage.lookup import open_source
 from bert_jax.training import loop
-from bert_jax.training.evaluation import Evaluator, make_evaluator
+from bert_jax.training.evaluation import Evaluator
 from bert_jax.training.progress import log_results
 from bert_jax.training.step import initial_params
 from bert_jax.training.task import Results
@@ -32,12 +33,7 @@ def train(job: Job, start: Start) -> Results:
     config, task, state, metadata = job.config, job.task, start.state, start.metadata
     # The step is that of `step.make_train_step`, and the batches are those of `task.batches`.
     train_step, eval_step, batches = compile_run(job, start.optimizer, state)
-
-    def evaluator_at(step: int) -> Evaluator:
-        if task.folds:
-            return cross_validation.evaluator_at(job, eval_step, step)
-        return make_evaluator(task, job.mesh, eval_step, config.train.accumulation)
-
+    evaluator_at = functools.partial(cross_validation.evaluator_at, job, eval_step)
     if task.folds and (job.earlier or config.resume_from):
         cross_validation.check_resumable(job)
     if job.earlier and job.earlier.code not in ("", job.code.fingerprint):

@@ -51,16 +51,14 @@ def export(source: Source, place: paths.PathLike, encoder_only: bool = False) ->
 
 def write(source: Source, folder: epath.Path, encoder_only: bool) -> str:
     """The same, into an empty local folder."""
-    found, family = checked_params(source), family_of(source.config)
-    trained, has_head_in_modules = source, False
+    trained, family, has_head_in_modules = source, family_of(source.config), False
     if mean_classifier.is_needed(source.config):
-        parts = class_for(source, found, encoder_only)[1]
+        parts = class_for(source, checked_params(source), encoder_only)[1]
         source, has_head_in_modules = mean_classifier.in_stock_form(source, parts)
-        found = source.read_params()
     config, length = source.config, _trained_length(source)
     if not config.position_table:
         config = dataclasses.replace(config, max_positions=length)
-    theirs = hf_config_of(config)
+    theirs, found = hf_config_of(config), checked_params(source)
     kind, parts = class_for(source, found, encoder_only)
     _check(source, config, kind, encoder_only)
 

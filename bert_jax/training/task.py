@@ -18,6 +18,7 @@ from bert_jax.model.dropout import Seeds
 from bert_jax.model.encoder import Batch, Params
 from bert_jax.model.flops import model_flops
 from bert_jax.storage.source import ObjectiveState
+from bert_jax.training.folds import Fold
 
 # (total, count) by name. Totals and counts add up over rows, devices and batches, so a mean is
 # exact however the examples were split. A count may depend on the batch, not on the parameters.
@@ -40,19 +41,6 @@ class Evaluation:
     at_end: bool = False
     # How many examples it has. 0: it is not known.
     size: int = 0
-
-
-@dataclasses.dataclass(frozen=True)
-class Fold:
-    """In cross-validation, some of the training examples, and how to train without them."""
-
-    # Their numbers, in rising order.
-    rows: np.ndarray
-    # Training batches of the others, and evaluation batches of these.
-    batches: Callable[[], Iterator[Arrays]]
-    held_out: Callable[[], Iterator[Arrays]]
-    # As `Task.fitted`, from the others alone.
-    fitted: Callable[[], Params] = dict
 
 
 @dataclasses.dataclass(frozen=True)

@@ -31,7 +31,8 @@ from bert_jax.model.flops import model_flops
 from bert_jax.model.tuning import on_cpu
 from bert_jax.storage.source import Source
 from bert_jax.training import chunks
-from bert_jax.training.task import About, Arrays, Evaluation, Fold, Metrics, Outline, Task
+from bert_jax.training.folds import Fold
+from bert_jax.training.task import About, Arrays, Evaluation, Metrics, Outline, Task
 
 STEMS = {"train": ("train",), "dev": ("dev", "val", "valid", "validation"), "test": ("test",)}
 NO_DEV = "There is no dev split, so no scores and no best checkpoint. Set data.dev."
