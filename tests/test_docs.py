@@ -77,7 +77,7 @@ def test_the_reading_path_is_short_and_starts_where_it_says():
 FIRST = ["prepare-corpus.md", "pretrain.md", "fine-tune.md"]
 # What is too large in the pages, and what takes its place.
 SMALLER = {
-    r"sentence-transformers/[\w-]+(?=.*(--labels|few_tickets))": "embedder",
+    r"sentence-transformers/[\w-]+(?=.*\n?.*(--labels|few_tickets))": "embedder",
     r"keep_layers=3": "keep_layers=1",
     r"(answerdotai|cross-encoder|distilbert|google(-bert)?|sentence-transformers)/[\w-]+": "model",
     r"uncased_L-12_H-768_A-12/": "model",

@@ -177,6 +177,7 @@ def test_an_embedding_model_takes_the_nearest_name_or_description(embedder, tmp_
     assert main(["predict", str(embedder), str(table), *flags]) == 0
     found = [line["prediction"] for line in json_lines(tmp_path / "out.jsonl")]
     assert found == ["the_cat_sat", "wood", "by"]
+    assert main(["predict", str(embedder), str(table), "--labels=by,wood=a log, or two"]) == 1
 
 
 @pytest.mark.parametrize(

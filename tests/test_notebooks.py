@@ -52,7 +52,7 @@ def test_the_notebooks_run_in_one_kernel_and_an_interrupt_saves(corpus, embedder
     small |= {"TEXT": str(corpus), "VOCABULARY": 45, "PASSES": 1, "STEPS": 2}
     small["EMBEDDER"] = str(embedder)
     sources = []
-    for name in "use_and_inspect", "fine_tune", "pretrain", "search", "few_labels":
+    for name in "use_and_inspect", "few_labels", "fine_tune", "pretrain", "search":
         for cell in nbformat.read(TOP / "notebooks" / f"{name}.ipynb", 4).cells:
             # A check takes minutes, and a shell command that fails does not stop a kernel.
             if cell.cell_type == "code" and not has_tag(cell, "check"):

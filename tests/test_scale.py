@@ -62,6 +62,12 @@ def test_a_wider_model_is_no_smaller_in_any_way_and_has_no_higher_rate(a, more):
     assert narrow["optimizer.warmup_steps"] < narrow["train.steps"] / 4
 
 
+@given(st.integers(16, 256))
+def test_any_multiple_of_four_has_heads_that_divide_it(quarter):
+    heads = Draft(configure("modern", {"model.width": 4 * quarter}))["model.heads"]
+    assert heads >= 2 and 2 * quarter % heads == 0
+
+
 def test_a_key_that_is_set_stays_and_the_batch_follows_the_budget():
     own = recipe("modern", model_width=256, model_layers=3, optimizer_learning_rate=0.5)
     assert (own["model.layers"], own["optimizer.learning_rate"]) == (3, 0.5)

@@ -80,7 +80,7 @@ def _print_suspects(workdir: str, top: int) -> None:
         )
         for x in found[:top]
     ]
-    title = f"Training rows whose labels may be wrong, the least likely of {len(found):,} first"
+    title = f"Training rows whose labels may be wrong ({len(found):,}), the least likely first"
     _table(title, ("line", "score", "label", "likelier", "text"), rows)
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -59,6 +60,13 @@ def run(args: argparse.Namespace) -> None:
 def _read_labels(given: str, encoding: str) -> dict[str, str]:
     """Each name with its description, which by default is the name."""
     parts = [entry.partition("=") for entry in read_names(given, encoding, "--labels")]
+    is_listed = "=" in given and "," in given
+    for (_, described, _), (name, sign, _) in itertools.pairwise(parts * is_listed):
+        if described and not sign:
+            raise UserError(
+                f"In --labels, {name!r} may be a class, or more of the description before it. Put "
+                "the classes on the lines of a file, or describe each of them."
+            )
     labels = {name.strip(): (rest if sign else name).strip() for name, sign, rest in parts}
     if len(labels) < len(parts):
         raise UserError(f"--labels ({given}) has a repeated name. Correct it.")

@@ -28,8 +28,9 @@ def layers(config: Draft) -> int:
 
 
 def heads(config: Draft) -> int:
-    """`train.near_start` needs one to look each way."""
-    return max(2, width(config) // 64)
+    """`train.near_start` needs one to look each way, and rotary positions an even width in each."""
+    counts = range(max(2, width(config) // 64), 1, -1)
+    return next((count for count in counts if width(config) % (2 * count) == 0), counts[0])
 
 
 def mlp_width(config: Draft) -> int:

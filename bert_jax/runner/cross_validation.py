@@ -54,7 +54,7 @@ def run_folds(job: Job, optimizer: Optimizer, train_step: TrainStep, eval_step: 
                 state, _ = train_step(state, batch)
         note_outputs(task.steps, fold, state.params)
         del params, state
-    if hosts.is_first():
+    if task.folds and hosts.is_first():
         order = np.argsort(np.concatenate([fold.rows for fold in task.folds]))
         by_step = {str(step): np.concatenate(parts)[order] for step, parts in outputs.items()}
         np.savez(stream := io.BytesIO(), allow_pickle=False, **by_step)
@@ -62,7 +62,8 @@ def run_folds(job: Job, optimizer: Optimizer, train_step: TrainStep, eval_step: 
 
 
 def check_resumable(job: Job) -> None:
-    if str(job.task.steps) not in (_stored(job) if job.earlier else {}):
+    goes_on = job.task.folds and (job.earlier or job.config.resume_from)
+    if goes_on and str(job.task.steps) not in (_stored(job) if job.earlier else {}):
         raise UserError(
             "The scores of data.folds are those of models that trained for as long as the first "
             "run, so it cannot be extended or branched. Start it again in a new --workdir."

@@ -34,8 +34,7 @@ def train(job: Job, start: Start) -> Results:
     # The step is that of `step.make_train_step`, and the batches are those of `task.batches`.
     train_step, eval_step, batches = compile_run(job, start.optimizer, state)
     evaluator_at = functools.partial(cross_validation.evaluator_at, job, eval_step)
-    if task.folds and (job.earlier or config.resume_from):
-        cross_validation.check_resumable(job)
+    cross_validation.check_resumable(job)
     if job.earlier and job.earlier.code not in ("", job.code.fingerprint):
         _log.warning(
             f"This run began with the code {job.earlier.code}, and goes on with "
@@ -50,8 +49,7 @@ def train(job: Job, start: Start) -> Results:
         f"{jax.devices()[0].device_kind} in {task.encoder.dtype}. Workdir: {job.folder}"
     )
     if not job.earlier:
-        if task.folds:
-            cross_validation.run_folds(job, start.optimizer, train_step, eval_step)
+        cross_validation.run_folds(job, start.optimizer, train_step, eval_step)
         before = _results_at_start(job, start, evaluator_at(0))
         if start.competes:
             metadata = dataclasses.replace(metadata, dev=before["dev"])
@@ -110,8 +108,10 @@ def _finish(job: Job, results: Results, evaluator_at: Callable[[int], Evaluator]
     if chosen != task.steps:
         if chosen:
             _log.info("The best checkpoint is that of step %d.", chosen)
+        elif task.fitted is dict:
+            _log.warning("Training made the model no better on dev, so it stays as it was given.")
         else:
-            _log.warning("Training made the model no better on dev, so it stays as it began.")
+            _log.info("Tuning the layers did not help, so the model stays as it was fitted.")
         last = {f"{split}_last": scores for split, scores in results.items()}
     if chosen != task.steps or any(each.at_end for each in task.evaluations.values()):
         best = initial_params(task, checkpoints.load_params(saved, chosen), [], 0, job.mesh)

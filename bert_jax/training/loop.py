@@ -100,9 +100,7 @@ def train(
 
 def evaluation_interval(task: Task, asked: int) -> int:
     """In steps. Unless one is asked for, it is an epoch, or a few if there are many."""
-    if task.folds:  # Their models are scored only at the end.
-        return 0
-    if asked or task.phase_ends or not task.epoch_steps:
+    if asked or task.phase_ends or task.folds or not task.epoch_steps:
         return asked
     return task.epoch_steps * math.ceil(task.steps / task.epoch_steps / _MOST_DEFAULT_EVALUATIONS)
 

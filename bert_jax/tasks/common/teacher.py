@@ -58,7 +58,10 @@ def lines_of(file: File) -> list[Row] | None:
     if textfiles.is_named_as_table(file.path.name) or format_of(file) != "text":
         return None
     lines = enumerate(textfiles.read_lines(file.path, file.encoding), 1)
-    return [Row(str(file), number, [line.strip()]) for number, line in lines if line.strip()]
+    rows = [Row(str(file), number, [line.strip()]) for number, line in lines if line.strip()]
+    if not rows:
+        raise UserError(f"{file} is empty. Give a file with a text on each line.")
+    return rows
 
 
 def unseen(
