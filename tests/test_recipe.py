@@ -44,6 +44,7 @@ KEYS = {
     "log.every": 1,
     "checkpoint.keep_every": 1,
 }
+CAUSAL = {"train.causal_steps": 2}
 
 
 @pytest.fixture(scope="module")
@@ -171,3 +172,44 @@ def test_rotary_heads_start_at_their_neighbours(records, tmp_path):
 )
 def test_what_the_user_sets_overrides_the_other_key_of_a_pair(config, given, key, value):
     assert flatten(checked(configure(config, given)))[key] == value
+
+
+def test_a_causal_start_predicts_next_tokens_unseen_and_then_the_runs_own_batches(
+    records, tmp_path
+):
+    keys = {"data.dir": records, "train.steps": 6, "train.batch_size": 4, "model.width": 16}
+    plain, causal = (
+        pretrain.build(config, source := initial_source(config), paths.absolute(tmp_path))
+        for config in (checked(configure("modern:small", keys | x)) for x in ({}, CAUSAL))
+    )
+    usual, batches = list(plain.batches(0)), list(causal.batches(0))
+    assert [len(steps) for steps in causal.phases()] == [2, 4]
+    jax.tree.map(np.testing.assert_array_equal, batches[2:], usual[2:])
+    jax.tree.map(np.testing.assert_array_equal, next(causal.batches(1)), batches[1])
+
+    batch = batches[0]
+    ids, segments = masking.unmask(usual[0])["token_ids"], batch["segment_ids"]
+    counted = batch["mlm_weights"] > 0
+    assert (batch["token_ids"] == ids).all() and not counted[:, -1].any()
+    assert (counted[:, :-1] == (segments[:, 1:] == segments[:, :-1]) & (segments[:, 1:] > 0)).all()
+    assert (batch["mlm_labels"][:, :-1] == ids[:, 1:]).all()
+
+    params = causal.model.init(jax.random.key(0), causal.sample)["params"]
+    early = batch | {"mlm_weights": batch["mlm_weights"] * (np.arange(ids.shape[1]) < 3)}
+
+    def loss(changed):
+        other = np.where(np.arange(ids.shape[1]) == changed, source.tokenizer.mask_id, ids)
+        return causal.apply(params, early | {"token_ids": other}, None)[0]["mlm_loss"][0]
+
+    assert loss(3) == loss(-1) != loss(2)
+
+
+def test_a_run_resumes_within_its_causal_start(planned, tmp_path):
+    keys = planned[0] | CAUSAL
+    bert_jax.run(configure("modern", keys), tmp_path / "whole")
+    branch = keys | {"resume_from": f"{tmp_path / 'whole'}@1"}
+    bert_jax.run(configure("modern", branch), tmp_path / "branch")
+    assert losses(tmp_path / "branch")[-9:] == losses(tmp_path / "whole")[1:]
+    assert losses(tmp_path / "whole")[0] != losses(planned[1])[0]
+    with pytest.raises(UserError, match="must be under the 6 steps"):
+        bert_jax.run(configure("modern", keys | {"train.causal_steps": 6}), tmp_path / "long")

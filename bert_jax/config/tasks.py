@@ -32,6 +32,8 @@ PRETRAINING = (
     Key("train.phases", (0.9, 0.1), "The share of the steps for each length in the records, the "
         "shortest first. Records of one length have one phase."),
     Key("train.phase_batches", (), "For each phase, a factor on `train.batch_size`."),
+    Key("train.causal_steps", 0, "So many of the first steps predict each next token from left to "
+        "right, with the same weights. Each takes about twice as long.", range=(0, 10**9)),
     Key("train.unigram_bias", False, "Starts the MLM bias at the tokens' log frequencies, for "
         "records from `prepare`."),
     Key("train.near_start", False, "Starts the first layer's heads attending to nearby tokens, by "

@@ -1,5 +1,7 @@
 """The model that pre-training starts from, with any new positions, tokens or teacher."""
 
+from ml_collections import ConfigDict
+
 from bert_jax.config import Draft, rules
 from bert_jax.errors import UserError
 from bert_jax.storage.locations import open_tokenizer
@@ -53,3 +55,14 @@ def _choose_window(draft: Draft, source: Source) -> None:
             "one, a longer table of positions undoes most of what it has learnt. Name another "
             "init, or set model.window=0 and train for tens of thousands of steps."
         )
+
+
+def check_objective(config: ConfigDict, source: Source) -> None:
+    name, direction = config.objective.name, source.config.direction
+    if (name == "lm") == (direction == "both"):
+        raise UserError(
+            f"objective.name is {name}, and model.direction of {source.name} is {direction}. "
+            "A one-way model goes with the objective lm, and any other with the rest."
+        )
+    if config.objective.teacher and name != "distil":
+        raise UserError("objective.teacher goes with objective.name=distil. Use distilbert.py.")

@@ -30,7 +30,14 @@ from bert_jax.objectives.objective import EVALUATION_ONLY, Objective, ObjectiveI
 from bert_jax.runtime import devices, hosts
 from bert_jax.storage.source import Source
 from bert_jax.tasks.common.kind import TaskKind
-from bert_jax.tasks.pretraining import mixture, model, pretrain_records, probes, raw_text
+from bert_jax.tasks.pretraining import (
+    causal_start,
+    mixture,
+    model,
+    pretrain_records,
+    probes,
+    raw_text,
+)
 from bert_jax.training.task import About, Metrics, Outline, Task
 
 MakeObjective = Callable[[ObjectiveInputs], Objective]
@@ -65,7 +72,7 @@ def find_records(
     config: ConfigDict, source: Source, workdir: epath.Path, make: bool = True
 ) -> Records:
     """The records that the config leads to. With `make`, raw text is prepared in the workdir."""
-    _check_objective(config, source)
+    model.check_objective(config, source)
     if raw_text.names_text(config):
         return raw_text.prepared(config, source, workdir, make)
     return pretrain_records.find(config, source, workdir)
@@ -89,7 +96,7 @@ def on_records(
     if active:
         mixture.describe(records, weights, active)
     task = _task(config, source, records, phases, lambda: "nsp" in source.read_params(), objective)
-    return probes.added(task, config, source)
+    return probes.added(causal_start.added(task, config), config, source)
 
 
 def _task(
@@ -183,20 +190,9 @@ def _log_frequencies(token_counts: np.ndarray | None, source: Source) -> jax.Arr
     return jnp.asarray(np.log(counts / counts.sum()), jnp.float32)
 
 
-def _check_objective(config: ConfigDict, source: Source) -> None:
-    name, direction = config.objective.name, source.config.direction
-    if (name == "lm") == (direction == "both"):
-        raise UserError(
-            f"objective.name is {name}, and model.direction of {source.name} is {direction}. "
-            "A one-way model goes with the objective lm, and any other with the rest."
-        )
-    if config.objective.teacher and name != "distil":
-        raise UserError("objective.teacher goes with objective.name=distil. Use distilbert.py.")
-
-
 def outline(config: ConfigDict, source: Source, device_count: int) -> Outline:
     """The shapes are those of the records in `data.dir`, or else those that `prepare` makes."""
-    _check_objective(config, source)
+    model.check_objective(config, source)
     data = config.data
     if folders := pretrain_records.existing_folders(config):
         records = mixture.read(config, folders, source.tokenizer)
@@ -211,7 +207,7 @@ def outline(config: ConfigDict, source: Source, device_count: int) -> Outline:
         records = Records(splits, token_counts=np.ones(len(source.tokenizer)), pairs=recipe.pairs)
     pretrain_records.check(config, source, records)
     phases = pretrain_records.phases(config, records, device_count)
-    task = _task(config, source, records, phases, lambda: False)
+    task = causal_start.added(_task(config, source, records, phases, lambda: False), config)
     assert task.largest_batches
     return task if folders else dataclasses.replace(task, epoch_steps=0), task.largest_batches()
 
