@@ -1,7 +1,6 @@
 """Trains or evaluates one config: `python -m bert_jax.main --config=configs/large_tpu.py`."""
 
 import argparse
-import gc
 import sys
 from collections.abc import Sequence
 
@@ -10,6 +9,7 @@ from etils import epath
 import bert_jax
 from bert_jax.config import Draft, with_flags
 from bert_jax.console import exit_status
+from bert_jax.runtime import process
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -59,8 +59,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    # Importing and tracing make millions of objects that live on, and each collection walks them.
-    gc.set_threshold(200_000)
-    status = main()
-    gc.freeze()
-    sys.exit(status)
+    process.collect_garbage_rarely()
+    sys.exit(main())

@@ -47,7 +47,7 @@ import bert_jax  # noqa: E402
 from bert_jax.corpus.prepare import prepare  # noqa: E402
 from bert_jax.corpus.recipe import Recipe  # noqa: E402
 from bert_jax.heads.head import Head, Pooling  # noqa: E402
-from bert_jax.runtime import hardware, process  # noqa: E402
+from bert_jax.runtime import process  # noqa: E402
 from bert_jax.storage.export import export  # noqa: E402
 from bert_jax.storage.locations import open_tokenizer  # noqa: E402
 from bert_jax.storage.lookup import open_source  # noqa: E402
@@ -55,8 +55,6 @@ from bert_jax.storage.lookup import open_source  # noqa: E402
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60)
 hypothesis.settings.load_profile("quick")
 process.tune()
-# Measuring it, for the MFU, would take a second in every run.
-hardware.measure_matmul = lambda _: 1e11
 
 
 def pytest_runtest_setup(item):

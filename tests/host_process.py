@@ -24,7 +24,7 @@ from bert_jax import cli, main  # noqa: E402
 from bert_jax.checking import timing  # noqa: E402
 from bert_jax.data import manifest, stream  # noqa: E402
 from bert_jax.runner import compilation, settings  # noqa: E402
-from bert_jax.runtime import hardware, process  # noqa: E402
+from bert_jax.runtime import process  # noqa: E402
 from bert_jax.training import loop  # noqa: E402
 
 cue_step, *cue_signals = map(int, os.environ.get("CUE", "0").split())
@@ -79,7 +79,6 @@ def refusing_compile(job, step, state, batch, *arguments, **options):
 
 loop.train, manifest._check_size = watched, noting_check
 timing._STEP_SECONDS = timing._EVALUATION_SECONDS = 0.1
-hardware.measure_matmul = lambda _: 1e11
 if "FAILED_READ" in os.environ:
     stream.parse = failing_parse
 if "REFUSE_UNROLLED" in os.environ:

@@ -160,6 +160,20 @@ def test_a_file_that_is_wrong_is_not_kept(run, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+def test_int8_is_not_kept_unscored_where_a_score_was_due(run, tmp_path, request):
+    table = run.parent / "customers.csv"
+    moved = table.rename(run.parent / "moved.csv")
+    request.addfinalizer(lambda: moved.rename(table))
+    with pytest.raises(UserError, match=r"(?s)customers.csv.*export the run without --int8"):
+        bert_jax.export(run, tmp_path / "out", int8=True)
+    bert_jax.export(run, tmp_path / "plain")
+    with pytest.raises(UserError, match="Leave out --margin"):
+        bert_jax.export(tmp_path / "plain", tmp_path / "out", int8=True, margin=3)
+    assert not (tmp_path / "out").exists()
+    bert_jax.export(tmp_path / "plain", tmp_path / "out", int8=True)
+    assert (tmp_path / "out/onnx/model_quantized.onnx").exists()
+
+
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     for name in "onnx_files", "trial", "export":
         monkeypatch.delitem(sys.modules, f"bert_jax.shipping.{name}")

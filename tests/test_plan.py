@@ -4,6 +4,7 @@ import inspect
 import json
 import pathlib
 import re
+import types
 
 import jax
 import numpy as np
@@ -66,14 +67,16 @@ def test_the_count_is_within_a_tenth_of_xlas(spec, size, phase):
     assert 0.9 < ratio <= 1, ratio  # XLA also counts what is no matrix multiplication.
 
 
-def test_a_cpus_peak_is_measured_again_only_when_stale_and_never_falls(monkeypatch):
-    rates = iter([5.0, 9.0, 7.0])
-    monkeypatch.setattr(hardware, "measure_matmul", lambda _: next(rates))
-    peak = hardware.Peak("float32")
-    monkeypatch.setattr(hardware, "_STALE_SECONDS", 3600)
-    assert [peak.flops() for _ in range(3)] == [5, 5, 5]
-    monkeypatch.setattr(hardware, "_STALE_SECONDS", -1)
-    assert [peak.flops() for _ in range(2)] == [9, 9]
+@pytest.mark.parametrize(
+    ("platform", "kind", "peak"),
+    [("cpu", "cpu", None), ("gpu", "NVIDIA H100", 4 * 5.0), ("tpu", "TPU v5 lite", 4 * 197e12)],
+)
+def test_the_peak_is_published_or_measured_and_a_cpu_has_none(platform, kind, peak, monkeypatch):
+    device = types.SimpleNamespace(platform=platform, device_kind=kind)
+    monkeypatch.setattr(hardware, "measure_matmul", lambda _: 5.0)
+    monkeypatch.setattr(jax, "local_devices", lambda: [device])
+    monkeypatch.setattr(jax, "device_count", lambda: 4)
+    assert hardware.peak_flops.__wrapped__("bfloat16") == peak
 
 
 @pytest.fixture

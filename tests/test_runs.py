@@ -290,6 +290,7 @@ def test_the_log_has_utilisation_and_input_wait_and_a_signal_starts_a_profile(
 
     monkeypatch.setattr(progress.Progress, "advance", signal_at_step_1)
     monkeypatch.setattr(Reader, "training", late_at_step_12)
+    monkeypatch.setattr("bert_jax.runtime.hardware.peak_flops", lambda _: 1e11)
     bert_jax.run(configure("tiny_cpu", pretraining | {"checkpoint.every": 0}), tmp_path)
     lines = logged(tmp_path)
     assert all(line["mfu"] > 0 for line in lines)

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -12,7 +13,10 @@ from support import REFERENCE, assert_trees_close, configure
 
 import bert_jax
 from bert_jax import UserError
+from bert_jax.model.config import EncoderConfig, LayerKind
+from bert_jax.model.encoder import Encoder
 from bert_jax.storage.lookup import open_source
+from bert_jax.storage.source import expected_params
 
 QUERY = "bert.encoder.layer.1.attention.self.query.weight"
 
@@ -126,3 +130,18 @@ def test_inference_does_not_import_tensorflow(trained):
     code = "import sys, bert_jax; bert_jax.load(sys.argv[1]).encode(['a'])"
     code += "; print('tensorflow' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code, trained], text=True) == "False\n"
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"direction": "two_way"},
+        {"shared_layers": True},
+        {"first_norm": False, "layer_kinds": (LayerKind(norm="pre"), LayerKind(mlp="gated"))},
+    ],
+)
+def test_the_expected_shapes_are_those_of_a_whole_initialisation(fields):
+    model = Encoder(EncoderConfig(layers=5, width=8, heads=2, mlp_width=12, **fields))
+    batch = dict.fromkeys(("token_ids", "type_ids", "positions", "segment_ids"), np.int32([[1]]))
+    assert expected_params(model) == jax.eval_shape(model.init, jax.random.key(0), batch)["params"]

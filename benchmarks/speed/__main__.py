@@ -24,7 +24,7 @@ from bert_jax.runtime import process
 PEERS = ["torch==2.13.0", "transformers>=5.27,<6", "onnxruntime", "onnx", "onnxscript"]
 PEERS += ["sentence-transformers>=6.3,<7"]
 INPUTS = {"finetune": "glue", "encode": "glue", "latency": "glue", "embed": "corpus"}
-INPUTS |= {"embedding": "pairs", "gpu": "gpu"}
+INPUTS |= {"embedding": "pairs", "predict": "glue", "gpu": "gpu"}
 HEADER = "| Work | Side | Median | Range | Against the peer | Peak GB | Of peak FLOP/s |"
 
 
@@ -78,7 +78,7 @@ args.works = args.works or (works.ON_GPU if args.gpu else works.ON_CPU)
 for name in args.works:
     if not getattr(args, needed := INPUTS.get(name.partition("-")[0], "text")):
         parser.error(f"{name} needs --{needed}")
-    if args.dtype != "float32" and re.search("encode|latency|first", name):
+    if args.dtype != "float32" and re.search("encode|latency|first|predict", name):
         parser.error(f"{name} runs only in float32")
 if args.gpu and not args.small:
     if not args.peer_python:

@@ -263,6 +263,25 @@ def first_step(args):
     return turns.table({"bert_jax, warm cache": found[1:], "bert_jax, cold cache": found[:1]})
 
 
+def first_prediction(args):
+    """The CPU seconds of `bert-jax predict` on one text, from a workdir and a warm cache."""
+    (text := args.scratch / "text.txt").write_text("A film that is well worth seeing.\n")
+    cache = {"JAX_COMPILATION_CACHE_DIR": f"{args.scratch}/cache"}
+    sides, found = {"bert_jax": cache}, collections.defaultdict(list)
+    if args.against:
+        sides[args.against.name] = cache | {"PYTHONPATH": str(args.against)}
+    python = [sys.executable, "-P", "-m"]
+    for name, more in sides.items():
+        keys = flags(init=MINILM, data__dir=args.glue, train__steps=2)
+        run = f"--workdir={args.scratch / name}"
+        turns.whole([*python, "bert_jax.main", "--config=glue:sst2", run, *keys], more)
+    for name, more in [*sides.items()] * (1 + args.turns):
+        before = sum(os.times()[2:4])
+        turn = turns.whole([*python, "bert_jax", "predict", args.scratch / name, text], more)
+        found[name].append(turn | {"seconds": sum(os.times()[2:4]) - before})
+    return turns.table({name: own[1:] for name, own in found.items()}, "s of CPU")
+
+
 def on_gpu(job, name, args):
     model, rows = synthetic.model(args.scratch / name, name, args.small), 2 if args.small else 16
     if job == "embed":
@@ -283,6 +302,7 @@ ALL = {
     "latency-base": latency,
     "embed-minilm": functools.partial(embed, MINILM, 600, 256),
     "first-step-base": first_step,
+    "predict-minilm": first_prediction,
 }
 ON_CPU = list(ALL)
 ALL |= {

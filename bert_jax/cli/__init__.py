@@ -24,6 +24,7 @@ from bert_jax.cli import (
 )  # fmt: skip
 from bert_jax.config.loading import register
 from bert_jax.console import exit_status
+from bert_jax.runtime import process
 
 _COMMANDS = (
     *(prepare, show, vocab, plan, compile, check, sweep, report, scale),
@@ -50,6 +51,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    process.collect_garbage_rarely()
     parser = make_parser()
     args, rest = parser.parse_known_args(argv)
     # A subcommand that takes --config.KEY=VALUE gives `keys` a default.

@@ -24,6 +24,8 @@ def run(args: argparse.Namespace) -> None:
     kind = bert_jax.export(
         args.source, args.output, args.encoder_only, args.onnx, args.int8, args.margin
     )
+    if args.onnx or args.int8:
+        print("Its README.md has the lines that run it in ONNX Runtime.")
     if kind.endswith("Model") and (paths.absolute(args.output) / "modules.json").exists():
         print(f"Load it with sentence_transformers.SentenceTransformer({args.output!r})")
     else:

@@ -9,7 +9,6 @@ from bert_jax import paths
 from bert_jax.cli.common import corpus_flags
 from bert_jax.cli.common.comma_separated import list_of
 from bert_jax.cli.show import print_report
-from bert_jax.corpus.prepare import prepare
 from bert_jax.corpus.recipe import Recipe
 from bert_jax.data.manifest import MANIFEST_FILE
 from bert_jax.data.masking import Masking
@@ -55,6 +54,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from bert_jax.corpus.prepare import prepare
+
     recipe = Recipe(
         max_lengths=args.max_length,
         length_shares=args.length_shares,

@@ -79,7 +79,7 @@ def follow_texts(draft: Draft, source: Source) -> None:
 
 def follow_head(draft: Draft, source: Source, task: Task) -> None:
     is_new = source.head.labels != task.head.labels or not task.head.labels
-    is_drawn = is_new and task.fitted is dict
+    is_drawn = is_new and not task.fitted
     if not (is_drawn and draft["mode"] == "train" and budget_of(draft, source)):
         return
     factor = head_factor(draft, source)

@@ -67,7 +67,7 @@ def starting_params(
 ) -> tuple[Params, list[str]]:
     """On the mesh: what the source has, and fresh draws for the rest, which it also names."""
     expected = shapes or abstract_params(task)
-    fitted, given = task.fitted(), Params()
+    fitted, given = task.fitted() if task.fitted else {}, Params()
     expected = {name: part for name, part in expected.items() if name not in fitted}
     absent = list(expected)
     if not source.is_random:

@@ -108,7 +108,7 @@ def _finish(job: Job, results: Results, evaluator_at: Callable[[int], Evaluator]
     if chosen != task.steps:
         if chosen:
             _log.info("The best checkpoint is that of step %d.", chosen)
-        elif task.fitted is dict:
+        elif not task.fitted:
             _log.warning("Training made the model no better on dev, so it stays as it was given.")
         else:
             _log.info("Tuning the layers did not help, so the model stays as it was fitted.")

@@ -1,7 +1,5 @@
 """Looks for wrong labels among the rows that a run of `classify` was trained on."""
 
-import contextlib
-
 from bert_jax.errors import UserError
 from bert_jax.runner.earlier_settings import with_data_of
 from bert_jax.runtime import process
@@ -27,7 +25,6 @@ def suspects_of(workdir: str) -> list[wrong_labels.Suspect] | None:
     # The model that it began from has not learnt the wrong labels. But its vectors do not say how
     # the texts of a pair relate.
     if (init := trained.data.config["init"]) and len(tables.texts) == 1:
-        with contextlib.suppress(UserError):
-            model = open_source(init)
+        model = open_source(init)
     process.tune()
     return wrong_labels.suspects(model, rows, classes, trained.head.labels)

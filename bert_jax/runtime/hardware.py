@@ -9,8 +9,6 @@ import time
 import jax
 import jax.numpy as jnp
 
-# On a CPU, the seconds after which its speed is measured again.
-_STALE_SECONDS = 10
 # In the two versions of control groups.
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -56,30 +54,17 @@ def memory_capacity() -> int | None:
     return min(limits) // jax.local_device_count()  # Simulated devices share it.
 
 
-class Peak:
-    """The peak FLOP/s of all devices: as published for a TPU, or else the highest yet measured.
+@functools.cache
+def peak_flops(dtype: str) -> float | None:
+    """The FLOP/s of all devices: as published for a TPU, and as measured for a GPU.
 
-    A CPU is shared with the input pipeline and with other programs, so that one measurement can
-    come out below the speed of training itself. It is therefore measured again and again.
+    A CPU has none. It is shared with other programs, so that a measurement can be far too low.
     """
-
-    def __init__(self, dtype: str) -> None:
-        self._dtype, self._best, self._measured_at = dtype, 0.0, 0.0
-
-    def flops(self) -> float:
-        device = jax.local_devices()[0]
-        for tpu in TPUS.values():
-            if device.device_kind in tpu.kinds:
-                return tpu.teraflops * 1e12 * jax.device_count()
-        on_cpu = device.platform == "cpu"
-        if not self._best or (on_cpu and time.monotonic() > self._measured_at + _STALE_SECONDS):
-            self._best = max(self._best, measure_matmul(self._dtype))
-            self._measured_at = time.monotonic()
-        # The simulated devices of one process share its cores.
-        return self._best * (jax.process_count() if on_cpu else jax.device_count())
-
-
-peak = functools.cache(Peak)
+    device = jax.local_devices()[0]
+    for tpu in TPUS.values():
+        if device.device_kind in tpu.kinds:
+            return tpu.teraflops * 1e12 * jax.device_count()
+    return None if device.platform == "cpu" else measure_matmul(dtype) * jax.device_count()
 
 
 @jax.jit

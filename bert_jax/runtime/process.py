@@ -3,10 +3,12 @@
 `main`, the subcommands and `bert_jax.run` call `tune`. `load` and `import bert_jax` change nothing.
 """
 
+import atexit
 import contextlib
 import csv
 import ctypes
 import functools
+import gc
 import logging
 import os
 import pathlib
@@ -78,6 +80,16 @@ def _keep_freed_memory() -> None:
             libc.malloc_trim(0)
 
     jax.monitoring.register_event_duration_secs_listener(give_back)
+
+
+@functools.cache
+def collect_garbage_rarely() -> None:
+    """For a command. Imports and tracing make many objects that stay, and at exit all are freed.
+
+    Looking for cycles among them takes a fifth of a first prediction.
+    """
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
 
 
 def leave_accelerators_alone() -> None:

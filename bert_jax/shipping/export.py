@@ -1,5 +1,7 @@
 """An export with ONNX files. It is kept only if they give what the model gives."""
 
+import dataclasses
+import functools
 import logging
 import pathlib
 
@@ -20,7 +22,7 @@ from bert_jax.text.tokenizer import SETTINGS_FILE
 _TOLERANCE = 1e-3
 # In points of the main score. Of a small split, that is less than a single example is worth.
 _MARGIN, _MARGIN_EXAMPLES = 1.0, 2
-# With nothing to score on, the outputs of int8 must be this near to ours.
+# With no held-out data to score on, the outputs of int8 must be this near to ours.
 _LEAST_COSINE = 0.95
 
 _log = logging.getLogger(__name__)
@@ -30,9 +32,10 @@ def export_onnx(
     source: Source, place: paths.PathLike, encoder_only: bool, int8: bool, margin: float | None
 ) -> str:
     """As `storage.export.export`, and it logs how the files compare."""
+    source = dataclasses.replace(source, read_params=functools.cache(source.read_params))
     with output.folder(place, last="config.json") as folder:
-        class_name = export.write(source, folder, encoder_only)
         model, local = onnx_files.portable(source, encoder_only), pathlib.Path(folder)
+        class_name = export.write(source, folder, encoder_only)
         settings = paths.read_json(folder / SETTINGS_FILE)
         special = {k: v for k, v in settings.items() if k.endswith("_token") and isinstance(v, str)}
         paths.write_json(folder / SPECIAL_FILE, special)  # fastembed needs it.
@@ -53,18 +56,33 @@ def export_onnx(
 
         scores = None
         if not encoder_only or source.is_embedding_model:
-            try:
-                scores = trial.scores(source, model, list(sessions.values()))
-            except UserError as error:
-                _log.warning("The files are not scored. %s", error)
+            scores = _scores(source, model, sessions)
         table = _table(source, sessions, scores)
         _log.info("\n".join(aligned(table)))
         if int8 and scores:
             _check_score(scores, margin)
-        elif int8:
+        elif margin is not None:
+            raise UserError(f"{source.name} has no data to score on. Leave out --margin.")
+        if int8 and not (scores and scores.is_held_out):
             _check_direction(*trial.outputs(source, model, sessions[INT8_FILE]))
         model_card.add_onnx(folder, table, list(model.outputs), model.graph.inputs)
     return class_name
+
+
+def _scores(
+    source: Source, model: onnx_files.Portable, sessions: dict[str, Session]
+) -> trial.Scores | None:
+    """The float32 file gives the model's own outputs, so only int8 cannot do without the data."""
+    try:
+        return trial.scores(source, model, list(sessions.values()))
+    except UserError as error:
+        if INT8_FILE in sessions:
+            raise UserError(
+                f"{error}\nThe int8 file is scored on the run's data, so nothing is written. To do "
+                "without that test, export the run without --int8, and then that folder with it."
+            ) from None
+        _log.warning("The file is not scored. %s", error)
+        return None
 
 
 def _table(
@@ -97,4 +115,4 @@ def _check_direction(ours: np.ndarray, theirs: np.ndarray) -> None:
             f"In int8 the outputs for sample texts have a cosine of only {cosine:.3f} with the "
             "model's own, so nothing is written. Leave out --int8."
         )
-    _log.info(f"There is no data to score on. For sample texts, int8 has a cosine of {cosine:.4f}.")
+    _log.info(f"No held-out data is at hand. For sample texts, int8 has a cosine of {cosine:.4f}.")

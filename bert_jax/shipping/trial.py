@@ -24,7 +24,8 @@ from bert_jax.shipping.onnx_files import Portable, Session
 from bert_jax.storage.source import Source
 from bert_jax.tasks.common import finetuning
 from bert_jax.tasks.registry import TASK_KINDS
-from bert_jax.training.evaluation import make_evaluator
+from bert_jax.training.evaluation import for_scoring, make_evaluator
+from bert_jax.training.task import Task
 
 _TEXT = (
     "The new card that I ordered on 3 May has not arrived in Lisbon yet, and nobody at the branch "
@@ -90,6 +91,7 @@ class Scores:
     examples: int
     # For each file.
     values: list[float]
+    is_held_out: bool
 
 
 def scores(source: Source, model: Portable, sessions: Sequence[Session]) -> Scores | None:
@@ -115,10 +117,10 @@ def scores(source: Source, model: Portable, sessions: Sequence[Session]) -> Scor
     if name not in found[0]:
         return None
     size = next(iter(task.evaluations.values())).size
-    return Scores(f"{title} {name}", size, [each[name] for each in found])
+    return Scores(f"{title} {name}", size, [each[name] for each in found], title == "dev")
 
 
-def _step(task: Any, kind: type, run: Callable[..., Any], params: Params, batch: Batch) -> Any:
+def _step(task: Task, kind: type, run: Callable[..., Any], params: Params, batch: Batch) -> Any:
     """As `make_eval_step` gives, with the file in the place of each module of that kind."""
 
     def replace(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
@@ -128,10 +130,7 @@ def _step(task: Any, kind: type, run: Callable[..., Any], params: Params, batch:
 
     with nn.intercept_methods(replace):
         metrics, outputs = task.apply(params, batch, None)
-    if task.batch_loss:
-        more, outputs = task.batch_loss(params, outputs, batch)
-        metrics |= more
-    return metrics, (outputs, batch.get("example_ids"), batch["example_weights"] > 0)
+    return for_scoring(task, params, batch, metrics, outputs)
 
 
 def _on_packed_rows(

@@ -71,11 +71,11 @@ def write(source: Source, folder: epath.Path, encoder_only: bool) -> str:
         tensors |= Names(family, ()).theirs({"pooler": idle}, prefixed=True)
     (folder / WEIGHTS_FILE).write_bytes(safetensors.numpy.save(tensors, {"format": "pt"}))
 
-    is_embedding = source.head.pooling != Pooling() or source.head.kind == embedding.NAME
+    has_pooling = source.head.pooling != Pooling() or source.head.kind == embedding.NAME
     # Other libraries cut a text where the tokenizer's settings say.
+    read = min(source.head.max_length or length, length)
     is_bare = encoder_only and not source.is_embedding_model
-    length = min(source.head.max_length or length, length) if not is_bare else length
-    _write_tokenizer(source, folder, "tagger" in parts, length)
+    _write_tokenizer(source, folder, "tagger" in parts, length if is_bare else read)
     for name, file in source.given.files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(file.read_bytes())
@@ -85,8 +85,8 @@ def write(source: Source, folder: epath.Path, encoder_only: bool) -> str:
         sentence_transformers.write_cross_encoder(folder, source.head.prompt)
     elif source.head.pooling.refusal:
         _log.warning("The export is no embedding model. %s", source.head.pooling.refusal)
-    elif is_embedding:
-        layers, read = found.get("projection", {}), min(source.head.max_length or length, length)
+    elif has_pooling:
+        layers = found.get("projection", {})
         sentence_transformers.write(folder, source.head.pooling, layers, config.width, read)
     model_card.write(folder, trained, family.class_name + kind, kind)
     paths.write_json(folder / "config.json", _described(source, theirs, kind, has_head_in_modules))
@@ -95,7 +95,7 @@ def write(source: Source, folder: epath.Path, encoder_only: bool) -> str:
             f"{family.class_name} in transformers cannot classify by the mean. In "
             "sentence-transformers, this folder's encode gives the logits."
         )
-    elif kind == "Model" and (kind, parts) not in family.classes and not is_embedding:
+    elif kind == "Model" and (kind, parts) not in family.classes and not has_pooling:
         _log.warning("It has no pooler. In transformers, load it with add_pooling_layer=False.")
     return family.class_name + kind
 

@@ -16,7 +16,8 @@ from bert_jax.heads import embedding
 from bert_jax.heads.head import Head, Pooling, Thresholds
 from bert_jax.heads.masked_lm import MaskedLM
 from bert_jax.model.config import BLOCKS, Blocks, EncoderConfig
-from bert_jax.model.encoder import Params
+from bert_jax.model.encoder import Layer, Params
+from bert_jax.model.layers import gather
 from bert_jax.text.tokenizer import Tokenizer
 
 
@@ -183,7 +184,24 @@ def expected_params(model: nn.Module) -> Params:
         "token_ids type_ids positions segment_ids mlm_places cls_places example_weights example_ids"
     )
     batch = dict.fromkeys(keys.split(), np.zeros((1, 1), np.int32))
-    return jax.eval_shape(model.init, jax.random.key(0), batch)["params"]
+    traced, copies = dict[Any, tuple[str, ...]](), dict[tuple[str, ...], tuple[str, ...]]()
+
+    def once(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        """Layers that are alike have the same shapes, and tracing each would delay every load."""
+        if isinstance(layer := context.module, Layer) and context.method_name == "__call__":
+            first = traced.setdefault((layer.config, layer.kind, layer.is_first), layer.path)
+            if first != layer.path:
+                copies[layer.path] = first
+                return gather(args[0], args[2])
+        return call(*args, **kwargs)
+
+    with nn.intercept_methods(once):
+        shapes = jax.eval_shape(lambda: model.init(jax.random.key(0), batch))["params"]
+    leaves = traverse_util.flatten_dict(shapes)
+    for copy, first in copies.items():
+        own = {path: leaf for path, leaf in leaves.items() if path[: len(first)] == first}
+        leaves |= {copy + path[len(first) :]: leaf for path, leaf in own.items()}
+    return traverse_util.unflatten_dict(leaves)
 
 
 def take_params(

@@ -16,15 +16,23 @@ from bert_jax.runtime import compiler, devices, hosts
 from bert_jax.training import chunks
 from bert_jax.training.gradients import gather_rows
 from bert_jax.training.prefetch import on_devices
-from bert_jax.training.task import Evaluation, Results, Task
+from bert_jax.training.task import Evaluation, Metrics, Results, Task
 
 EvalStep = Callable[[Params, Batch], Any]
 # It takes the weights, and with `at_end=True` also scores the splits that wait for the end.
 Evaluator = Callable[..., Results]
 
 
+def for_scoring(task: Task, params: Params, batch: Batch, metrics: Metrics, outputs: Any) -> Any:
+    """A whole batch's metrics, and each slot's outputs, example id and whether it is filled."""
+    if task.batch_loss:
+        more, outputs = task.batch_loss(params, outputs, batch)
+        metrics = metrics | more
+    return metrics, (outputs, batch.get("example_ids"), batch["example_weights"] > 0)
+
+
 def make_eval_step(task: Task, mesh: Mesh, accumulation: int = 1) -> EvalStep:
-    """It gives a batch's metrics, and each slot's outputs, example id and whether it is filled."""
+    """It gives what `for_scoring` does."""
     options = compiler.options(task.encoder.platform)
 
     def in_chunks(params: Params, batch: Batch) -> Any:
@@ -48,10 +56,7 @@ def make_eval_step(task: Task, mesh: Mesh, accumulation: int = 1) -> EvalStep:
             jax.lax.psum(metrics, devices.AXES),
             gather_rows((outputs, batch)),
         )
-        if task.batch_loss:
-            more, outputs = task.batch_loss(params, outputs, batch)
-            metrics |= more
-        return metrics, (outputs, batch.get("example_ids"), batch["example_weights"] > 0)
+        return for_scoring(task, params, batch, metrics, outputs)
 
     return step
 

@@ -19,4 +19,4 @@ class Fold:
     batches: Callable[[], Iterator[Arrays]]
     held_out: Callable[[], Iterator[Arrays]]
     # As `Task.fitted`, from the others alone.
-    fitted: Callable[[], Params] = dict
+    fitted: Callable[[], Params] | None = None

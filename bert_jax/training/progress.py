@@ -55,8 +55,7 @@ class Progress:
         self._files = _Files(folder, start) if hosts.is_first() else None
         if self._files:
             self._files.describe(settings.hyperparameters)
-        self._peak = hardware.peak(task.encoder.dtype)
-        self._peak.flops()  # A GPU is measured now, while it is idle.
+        self._peak = hardware.peak_flops(task.encoder.dtype)  # Now, while a GPU is idle.
         self._profile_until = 0
         self._bar = tqdm.tqdm(
             total=task.steps,
@@ -106,19 +105,19 @@ class Progress:
         self._bar.update()
 
         log = step % self._every == 0 or step == steps
+        mfu = {"mfu": 100 * self._flops / seconds / self._peak} if self._peak else {}
         if self._files and (log or results):
-            with self.paused():
-                mfu = 100 * self._flops / seconds / self._peak.flops()
             scores = {f"{s}/{k}": v for s in results for k, v in overall(results[s]).items()}
-            pacing = {"tokens_per_second": speed, "mfu": mfu, "input_wait": wait}
+            pacing = {"tokens_per_second": speed, **mfu, "input_wait": wait}
             self._files.write(step, values | pacing | scores)
             if self._on_log:
                 with self.paused():
                     self._on_log(step, values | pacing | scores)
         if self._files and log and self._bar.disable:
+            share = f"MFU {mfu['mfu']:.0f}%, " if mfu else ""
             _log.info(
                 f"step {step}/{steps}, loss {values['loss']:.4f}, {values['examples']} examples, "
-                f"{values['tokens']} tokens, MFU {mfu:.0f}%, input wait {wait:.0f}%, {pace}"
+                f"{values['tokens']} tokens, {share}input wait {wait:.0f}%, {pace}"
             )
         if step == self._profile_until:
             self._end_profile()

@@ -103,7 +103,7 @@ class Task:
     trainable: Callable[[str], bool] | None = None
     about: About = About()
     # Gives whole parts of the starting weights that are fitted to the data, and not drawn.
-    fitted: Callable[[], Params] = dict
+    fitted: Callable[[], Params] | None = None
     # With these, the dev split is the training examples, which are scored by cross-validation.
     folds: tuple[Fold, ...] = ()
 

@@ -116,14 +116,8 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
         whole_batch=in_windows,
         trivial_loss=0 if labels is None or teacher else losses.baseline(labels, weights),
     )
-
-    def initialise(params: Params) -> Params:
-        # From a bias of 0, the encoder would first be bent into saying that every label is rare.
-        if head.target == "labels" and labels is not None:
-            params["classifier"]["bias"] += losses.log_odds(labels, weights)
-        return params
-
-    task = dataclasses.replace(task, initialise=initialise)
+    if labels is not None and head.target == "labels":
+        task = dataclasses.replace(task, initialise=functools.partial(_with_odds, labels, weights))
     if labels is not None and config.model.pooling != "none":
         if head.target != "class":
             raise UserError("model.pooling is for texts with one class each. Leave it unset.")
@@ -134,6 +128,12 @@ def build(config: ConfigDict, source: Source, folder: epath.Path) -> Task:
         about = dataclasses.replace(task.about, main_score=task.best_by)
         task = dataclasses.replace(task, best_by="loss", about=about)
     return held_out.with_overlap(task, source, identities)
+
+
+def _with_odds(labels: np.ndarray, weights: np.ndarray | None, params: Params) -> Params:
+    """From a bias of 0, the encoder would first be bent into saying that every label is rare."""
+    params["classifier"]["bias"] += losses.log_odds(labels, weights)
+    return params
 
 
 def choose(draft: Draft, source: Source) -> None:
