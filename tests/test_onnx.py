@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import re
+import subprocess
 import sys
 
 import numpy as np
@@ -92,9 +93,11 @@ def test_a_family_that_cannot_be_written_is_refused_by_name(family, tokenizer):
 def printed_by_card(folder):
     """It runs the last block of the model card, and gives what that prints."""
     *_, code = re.findall(r"```python\n(.*?)```", (folder / "README.md").read_text(), re.S)
-    printed = []
-    exec(code.replace('folder = "."', f"folder = {str(folder)!r}"), {"print": printed.append})
-    return printed[0]
+    as_json = (
+        "import json\nshow = print\nprint = lambda x: show(json.dumps([y.tolist() for y in x]))\n"
+    )
+    command = [os.environ.get("BERT_JAX_TEST_SERVER", sys.executable), "-c", as_json + code]
+    return list(map(np.array, json.loads(subprocess.check_output(command, cwd=folder))))
 
 
 def test_the_card_runs_an_embedding_model_with_its_dense_layer(tmp_path):

@@ -31,11 +31,17 @@ import tokenizers
 with open(f"{{folder}}/tokenizer_config.json", encoding="utf-8") as file:
     settings = json.load(file)
 tokenizer = tokenizers.Tokenizer.from_file(f"{{folder}}/tokenizer.json")
-tokenizer.encode_special_tokens = True
-side = settings.get("truncation_side", "right")
-tokenizer.enable_truncation(settings["model_max_length"], direction=side)
-tokenizer.enable_padding(pad_id=tokenizer.token_to_id(settings.get("pad_token", "")) or 0)
-rows = tokenizer.encode_batch({texts})
+length, side = settings["model_max_length"], settings.get("truncation_side", "right")
+texts = {texts}
+if hasattr(tokenizer, "compile"):  # tokenizers 1.0 and later.
+    tokenizer.truncation = tokenizers.Truncation(length, direction=side)
+    tokenizer.padding = tokenizers.Padding()
+    rows = tokenizer.compile().encode_batch(texts, encode_special_tokens=True)
+else:
+    tokenizer.enable_truncation(length, direction=side)
+    tokenizer.enable_padding()
+    tokenizer.encode_special_tokens = True
+    rows = tokenizer.encode_batch(texts)
 fields = {fields}
 inputs = {{k: np.int64([getattr(row, x) for row in rows]){axis} for k, x in fields.items()}}
 session = onnxruntime.InferenceSession(f"{{folder}}/onnx/model.onnx")
