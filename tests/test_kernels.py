@@ -43,12 +43,11 @@ def test_splash_gives_the_plain_states_and_gradients_in_packed_rows(direction, s
     assert_trees_close(run("interpreted"), run(""), atol=1e-6, rtol=1e-3)
 
 
-@pytest.mark.parametrize("platform", ["cpu", "gpu"])
-def test_the_compiler_knows_our_options_and_the_user_s_flags_win(platform, monkeypatch):
-    first, *rest = options = compiler.options(platform)
+def test_the_compiler_knows_our_options_and_the_user_s_flags_win(monkeypatch):
+    first, *rest = options = compiler.options()
     assert jax.jit(lambda x: x + 1, compiler_options=options)(1) == 2
     monkeypatch.setenv("XLA_FLAGS", f"--{first}=1")
-    assert list(compiler.options(platform)) == rest
+    assert list(compiler.options()) == rest
 
 
 @pytest.mark.parametrize(

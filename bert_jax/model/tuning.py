@@ -110,10 +110,7 @@ def _standardised(x: jax.Array, epsilon: float) -> jax.Array:
 @_standardised.defjvp
 def _standardised_jvp(epsilon: float, primals: Any, tangents: Any) -> Any:
     (x,), (tangent,) = primals, tangents
-    # A GPU would compute the moments again going backwards, in kernels that nothing fuses with.
-    mean, factor = jax.lax.platform_dependent(
-        _moments(x, epsilon), cuda=jax.lax.optimization_barrier, default=lambda both: both
-    )
+    mean, factor = _moments(x, epsilon)
     y, tangent = (x - mean) * factor, tangent * factor
     return y, tangent - tangent.mean(-1, keepdims=True) - y * (y * tangent).mean(-1, keepdims=True)
 
