@@ -81,7 +81,8 @@ def assert_resumes(folder, stored, keys):
     log = observe.read_lines(folder / "metrics.jsonl")
     assert_holds(log[kept:], stored["log"], "metrics.jsonl")
     assert kept and log[:kept] == before[:kept]  # A fresh start would have logged other timings.
-    assert all(set(observe.TIMINGS) | {"format_version"} <= set(line) for line in log)
+    on_a_cpu = {*observe.TIMINGS, "format_version"} - {"mfu"}
+    assert all(on_a_cpu <= set(line) for line in log)
     assert_holds(results, stored["results"], "results")
     assert observe.read(folder / "results.json") == results
     assert set(stored["files"]) <= set(os.listdir(folder))
