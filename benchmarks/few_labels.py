@@ -86,7 +86,7 @@ for flag in "--data", "--output":
     parser.add_argument(flag, required=True, type=pathlib.Path)
 parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
 parser.add_argument("--labels", nargs="+", type=int, default=[8, 2, 64], help="for each class")
-parser.add_argument("--draws", type=int, default=5)
+parser.add_argument("--seeds", nargs="+", type=int, default=range(5), help="of the draws")
 parser.add_argument("--peer-python")
 args, model = parser.parse_args(), bert_jax.load(MINILM)
 args.output.mkdir(parents=True, exist_ok=True)
@@ -98,7 +98,7 @@ for name in args.sets:
     print(f"{name}, by the names alone: {100 * statistics.fmean(right):.1f}", flush=True)
     test_vectors = model.embed(texts)
     for count in args.labels:
-        for seed in range(args.draws):
+        for seed in args.seeds:
             folder, train = args.output / f"{name}_{count}_{seed}", drawn(pool, count, seed)
             file = written(folder.with_suffix(".csv"), train)
             keys = {"init": MINILM, "data.train": file, "data.test": test_file}
