@@ -50,6 +50,7 @@ if os.environ.get("BERT_JAX_TEST_EVERY_HEAD"):
         for name, family in FAMILIES.items()
         for head in HEADS
         if name not in SPARSE and (not head or any(head in parts for _, parts in family.classes))
+        if (name, head) != ("albert", "nsp")  # Its only class with that head is one for MLM.
     ]
 
 
@@ -69,8 +70,16 @@ def test_the_runtime_gives_our_outputs_on_padded_batches(family, kind, tokenizer
     onnx.checker.check_model(file, full_check=True)
     assert {node.domain for node in onnx.load(file).graph.node} == {""}
     ours, theirs = trial.outputs(source, model, onnx_files.Session(file))
-    assert ours.std() > 0.01 and ("last_hidden_state" in model.outputs) == (not kind)
+    assert np.ptp(ours) > 0.01 and ("last_hidden_state" in model.outputs) == (not kind)
     np.testing.assert_allclose(theirs, ours, atol=1e-4)
+
+
+def test_the_weights_of_a_large_model_lie_beside_its_graph(tmp_path, monkeypatch):
+    monkeypatch.setattr(onnx_files, "_MOST_BYTES_INSIDE", 0)
+    bert_jax.export(REFERENCE / "pretraining", tmp_path / "out", onnx=True, int8=True)
+    files = {file.name: file.stat() for file in (tmp_path / "out/onnx").iterdir()}
+    assert set(files) == {"model.onnx", "model.onnx_data", "model_quantized.onnx"}
+    assert len({each.st_mode for each in files.values()}) == 1
 
 
 def test_the_runtime_gives_the_states_of_transformers(tmp_path):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import pathlib
+import shutil
 from collections.abc import Mapping
 from typing import Any
 
@@ -86,11 +87,14 @@ def write(model: Portable, file: pathlib.Path) -> None:
         ir_version=_IR_VERSION,
         producer_name="bert_jax",
     )
-    for name, array in graph.constants.items():
-        whole.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+    for name, array in graph.constants.items():  # `append` refuses a tensor of over 2 GiB.
+        whole.graph.initializer.add().CopyFrom(onnx.numpy_helper.from_array(array, name))
     file.parent.mkdir(exist_ok=True)
     is_large = sum(array.nbytes for array in graph.constants.values()) > _MOST_BYTES_INSIDE
-    onnx.save(whole, file, save_as_external_data=is_large, location=f"{file.name}_data")
+    weights = file.with_name(f"{file.name}_data")
+    onnx.save(whole, file, save_as_external_data=is_large, location=weights.name)
+    if is_large:  # Or only its owner could read it, and not a server's account.
+        shutil.copymode(file, weights)
 
 
 def quantise(model: Portable, file: pathlib.Path, target: pathlib.Path) -> None:
