@@ -28,8 +28,9 @@ class OneDNNLinear(torch.autograd.Function):
 
 def use_onednn(model):
     def forward(layer, x):
-        y = OneDNNLinear.apply(x, layer.weight)
-        return y if layer.bias is None else y + layer.bias
+        dtype = torch.bfloat16 if torch.is_autocast_enabled("cpu") else layer.weight.dtype
+        y = OneDNNLinear.apply(x.to(dtype), layer.weight.to(dtype))
+        return y if layer.bias is None else y + layer.bias.to(dtype)
 
     for layer in model.modules():
         if isinstance(layer, torch.nn.Linear):

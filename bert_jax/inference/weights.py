@@ -22,7 +22,10 @@ _MOST_MODELS = 256
 
 
 class _Transposed(NamedTuple):
-    """A kernel as [outputs, inputs], which a CPU multiplies faster."""
+    """A kernel as [outputs, inputs], which a CPU multiplies faster in float32.
+
+    In bfloat16 it would not use its instructions for that type.
+    """
 
     array: jax.Array
 
@@ -34,7 +37,7 @@ def on_device(source: Source, config: EncoderConfig) -> Params:
     )
     # One by one, so that the host never has them all twice.
     for i, role in enumerate(jax.tree.leaves(roles(jax.tree.unflatten(tree, leaves), config))):
-        is_turned = role.is_encoder_kernel and on_cpu(config)
+        is_turned = role.is_encoder_kernel and on_cpu(config) and config.dtype == "float32"
         dtype = jnp.dtype(config.dtype if role.is_encoder_kernel else "float32")
         array = jax.device_put(np.asarray(leaves[i].T if is_turned else leaves[i], dtype))
         leaves[i] = _Transposed(array) if is_turned else array

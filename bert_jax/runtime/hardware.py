@@ -69,7 +69,9 @@ def peak_flops(dtype: str) -> float | None:
 
 @jax.jit
 def _square(x: jax.Array) -> jax.Array:
-    return jnp.dot(x, x, precision="highest")
+    # A CPU uses its bfloat16 instructions only for a float32 result.
+    result = jnp.float32 if jax.default_backend() == "cpu" else None
+    return jnp.dot(x, x, precision="highest", preferred_element_type=result)
 
 
 def measure_matmul(dtype: str) -> float:
