@@ -59,6 +59,8 @@ def random_source(tokenizer, family, kind):
     config = preset("tiny", family=family, **shape | CHANGES.get(family, {}))
     head = Head(kind, ("a", "b", "c") * (kind in ("classifier", "tagger")))
     params = random_params(model_of(config, head) if kind else Embedder(config))
+    if kind == "chooser":  # Its single output would vary too little in some families.
+        params[kind]["kernel"] = 4 * params[kind]["kernel"]
     return Source(family, config, tokenizer, lambda: dict(params), head=head)
 
 
@@ -70,7 +72,7 @@ def test_the_runtime_gives_our_outputs_on_padded_batches(family, kind, tokenizer
     onnx.checker.check_model(file, full_check=True)
     assert {node.domain for node in onnx.load(file).graph.node} == {""}
     ours, theirs = trial.outputs(source, model, onnx_files.Session(file))
-    assert np.ptp(ours) > 0.01 and ("last_hidden_state" in model.outputs) == (not kind)
+    assert ours.std() > 0.01 and ("last_hidden_state" in model.outputs) == (not kind)
     np.testing.assert_allclose(theirs, ours, atol=1e-4)
 
 
