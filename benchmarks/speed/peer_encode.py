@@ -11,35 +11,16 @@ import turns
 how, name, graph, file = sys.argv[1:]
 tokenizer = transformers.AutoTokenizer.from_pretrained(name)
 texts = json.loads(pathlib.Path(file).read_text())
-INPUTS = ["input_ids", "attention_mask", "token_type_ids"]
 
 
 def export():
-    import torch
-    from onnxruntime.transformers import optimizer
-
-    class States(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.bert = transformers.AutoModel.from_pretrained(name, attn_implementation="eager")
-
-        def forward(self, ids, mask, types):
-            # The mask in the form that the optimiser knows, so that it fuses attention.
-            bias = (1.0 - mask.unsqueeze(1).unsqueeze(2).float()) * -10000.0
-            return self.bert.encoder(self.bert.embeddings(ids, types), bias).last_hidden_state
+    import peer_onnx  # It imports torch, which would count in the timed side's memory.
 
     sample = tokenizer(texts[:4], padding=True, return_tensors="pt")
-    axes = {key: {0: "rows", 1: "length"} for key in INPUTS}
-    inputs = tuple(sample[key] for key in INPUTS)
-    model = States().eval()
-    torch.onnx.export(model, inputs, graph, input_names=INPUTS, dynamic_axes=axes, dynamo=False)
-    fused = optimizer.optimize_model(graph, "bert")
-    fused.save_model_to_file(graph)
-    print({kind: count for kind, count in fused.get_fused_operator_statistics().items() if count})
-    (states,) = onnxruntime.InferenceSession(graph).run(
-        None, {k: sample[k].numpy() for k in INPUTS}
-    )
-    wanted = model.bert(**sample).last_hidden_state.detach().numpy()
+    model = peer_onnx.export(name, sample, graph)
+    session = onnxruntime.InferenceSession(peer_onnx.fused(graph, graph))
+    (states,) = session.run(None, {key: sample[key].numpy() for key in peer_onnx.INPUTS})
+    wanted = model(**sample).last_hidden_state.detach().numpy()
     assert abs(states - wanted)[sample["attention_mask"].numpy() > 0].max() < 1e-3
 
 

@@ -1,6 +1,6 @@
 """The ONNX files of exports in ONNX Runtime, beside one from torch's exporter.
 
-    PEER_PYTHON benchmarks/onnx_speed.py TEXTS.csv FOLDER... [--torch]
+    PEER_PYTHON benchmarks/speed/onnx_files.py TEXTS.csv FOLDER... [--torch]
 
 The interpreter needs torch, transformers and onnxruntime. The README here has the method.
 """
@@ -13,37 +13,8 @@ import tempfile
 import time
 
 import onnxruntime
-import torch
+import peer_onnx
 import transformers
-from onnxruntime.transformers import optimizer
-
-
-def exported_by_torch(folder, tokenizer, file):
-    """The encoder alone, with the mask in the form from which the optimiser fuses attention."""
-
-    class States(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.bert = transformers.AutoModel.from_pretrained(folder, attn_implementation="eager")
-
-        def forward(self, ids, mask, types):
-            bias = (1.0 - mask.unsqueeze(1).unsqueeze(2).float()) * -10000.0
-            return self.bert.encoder(self.bert.embeddings(ids, types), bias).last_hidden_state
-
-    names = ["input_ids", "attention_mask", "token_type_ids"]
-    sample = tokenizer(texts[:4], padding=True, return_tensors="pt")
-    inputs, axes = tuple(map(sample.get, names)), {x: {0: "rows", 1: "length"} for x in names}
-    torch.onnx.export(
-        States().eval(), inputs, file, input_names=names, dynamic_axes=axes, dynamo=False
-    )
-    return file
-
-
-def fused(file, target):
-    model = optimizer.optimize_model(str(file), "bert")
-    model.save_model_to_file(str(target))
-    print(target.name, {k: n for k, n in model.get_fused_operator_statistics().items() if n})
-    return target
 
 
 def side(file, tokenizer):
@@ -80,8 +51,10 @@ for folder in args.folders:
     with tempfile.TemporaryDirectory() as scratch:
         files, scratch = sorted(folder.glob("onnx/*.onnx")), pathlib.Path(scratch)
         if args.torch:
-            theirs = exported_by_torch(folder, tokenizer, scratch / "torch.onnx")
-            files += [theirs, *(fused(x, scratch / f"fused_{x.name}") for x in (files[0], theirs))]
+            sample = tokenizer(texts[:4], padding=True, return_tensors="pt")
+            peer_onnx.export(folder, sample, theirs := scratch / "torch.onnx")
+            fused = [peer_onnx.fused(x, scratch / f"fused_{x.name}") for x in (files[0], theirs)]
+            files += [theirs, *fused]
         sides |= {f"{folder.name}/{file.name}": side(file, tokenizer) for file in files}
 found = {name: [] for name in sides}
 for _ in range(6):  # The first turn warms up.
