@@ -7,6 +7,8 @@ import glob
 import json
 import logging
 import os
+import pathlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +18,9 @@ from etils import epath
 from bert_jax.errors import UserError
 
 PathLike = str | os.PathLike[str]
+
+# The last three are what Windows and Office keep in a folder, and do not show.
+_HIDDEN = re.compile(r"\.|~\$|thumbs\.db$|desktop\.ini$", re.IGNORECASE)
 
 
 def is_remote(path: PathLike) -> bool:
@@ -72,13 +77,21 @@ def _matching_part(folder: epath.Path, part: str) -> list[epath.Path]:
         return []
     # As in a shell, a wildcard passes over hidden names and folders that may not be read.
     try:
-        children = [c for c in folder.iterdir() if part[0] == "." or not c.name.startswith(".")]
+        children = [c for c in folder.iterdir() if part[0] == "." or not _HIDDEN.match(c.name)]
     except PermissionError:
         return []
     if part == "**":
-        subfolders = [child for child in children if child.is_dir()]
+        subfolders = [child for child in children if child.is_dir() and not _leads_back(child)]
         return [folder, *(below for child in subfolders for below in _matching_part(child, part))]
     return [child for child in children if fnmatch.fnmatchcase(child.name, part)]
+
+
+def _leads_back(folder: epath.Path) -> bool:
+    """Whether it is a link to a folder that it is itself below, so that a walk would never end."""
+    if is_remote(folder) or not os.path.islink(folder):
+        return False
+    local = pathlib.Path(folder)  # epath does not resolve links.
+    return any(parent.resolve().is_relative_to(local.resolve()) for parent in local.parents)
 
 
 def _walk(path: epath.Path) -> Iterator[epath.Path]:
@@ -86,7 +99,7 @@ def _walk(path: epath.Path) -> Iterator[epath.Path]:
         yield path
         return
     for child in sorted(path.iterdir()):
-        if not child.name.startswith("."):
+        if not _HIDDEN.match(child.name) and not _leads_back(child):
             yield from _walk(child)
 
 

@@ -161,6 +161,22 @@ def test_of_many_labels_the_likeliest_are_written_and_the_sets_score_is_exact():
         assert few.labels == whole.labels and few.set_score == pytest.approx(exact)
 
 
+@pytest.mark.parametrize("is_quoted", [False, True])
+@pytest.mark.parametrize("emoji", [1, 2])
+@pytest.mark.parametrize("line_end", [1, 2])
+def test_offsets_as_python_or_a_browser_counts_them(line_end, emoji, is_quoted, tmp_path):
+    """The last text has no spaces to show its words, and is read as the others are."""
+    rows, texts = [], [("😀😀😀 To ", "Paris"), ("a\r\nb\r\nc ", "Rome"), ("😀\r\n去", "北京")]
+    for before, name in texts:
+        start = len(before.replace("😀", "e" * emoji).replace("\r\n", "n" * line_end))
+        span = {"start": start, "end": start + len(name), "label": "LOC"}
+        rows.append({"text": f"{before}{name} today", "spans": [span]})
+        span |= {"text": name} if is_quoted else {}
+    (file := tmp_path / "spans.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    found = read_tagged(File(paths.absolute(file)), 0, ColumnSpec(), ())
+    assert [x.spans for x in found] == [(("LOC", len(a), len(a + b)),) for a, b in texts]
+
+
 SPAN = {"start": 3, "end": 7, "text": "Mara", "labels": ["PER"]}  # A browser counts 😀 as two.
 RESULTS = [
     {"from_name": "label", "value": SPAN},

@@ -152,3 +152,15 @@ def test_a_checkpoint_that_was_never_merged_is_mended_as_its_message_says(traine
     subprocess.run(str(refusal.value).split("`")[1], shell=True, cwd=part, check=True)
     mended, whole = (open_source(f"{each}@12").read_params() for each in (run, trained))
     assert_trees_close(mended, whole, atol=0)
+
+
+@pytest.mark.parametrize("pattern", ["top/docs", "top/docs/**/*.txt"])
+def test_links_are_followed_unless_they_lead_back(pattern, tmp_path):
+    for name in ("top/private.txt", "top/docs/a.txt", "other/b.txt"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    links = {"top/docs/here": ".", "top/docs/up": "..", "top/docs/more": "../../other"}
+    for name, target in (links | {"other/back": "../top/docs"}).items():
+        (tmp_path / name).symlink_to(target)
+    found = [str(file) for file in paths.find_files(f"{tmp_path}/{pattern}")]
+    assert found == [f"{tmp_path}/top/docs/{name}" for name in ("a.txt", "more/b.txt")]

@@ -101,6 +101,14 @@ def test_a_hit_gives_its_file_its_offsets_and_the_passage(search, bert, tmp_path
     assert [x["id"] for x in search("bm25", "docs/*/*.txt", ["ünder"])[0]] == ["docs/a/1.txt"]
 
 
+def test_a_folder_is_searched_without_its_vectors_and_the_files_of_windows(search, tmp_path):
+    hidden = dict.fromkeys(["d/desktop.ini", "d/Thumbs.db", "d/~$notes.docx"], "cat")
+    write_files(tmp_path, {"d/a.txt": "cat", "d/b.txt": "dog", **hidden})
+    for place in ("d", "d", "d/*"):
+        (found,) = search(MODEL, place, ["cat"], "--vectors", "d/vectors")
+        assert sorted(hit["file"] for hit in found) == ["d/a.txt", "d/b.txt"]
+
+
 def test_a_folder_with_a_file_that_is_no_text_is_refused(tmp_path, capsys):
     write_files(tmp_path, {"docs/a.txt": "a", "docs/b.pdf": "%PDF", "q.txt": "a"})
     assert cli.main(["search", "bm25", f"{tmp_path}/docs", f"{tmp_path}/q.txt"]) == 1
@@ -125,6 +133,7 @@ def test_a_folder_with_a_file_that_is_no_text_is_refused(tmp_path, capsys):
         ("cooperate", "co\u00adoperate", "operate"),
         ("vitamin C", "C", "the cat's"),
         ("cat's", "a cat", "the dog's"),
+        ("retries", "set max_retries", "a _very_ big dog"),
     ],
 )
 def test_bm25_finds_a_word_in_any_script_and_form_and_nothing_else(query, document, other):

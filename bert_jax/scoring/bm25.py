@@ -39,8 +39,8 @@ _SIMPLE_WORD = (
 
 def words_of(text: str, is_query: bool) -> list[str]:
     """In one Unicode form and one case. A document has single letters for a query of just one."""
-    words = []
-    for word in _WORD.finditer(_OPTIONAL.sub("", unicodedata.normalize("NFKC", text).casefold())):
+    words, text = [], unicodedata.normalize("NFKC", text).casefold().replace("_", " ")
+    for word in _WORD.finditer(_OPTIONAL.sub("", text)):
         if not word[1]:
             words.append(word[0])
             continue

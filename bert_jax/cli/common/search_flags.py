@@ -54,7 +54,9 @@ def read_documents(args: argparse.Namespace) -> tuple[list[Document], int | None
             raise UserError(f"{path} is a BEIR folder. With --text or --id, name its corpus file.")
         return beir.Folder(path, args.encoding).documents, args.passage_length or 0
     named = Named(args.text, args.id)
-    found = documents.read_place(args.documents, "document", named, args.encoding, args.sheet)
+    found = documents.read_place(
+        args.documents, "document", named, args.encoding, args.sheet, without=args.vectors
+    )
     return found, args.passage_length
 
 

@@ -68,14 +68,18 @@ class Named:
     needs_ids: bool = False
 
 
-def read_place(name: str, what: str, named: Named, encoding: str, sheet: str) -> list[Document]:
-    """`what` is "document" or "query".
+def read_place(
+    name: str, what: str, named: Named, encoding: str, sheet: str, without: str | None = None
+) -> list[Document]:
+    """`what` is "document" or "query", and `without` is a folder to pass over.
 
     One plain file has a text on each line. In a folder or a glob, each plain document file is one.
     """
     path, files = paths.absolute(name), paths.find_files(name)
     if files == [path]:
         return read_file(File(path, encoding, sheet), what, named)
+    if without:
+        files = [file for file in files if not file.is_relative_to(paths.absolute(without))]
     if others := [file for file in files if _NOT_TEXT.search(file.name)]:
         raise UserError(
             f"{others[0]} is no text file, and there are {len(others):,} such. Convert them, or "
