@@ -53,8 +53,11 @@ for folder in args.folders:
         if args.torch:
             sample = tokenizer(texts[:4], padding=True, return_tensors="pt")
             peer_onnx.export(folder, sample, theirs := scratch / "torch.onnx")
-            fused = [peer_onnx.fused(x, scratch / f"fused_{x.name}") for x in (files[0], theirs)]
-            files += [theirs, *fused]
+            both = files[0], theirs
+            files += [
+                theirs,
+                *(peer_onnx.fused(folder, x, scratch / f"fused_{x.name}") for x in both),
+            ]
         sides |= {f"{folder.name}/{file.name}": side(file, tokenizer) for file in files}
 found = {name: [] for name in sides}
 for _ in range(6):  # The first turn warms up.

@@ -18,7 +18,7 @@ def export():
 
     sample = tokenizer(texts[:4], padding=True, return_tensors="pt")
     model = peer_onnx.export(name, sample, graph)
-    session = onnxruntime.InferenceSession(peer_onnx.fused(graph, graph))
+    session = onnxruntime.InferenceSession(peer_onnx.fused(name, graph, graph))
     (states,) = session.run(None, {key: sample[key].numpy() for key in peer_onnx.INPUTS})
     wanted = model(**sample).last_hidden_state.detach().numpy()
     assert abs(states - wanted)[sample["attention_mask"].numpy() > 0].max() < 1e-3

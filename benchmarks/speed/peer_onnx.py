@@ -13,9 +13,7 @@ class States(torch.nn.Module):
         self.bert = transformers.AutoModel.from_pretrained(name, attn_implementation="eager")
 
     def forward(self, ids, mask, types):
-        # The mask in the form that the optimiser knows, so that it fuses attention.
-        bias = (1.0 - mask.unsqueeze(1).unsqueeze(2).float()) * -10000.0
-        return self.bert.encoder(self.bert.embeddings(ids, types), bias).last_hidden_state
+        return self.bert(ids, attention_mask=mask, token_type_ids=types).last_hidden_state
 
 
 def export(name, sample, file):
@@ -26,8 +24,12 @@ def export(name, sample, file):
     return model.bert
 
 
-def fused(file, target):
-    model = optimizer.optimize_model(str(file), "bert")
+def fused(name, file, target):
+    """The optimiser cannot tell the number of heads from torch's file."""
+    config = transformers.AutoConfig.from_pretrained(name)
+    model = optimizer.optimize_model(
+        str(file), "bert", config.num_attention_heads, config.hidden_size
+    )
     model.save_model_to_file(str(target))
-    print(target, {kind: n for kind, n in model.get_fused_operator_statistics().items() if n})
+    assert model.get_fused_operator_statistics()["Attention"], f"{file} is not fused."
     return target
