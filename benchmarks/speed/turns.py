@@ -82,7 +82,7 @@ def whole(command, more):
 
 
 def table(found, time_unit="s"):
-    """Ours are named bert_jax. The peer is the fastest other side."""
+    """Ours are named bert_jax. The peer is the fastest other side, or else the first."""
     for name in [name for name in found if not found[name]]:
         yield [name, "failed, or not compiled in time", "", "", "", ""]
         del found[name]
@@ -93,7 +93,7 @@ def table(found, time_unit="s"):
         for name, turns in found.items()
     }
     peers = [name for name in rated if "bert_jax" not in name]
-    best = max((statistics.median(rated[name]) for name in peers), default=0)
+    best = max(statistics.median(rated[name]) for name in peers or [*rated][:1])
     # Peak FLOP/s is measured between our turns, and the FLOPs are counted by our step.
     ours = next(iter(found.values()))
     matrix_rate = statistics.median(turn.get("matrix_rate", 0) for turn in ours)
@@ -109,7 +109,7 @@ def table(found, time_unit="s"):
             name,
             f"{shown[0]} {ours[0].get('unit', 'tokens') + '/s' if speed else time_unit}",
             f"{low} to {high}",
-            f"{median / best:.2f}" if best else "",
+            f"{median / best:.2f}",
             f"{max(turn['peak'] for turn in found[name]) / 1e9:.2f}",
             f"{median * flops / matrix_rate:.0%} of {matrix_rate / 1e9:,.0f} GFLOP/s"
             if flops

@@ -46,20 +46,27 @@ def flags(**keys):
     return [f"--config.{key.replace('__', '.')}={value}" for key, value in keys.items()]
 
 
-def our_side(*arguments):
-    command = [sys.executable, HERE / "ours.py", *arguments]
-    return {"bert_jax": (command, {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"})}
+def our_side(args, *arguments):
+    shared = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    sides = {"bert_jax": ([sys.executable, HERE / "ours.py", *arguments], shared)}
+    for name in args.plain:
+        command = [sys.executable, HERE / "plain.py", name, *arguments]
+        sides[f"bert_jax, plain {name}"] = command, shared
+    if args.against:
+        theirs = [sys.executable, args.against / "benchmarks/speed/ours.py", *arguments]
+        sides[f"bert_jax at {args.against.name}"] = (
+            theirs,
+            shared | {"PYTHONPATH": str(args.against)},
+        )
+    return sides
 
 
 def our_training(args, spec, **keys):
-    sides = our_side(spec, *flags(train__dtype=args.dtype, **keys))
+    sides = our_side(args, spec, *flags(train__dtype=args.dtype, **keys))
     command, shared = sides["bert_jax"]
     also = args.also
     if args.gpu and spec == "base_tpu":  # Scanned too, in case unrolled layers compile too slowly.
         shared["ROWS"], also = f"{keys['data__dir']}.npz", [*also, "train.scan=true"]
-    if args.against:
-        theirs = [sys.executable, args.against / "benchmarks/speed/ours.py", *command[2:]]
-        sides[args.against.name] = theirs, shared | {"PYTHONPATH": str(args.against)}
     for more in also:
         sides[f"bert_jax, {more}"] = [*command, *(f"--config.{k}" for k in more.split(","))], shared
     return sides
@@ -160,7 +167,10 @@ def finetune_tiny(task, epochs, args):
             if args.against:  # -P keeps the current folder's package from being imported.
                 theirs = [ours[0], "-P", *ours[1:], f"--workdir={out}/theirs"]
                 own = {"JAX_COMPILATION_CACHE_DIR": f"{out}/their_cache"}
-                sides[args.against.name] = theirs, own | {"PYTHONPATH": str(args.against)}
+                sides[f"bert_jax at {args.against.name}"] = (
+                    theirs,
+                    own | {"PYTHONPATH": str(args.against)},
+                )
             sides |= peer_sides(args, "peer_finetune.py", FINETUNING, TINY, rows, epochs, out)
             for name, side in sides.items():
                 found.setdefault(name, []).append(turn := turns.whole(*side))
@@ -181,7 +191,7 @@ def sentences(args):
 def encoding_sides(args, file, settings):
     if not (graph := args.scratch / "base.onnx").exists() and args.settings != ["none"]:
         turns.whole([args.peer_python, HERE / "peer_encode.py", "export", BASE, graph, file], {})
-    sides = our_side("encode", BASE, file)
+    sides = our_side(args, "encode", BASE, file)
     return sides | peer_sides(args, "peer_encode.py", settings, BASE, graph, file)
 
 
@@ -206,7 +216,7 @@ def embed(model, count, length, args, is_warm=False):
     """On a CPU, unless `is_warm`, each turn is a new process with no compilation cache."""
     rows = map(json.loads, pathlib.Path(args.corpus).read_bytes().splitlines()[:count])
     file = texts_file(args, [f"{row['title']} {row['text']}" for row in rows])
-    sides = our_side("embed", model, file, length, args.dtype)
+    sides = our_side(args, "embed", model, file, length, args.dtype)
     hows, sizes = (GPU_SETTINGS, [128]) if args.gpu else (CPU_SETTINGS[1:3], [8, 32])
     settings = [f"{how}+batch{size}" for how in hows for size in sizes]
     sides |= peer_sides(args, "peer_embed.py", settings, model, file, length)
@@ -222,7 +232,7 @@ def encode_long(length, args):
     """One text of exactly this many tokens."""
     text = pathlib.Path(args.text[0]).read_text(encoding="utf-8")[: 20 * length]
     end = open_tokenizer(MODERNBERT).tokenize(text).offsets[length - 2][1]
-    sides = our_side("encode", MODERNBERT, file := texts_file(args, [text[:end]]))
+    sides = our_side(args, "encode", MODERNBERT, file := texts_file(args, [text[:end]]))
     # Flex attention skips the blocks that a mask hides. On a CPU it has no gradient.
     settings = [*CPU_SETTINGS, "flex+onednn", "flex+onednn+malloc", "flex+compiled+malloc"]
     sides |= peer_sides(args, "peer_long.py", settings, "encode", MODERNBERT, file)
@@ -307,6 +317,7 @@ ALL = {
 ON_CPU = list(ALL)
 ALL |= {
     "pretrain-base-512": functools.partial(pretrain, "base", 512, 2, 1),
+    "pretrain-small-128": functools.partial(pretrain, "small", 128, 8, 2),
     "pretrain-tiny-128": functools.partial(pretrain, "tiny", 128, 32, 8),
     "finetune-tiny-stsb": functools.partial(finetune_tiny, "stsb", 3),
     "finetune-deberta-mrpc": functools.partial(finetune, DEBERTA),
