@@ -1,6 +1,5 @@
 import dataclasses
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -165,24 +164,6 @@ def test_layer_norm_of_a_large_nearly_constant_input():
     np.testing.assert_allclose(
         y, (x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True), atol=0.01
     )
-
-
-@pytest.mark.parametrize("biases", [True, False])
-def test_layer_norm_has_the_first_and_second_derivatives_of_flax_s(biases):
-    x, scale, bias = np.random.default_rng(0).normal(0.5, 2, (3, 2, 3, 8)).astype("f4")
-    params = {"scale": scale[0, 0]} | ({"bias": bias[0, 0]} if biases else {})
-
-    def derivatives(norm):
-        def total(params, x):
-            return jnp.sin(norm.apply({"params": params}, x)).sum()
-
-        return jax.jit(lambda *at: jax.jvp(jax.grad(total, (0, 1)), at, at))(params, x * scale)
-
-    ours = layer_norm(preset("tiny", biases=biases, norm_epsilon=0.1), "norm")
-    flax = nn.LayerNorm(0.1, use_bias=biases)
-    masked = (n.apply({"params": params}, x, mask=x > -1) for n in (ours, flax))
-    assert_trees_close(*masked, atol=1e-4)
-    assert_trees_close(derivatives(ours), derivatives(flax), atol=1e-4, rtol=1e-4)
 
 
 def test_bfloat16_is_close_and_finite_with_an_empty_row():

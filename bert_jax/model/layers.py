@@ -43,7 +43,8 @@ def layer_dense(config: EncoderConfig, width: int, name: str) -> nn.Dense:
 def layer_norm(config: EncoderConfig, name: str) -> nn.LayerNorm | nn.RMSNorm:
     if config.rms_norm:
         return nn.RMSNorm(config.norm_epsilon, config.dtype, name=name)
-    return tuning.LayerNorm(
+    # Flax's fast variance cancels to nothing on a large, nearly constant input.
+    return nn.LayerNorm(
         config.norm_epsilon,
         config.dtype,
         use_bias=config.biases,

@@ -78,43 +78,6 @@ class NarrowDense(nn.Dense):
         return super().__call__(inputs).astype(self.dtype)
 
 
-class LayerNorm(nn.LayerNorm):
-    """Flax's, with a gradient that takes fewer passes over the states."""
-
-    @nn.compact
-    def __call__(self, x: jax.Array, *, mask: Any = None) -> jax.Array:
-        if mask is not None:
-            return super().__call__(x, mask=mask)
-
-        # Broadcast implicitly, its gradient would be a sum that is 20 times slower on a CPU.
-        def weights(name: str, init: Any) -> jax.Array:
-            return jax.lax.broadcast(self.param(name, init, x.shape[-1:]), x.shape[:-1])
-
-        y = _standardised(jnp.astype(x, jnp.float32), self.epsilon)
-        y *= weights("scale", self.scale_init)
-        return (y + weights("bias", self.bias_init) if self.use_bias else y).astype(self.dtype)
-
-
-def _moments(x: jax.Array, epsilon: float) -> tuple[jax.Array, jax.Array]:
-    """In two passes. The one-pass variance cancels to nothing on a large, nearly constant input."""
-    mean = x.mean(-1, keepdims=True)
-    return mean, jax.lax.rsqrt(jnp.square(x - mean).mean(-1, keepdims=True) + epsilon)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _standardised(x: jax.Array, epsilon: float) -> jax.Array:
-    mean, factor = _moments(x, epsilon)
-    return (x - mean) * factor
-
-
-@_standardised.defjvp
-def _standardised_jvp(epsilon: float, primals: Any, tangents: Any) -> Any:
-    (x,), (tangent,) = primals, tangents
-    mean, factor = _moments(x, epsilon)
-    y, tangent = (x - mean) * factor, tangent * factor
-    return y, tangent - tangent.mean(-1, keepdims=True) - y * (y * tangent).mean(-1, keepdims=True)
-
-
 def _product(config: EncoderConfig, table_VxD: Any, x_NxD: Any, dtype: Any = None) -> jax.Array:
     # With the vocabulary first, the backward pass transposes nothing of the logits' size.
     return jnp.einsum(
