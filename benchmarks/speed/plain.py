@@ -20,7 +20,6 @@ PLAIN = {
     "few-rows": (tuning, "_FEW_ROWS", 0),
     "narrow-gradient": (tuning, "_narrow_matmul", tuning._narrow_matmul.fun),
     "narrow-bias": (tuning, "NarrowDense", nn.Dense),
-    "vocabulary": (tuning, "vocabulary_logits", tuning.vocabulary_logits.fun),
     "length-last": (tuning, "length_last", lambda _, x: jnp.moveaxis(x, -3, -1)),
     "mask": (tuning, "masked", lambda _, x, mask: jnp.where(mask, x, tuning._MASKED)),
     "long-barrier": (

@@ -28,7 +28,7 @@ from bert_jax.model.encoder_graph import EncoderGraph
 from bert_jax.model.graph import Graph, Output, graph_of
 from bert_jax.model.layers import INIT, dense
 from bert_jax.model.pooling import pool, transformed
-from bert_jax.model.tuning import vocabulary_logits
+from bert_jax.model.tuning import precision
 
 if TYPE_CHECKING:
     from bert_jax.inference.engine import Engine
@@ -47,7 +47,14 @@ class MaskedLMHead(nn.Module):
         x_BxPxD = own(c, name="own")(x_BxPxD) if own else transformed(c, x_BxPxD, width)
         if c.own_decoder:
             table_VxD = self.param("decoder", INIT, table_VxD.shape)
-        logits_VxN = vocabulary_logits(c, table_VxD.astype(c.dtype), x_BxPxD.reshape(-1, width))
+        # With the vocabulary first, the backward pass transposes nothing of the logits' size.
+        logits_VxN = jnp.einsum(
+            "vd,nd->vn",
+            table_VxD.astype(c.dtype),
+            x_BxPxD.reshape(-1, width),
+            precision=precision(c),
+            preferred_element_type="float32",
+        )
         if own:
             return logits_VxN
         return logits_VxN + self.param("bias", nn.initializers.zeros, (c.vocab_size,))[:, None]

@@ -1,6 +1,5 @@
 """Faster ways to write a few operations. Each gives what the plain one gives."""
 
-import functools
 from typing import Any
 
 import flax.linen as nn
@@ -76,25 +75,6 @@ class NarrowDense(nn.Dense):
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
         return super().__call__(inputs).astype(self.dtype)
-
-
-def _product(config: EncoderConfig, table_VxD: Any, x_NxD: Any, dtype: Any = None) -> jax.Array:
-    # With the vocabulary first, the backward pass transposes nothing of the logits' size.
-    return jnp.einsum(
-        "vd,nd->vn", table_VxD, x_NxD, precision=precision(config), preferred_element_type=dtype
-    )
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def vocabulary_logits(config: EncoderConfig, table_VxD: jax.Array, x_NxD: jax.Array) -> jax.Array:
-    """In float32, with a gradient that is multiplied in the model's own precision."""
-    return _product(config, table_VxD, x_NxD, jnp.float32)
-
-
-@vocabulary_logits.defjvp
-def vocabulary_logits_jvp(config: EncoderConfig, primals: Any, tangents: Any) -> Any:
-    tangent = jax.jvp(functools.partial(_product, config), primals, tangents)[1]
-    return vocabulary_logits(config, *primals), tangent.astype(jnp.float32)
 
 
 def length_last(config: EncoderConfig, x_BxLxHxK: jax.Array) -> jax.Array:
