@@ -1,25 +1,24 @@
 """Scores of classifiers and regressions."""
 
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
 
 _LEAST_POSITIVES = 10
 
-# scikit-learn and SciPy's statistics take a second to import, so the functions do it.
-
 
 def class_scores(gold: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
     """GLUE's: `f1` is that of class 1."""
-    from sklearn import metrics
+    return {
+        "accuracy": 100 * float(np.mean(gold == predicted)),
+        "f1": _f1(gold == 1, predicted == 1),
+        "matthews": 100 * _matthews(gold, predicted),
+    }
 
-    with warnings.catch_warnings(action="ignore"):  # A constant prediction scores 0.
-        return {
-            "accuracy": 100 * float(np.mean(gold == predicted)),
-            "f1": 100 * float(metrics.f1_score(gold == 1, predicted == 1)),
-            "matthews": 100 * _matthews(gold, predicted),
-        }
+
+def _f1(gold: np.ndarray, predicted: np.ndarray) -> float:
+    """Of flags. Importing scikit-learn for it would add a second to every run."""
+    return 200 * float((gold & predicted).sum() / max(gold.sum() + predicted.sum(), 1))
 
 
 def _matthews(gold: np.ndarray, predicted: np.ndarray) -> float:
@@ -64,8 +63,7 @@ def label_set_scores(
     gold: np.ndarray, predicted: np.ndarray, names: Sequence[str]
 ) -> dict[str, float]:
     """Of [examples, labels] flags. `accuracy` is the share of texts with just the right labels."""
-    micro = 200 * float((gold & predicted).sum() / max(gold.sum() + predicted.sum(), 1))
-    exact = 100 * float((gold == predicted).all(1).mean())
+    exact, micro = 100 * float((gold == predicted).all(1).mean()), _f1(gold, predicted)
     return {"accuracy": exact, "micro_f1": micro} | scores_by_class(gold, predicted, names)
 
 
@@ -96,7 +94,7 @@ def best_thresholds(gold: np.ndarray, probabilities: np.ndarray) -> list[float]:
 
 def regression_scores(gold: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
     """`rmse` is in the target's own units. A constant has a correlation of 0."""
-    from scipy import stats
+    from scipy import stats  # It takes a second to import.
 
     varies = np.ptp(gold) > 0 and np.ptp(predicted) > 0
     return {

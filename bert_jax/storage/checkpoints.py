@@ -22,6 +22,7 @@ from etils.epath import gpath
 from flax import traverse_util
 from orbax.checkpoint import v1 as ocp
 from orbax.checkpoint._src.futures.synchronization import OperationIdGenerator
+from orbax.checkpoint.metadata import get_step_metadata
 
 from bert_jax import paths
 from bert_jax.errors import UserError
@@ -89,8 +90,7 @@ def default_step(folder: epath.Path) -> int:
 
 
 def metadata(folder: epath.Path, step: int) -> Metadata:
-    with _reading(folder / str(step)) as about:
-        stored = about.custom_metadata
+    with _reading(folder / str(step)) as stored:
         # Older checkpoints have a list of numbers for a custom optimizer.
         stored = {"custom_optimizer": bool(stored.get("optimizer_signature")), **stored}
         return Metadata(**{key: stored[key] for key in vars(Metadata()) if key in stored})
@@ -153,15 +153,16 @@ def _load(folder: epath.Path, step: int, names: Sequence[str]) -> dict[str, Any]
     alone.multiprocessing.active_processes = {ocp.multihost.process_index()}
     alone.multiprocessing.primary_host = ocp.multihost.process_index()
     with alone, _reading(path) as about:
+        shapes = ocp.checkpointables_metadata(path).metadata
         wanted = {
-            name: jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), about.metadata[name])
+            name: jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), shapes[name])
             for name in names
         }
         parts = ocp.load_checkpointables(path, wanted)
-        for name, stored in about.custom_metadata.get("checksums", {}).items():
+        for name, stored in about.get("checksums", {}).items():
             if name in parts and checksum(parts[name]) != stored:
                 raise ValueError(f"its {name} do not have the checksum that they were saved with")
-        if "moments" in parts and about.custom_metadata["format_version"] == 1:
+        if "moments" in parts and about["format_version"] == 1:
             adam = {"mu": parts["moments"]["mean"], "nu": parts["moments"]["square"]}
             parts["moments"] = traverse_util.flatten_dict(adam | {"count": np.int32(step)}, sep=".")
         return parts
@@ -208,11 +209,11 @@ class _Damaged(UserError):
 
 @contextlib.contextmanager
 def _reading(path: epath.Path) -> Iterator[Any]:
+    """Gives what was saved beside the arrays, and opens none of those."""
     try:
         _check_merged(path / "params")
-        about = ocp.checkpointables_metadata(path)
-        custom: Any = about.custom_metadata
-        paths.check_format(path, custom["format_version"], FORMAT_VERSION)
+        about: Any = get_step_metadata(path).custom_metadata
+        paths.check_format(path, about["format_version"], FORMAT_VERSION)
         yield about
     except UserError:
         raise
