@@ -17,7 +17,7 @@ _SHARED_LENGTH, _TOKENS_IN_SLOT = 128, 8
 # Past this, a length between each two powers of two always pays.
 _LONG = 1024
 # A CPU's batch stays in its cache. An accelerator's has to fill it.
-_CPU_TOKENS, _ACCELERATOR_TOKENS = 1024, 16_384
+_CPU_TOKENS, _ACCELERATOR_TOKENS = {"float32": 1024, "bfloat16": 2048}, 16_384
 # Compiling takes a CPU as long as running on this many tokens over the width squared.
 _COMPILE_COST = 2e9
 
@@ -28,22 +28,24 @@ class Shapes:
     devices: int = 1
     # The tokens of padding that a further row length has to save.
     compile_cost: float = math.inf
+    dtype: str = "float32"
 
     @classmethod
     def for_this_host(cls, config: EncoderConfig) -> "Shapes":
         if jax.default_backend() == "cpu":
-            return cls(True, jax.local_device_count(), _COMPILE_COST / config.width**2)
+            cost = _COMPILE_COST / config.width**2
+            return cls(True, jax.local_device_count(), cost, config.dtype)
         return cls(False, jax.local_device_count())
 
     @property
     def tokens(self) -> int:
         """In one device's part of a batch."""
-        return _CPU_TOKENS if self.on_cpu else _ACCELERATOR_TOKENS
+        return _CPU_TOKENS[self.dtype] if self.on_cpu else _ACCELERATOR_TOKENS
 
     @property
     def scale(self) -> int:
         """How many times more texts than a CPU's fill the devices."""
-        return self.tokens * self.devices // _CPU_TOKENS
+        return self.tokens * self.devices // _CPU_TOKENS[self.dtype]
 
     @property
     def portion(self) -> int:
