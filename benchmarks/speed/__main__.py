@@ -93,6 +93,7 @@ if args.gpu and not args.small:
             parser.error(f"{python} finds no GPU. Install a CUDA build, or try --small")
 if args.settings != ["none"]:
     args.peer_python = args.peer_python or peer_python()
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its byte code.
 process.leave_accelerators_alone()  # They are for the sides.
 done = args.output.read_text() if args.output and args.output.exists() else ""
 if not done:

@@ -101,7 +101,7 @@ def table(found, time_unit="s"):
     for name, rates in rated.items():
         median, speed = statistics.median(rates), "tokens" in ours[0]
         shown = [
-            f"{x:,.{int(median < 100)}f}" if speed else f"{1 / x:.1f}"
+            f"{x:,.{int(median < 100)}f}" if speed else f"{1 / x:.{1 + (1 / median < 10)}f}"
             for x in (median, *sorted(rates))
         ]
         low, high = (shown[1], shown[-1]) if speed else (shown[-1], shown[1])

@@ -29,7 +29,8 @@ BASE = os.environ.get("BERT_BASE", "google-bert/bert-base-uncased")  # Or a fold
 MODERNBERT = "answerdotai/ModernBERT-base"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 DEBERTA = "cross-encoder/nli-deberta-v3-xsmall"
-MAIN = [sys.executable, "-m", "bert_jax.main"]
+# -P keeps the current folder's package from being imported in place of another checkout's.
+MAIN = [sys.executable, "-P", "-m", "bert_jax.main"]
 # bert_jax has glibc keep freed memory. "+malloc" gives the peer the same.
 MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 # "onednn" takes the matrix multiplications from oneDNN, which torch.compile cannot trace.
@@ -46,18 +47,24 @@ def flags(**keys):
     return [f"--config.{key.replace('__', '.')}={value}" for key, value in keys.items()]
 
 
+def checkouts(args):
+    """For each of our sides, the folder of its benchmark and more environment."""
+    found = {"bert_jax": (HERE, {})}
+    if args.against:
+        theirs = args.against / "benchmarks/speed", {"PYTHONPATH": str(args.against)}
+        found[f"bert_jax at {args.against.name}"] = theirs
+    return found
+
+
 def our_side(args, *arguments):
     shared = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    sides = {"bert_jax": ([sys.executable, HERE / "ours.py", *arguments], shared)}
+    sides = {
+        name: ([sys.executable, folder / "ours.py", *arguments], shared | more)
+        for name, (folder, more) in checkouts(args).items()
+    }
     for name in args.plain:
         command = [sys.executable, HERE / "plain.py", name, *arguments]
         sides[f"bert_jax, plain {name}"] = command, shared
-    if args.against:
-        theirs = [sys.executable, args.against / "benchmarks/speed/ours.py", *arguments]
-        sides[f"bert_jax at {args.against.name}"] = (
-            theirs,
-            shared | {"PYTHONPATH": str(args.against)},
-        )
     return sides
 
 
@@ -110,8 +117,8 @@ def first_rows(split):
     return tfrecords._batch(columns, split.shape)
 
 
-def in_steady_state(args, sides, steps):
-    steps, warm_up = (10, 10) if args.gpu and not args.small else (steps, 2)
+def in_steady_state(args, sides, steps, warm_up=2):
+    steps, warm_up = (10, 10) if args.gpu and not args.small else (steps, warm_up)
     return turns.table(turns.alternate(sides, steps, args.turns, warm_up, args.deadline))
 
 
@@ -152,7 +159,8 @@ def finetune(model, args, **keys):
     sides = our_training(args, "glue:mrpc", init=model, data__dir=args.glue, **keys)
     settings = [f"{how}+grouped" for how in (GPU_SETTINGS if args.gpu else CPU_SETTINGS[1:])]
     sides |= peer_sides(args, "peer_finetune.py", settings, model, glue_splits(args, "mrpc"), 0, "")
-    return in_steady_state(args, sides, 2)
+    # XLA finishes compiling each shape in its first step, and six steps meet all of MRPC's shapes.
+    return in_steady_state(args, sides, 2, warm_up=6)
 
 
 def finetune_tiny(task, epochs, args):
@@ -162,15 +170,13 @@ def finetune_tiny(task, epochs, args):
     keys += flags(optimizer__learning_rate=3e-4, train__dtype=args.dtype)
     for _ in range(min(args.turns, 3)):
         with tempfile.TemporaryDirectory() as out:
-            ours = [*MAIN, f"--config=glue:{task}", f"--workdir={out}/run", *keys]
-            sides = {"bert_jax": (ours, {"JAX_COMPILATION_CACHE_DIR": f"{out}/cache"})}
-            if args.against:  # -P keeps the current folder's package from being imported.
-                theirs = [ours[0], "-P", *ours[1:], f"--workdir={out}/theirs"]
-                own = {"JAX_COMPILATION_CACHE_DIR": f"{out}/their_cache"}
-                sides[f"bert_jax at {args.against.name}"] = (
-                    theirs,
-                    own | {"PYTHONPATH": str(args.against)},
+            sides = {
+                name: (
+                    [*MAIN, f"--config=glue:{task}", f"--workdir={out}/{name}", *keys],
+                    more | {"JAX_COMPILATION_CACHE_DIR": f"{out}/cache of {name}"},
                 )
+                for name, (_, more) in checkouts(args).items()
+            }
             sides |= peer_sides(args, "peer_finetune.py", FINETUNING, TINY, rows, epochs, out)
             for name, side in sides.items():
                 found.setdefault(name, []).append(turn := turns.whole(*side))
@@ -277,18 +283,14 @@ def first_prediction(args):
     """The CPU seconds of `bert-jax predict` on one text, from a workdir and a warm cache."""
     (text := args.scratch / "text.txt").write_text("A film that is well worth seeing.\n")
     cache = {"JAX_COMPILATION_CACHE_DIR": f"{args.scratch}/cache"}
-    sides, found = {"bert_jax": cache}, collections.defaultdict(list)
-    if args.against:
-        sides[args.against.name] = cache | {"PYTHONPATH": str(args.against)}
-    python = [sys.executable, "-P", "-m"]
+    sides = {name: more | cache for name, (_, more) in checkouts(args).items()}
+    keys, found = flags(init=MINILM, data__dir=args.glue, train__steps=2), {}
     for name, more in sides.items():
-        keys = flags(init=MINILM, data__dir=args.glue, train__steps=2)
-        run = f"--workdir={args.scratch / name}"
-        turns.whole([*python, "bert_jax.main", "--config=glue:sst2", run, *keys], more)
+        turns.whole([*MAIN, "--config=glue:sst2", f"--workdir={args.scratch / name}", *keys], more)
     for name, more in [*sides.items()] * (1 + args.turns):
         before = sum(os.times()[2:4])
-        turn = turns.whole([*python, "bert_jax", "predict", args.scratch / name, text], more)
-        found[name].append(turn | {"seconds": sum(os.times()[2:4]) - before})
+        turn = turns.whole([*MAIN[:-1], "bert_jax", "predict", args.scratch / name, text], more)
+        found.setdefault(name, []).append(turn | {"seconds": sum(os.times()[2:4]) - before})
     return turns.table({name: own[1:] for name, own in found.items()}, "s of CPU")
 
 
