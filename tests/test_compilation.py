@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import re
 
@@ -13,6 +14,7 @@ from support import configure, flags, logged, losses, saved
 import bert_jax
 from bert_jax import UserError
 from bert_jax.config import Draft
+from bert_jax.data.packing import pad_rows
 from bert_jax.planning.outline import on_tpu
 from bert_jax.runner import compilation, fitting, settings
 from bert_jax.runner.memory import chip_memory
@@ -45,10 +47,9 @@ def refuse(monkeypatch):
     return refuse
 
 
-@pytest.mark.slow
-def test_no_step_and_no_save_is_compiled_once_training_has_begun(
-    two_phases, tmp_path, monkeypatch, caplog
-):
+@pytest.fixture
+def compiled_late(monkeypatch, caplog):
+    """Gives the names of what was compiled from the first step on."""
     train = loop.train
 
     def logging_train(task, train_step, *arguments, **options):
@@ -62,10 +63,32 @@ def test_no_step_and_no_save_is_compiled_once_training_has_begun(
             return train(task, step, *arguments, **options)
 
     monkeypatch.setattr(loop, "train", logging_train)
+    return lambda: re.findall(r"XLA compilation of (\S+)", caplog.text)
+
+
+@pytest.mark.slow
+def test_no_step_and_no_save_is_compiled_once_training_has_begun(
+    two_phases, tmp_path, compiled_late
+):
     settings = two_phases | {"eval.every": 3, "model.width": 24}  # No other test has these shapes.
     bert_jax.run(configure("tiny_cpu", settings), tmp_path)
     assert len({line["tokens"] > 8 * 16 for line in logged(tmp_path)}) == 2
-    assert re.findall(r"XLA compilation of (\S+)", caplog.text) == ["jit(<lambda>)"]
+    assert compiled_late() == ["jit(<lambda>)"]
+
+
+def test_the_smaller_shapes_of_the_first_batches_are_compiled_beforehand_too(
+    pretraining, tmp_path, compiled_late
+):
+    def build(*arguments):
+        task = pretrain.build(*arguments)
+
+        def batches(start):
+            return map(pad_rows, task.batches(start), itertools.cycle([12, 20]))
+
+        return dataclasses.replace(task, batches=batches, phase_ends=())
+
+    bert_jax.run(configure("tiny_cpu", pretraining), tmp_path, build=build)
+    assert compiled_late() == ["jit(<lambda>)"]
 
 
 def test_a_task_whose_batches_can_be_read_only_once_loses_none(pretraining, trained, tmp_path):

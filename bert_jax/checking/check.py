@@ -138,7 +138,7 @@ def _compile(job: Job, start: Start) -> _Program:
     train_step = make_train_step(task, start.optimizer, job.mesh, state, job.config.seed, parts)
     phases = []
     for steps in task.phases():
-        batch, _ = compilation.largest_batch(job, steps)
+        (batch, *_), _ = compilation.batch_shapes(job, steps)
         compiled = compilation.compile_step(job, train_step, state, batch, parts)
         phases.append(_Phase(steps, batch, compiled))
     eval_step = make_eval_step(task, job.mesh, parts)

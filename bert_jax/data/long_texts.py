@@ -42,9 +42,10 @@ def fitted(
     sides = [a] if b is None else [a, b]
     sizes = len(a), 0 if b is None else len(b)
     kept = fitted_lengths(*sizes, length - tokenizer.specials(len(sides)))
-    if way == "head" or kept == sizes:
-        example, is_cut = truncated(tokenizer, a, b, length)
-        return [example], is_cut
+    if kept == sizes:
+        return [join(tokenizer, a, b)], False
+    if way == "head":
+        return [truncated(tokenizer, a, b, length)[0]], True
     if way == "head_tail":  # A quarter from the start, as in Sun et al. 2019.
         ends = [
             [*x[: n // 4], *x[len(x) - n + n // 4 :]] for x, n in zip(sides, kept, strict=False)

@@ -4,7 +4,8 @@ import contextlib
 import dataclasses
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent import futures
 from typing import Any
 
 import jax
@@ -52,21 +53,43 @@ def compile_run(
     parts = config.train.accumulation
     train_step = make_train_step(task, optimizer, job.mesh, state, config.seed, parts)
     from_start: Iterator[Arrays] = iter(())
-    for phase in task.phases():
-        if steps := range(max(start, phase.start), phase.stop):
-            largest, batches = largest_batch(job, steps)
-            compile_step(job, train_step, state, largest, parts)
-            if steps.start == start:
-                from_start = batches
-    eval_step = make_eval_step(task, job.mesh, parts)
-    compile_evaluations(job, eval_step, state.params, bytes_on_device(state.optimizer))
+    with _in_background() as start_compiling:
+        for phase in task.phases():
+            if steps := range(max(start, phase.start), phase.stop):
+                (largest, *smaller), batches = batch_shapes(job, steps)
+                for batch in smaller:
+                    start_compiling(train_step, state, _shapes(job, batch, parts))
+                compile_step(job, train_step, state, largest, parts)
+                if steps.start == start:
+                    from_start = batches
+        eval_step = make_eval_step(task, job.mesh, parts)
+        compile_evaluations(job, eval_step, state.params, bytes_on_device(state.optimizer))
     return train_step, eval_step, from_start
 
 
-def largest_batch(job: Job, steps: range) -> tuple[Arrays, Iterator[Arrays]]:
-    """That of these steps of one phase, and all batches from the first of the steps on.
+@contextlib.contextmanager
+def _in_background() -> Iterator[Callable[..., None]]:
+    """Much of compiling runs on one core, so a second thread takes the smaller shapes.
 
-    Reading it also shows that the phase's files can be read.
+    One that fails there fails again at its first step. Several hosts must compile in one order.
+    """
+    pool = futures.ThreadPoolExecutor(1, "compile")
+
+    def start(step: Any, *arguments: Any) -> None:
+        if jax.process_count() == 1:
+            pool.submit(step.lower(*arguments).compile)
+
+    try:
+        yield start
+        pool.shutdown()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def batch_shapes(job: Job, steps: range) -> tuple[list[Arrays], Iterator[Arrays]]:
+    """A batch of each shape that these steps of one phase begin with, the largest first.
+
+    It also gives all batches from the first of the steps on, and shows that they can be read.
     """
     with hosts.together():
         batches = job.task.batches(steps.start)
@@ -75,8 +98,9 @@ def largest_batch(job: Job, steps: range) -> tuple[Arrays, Iterator[Arrays]]:
             tokens = sample[0]["token_ids"].size
             count = min(len(steps), _SAMPLED_BATCHES, _SAMPLED_TOKENS // tokens)
             sample += itertools.islice(batches, max(0, count - 1))
-    largest = max(sample, key=lambda batch: batch["token_ids"].size)
-    return largest, itertools.chain(sample, batches)
+    by_shape = {batch["token_ids"].shape: batch for batch in reversed(sample)}
+    each = sorted(by_shape.values(), key=lambda batch: -batch["token_ids"].size)
+    return each, itertools.chain(sample, batches)
 
 
 def compile_evaluations(
@@ -104,16 +128,8 @@ def compile_step(
 
     `also_held` is the bytes that a device holds meanwhile, beside the step's arguments.
     """
-    began, length = time.perf_counter(), batch["token_ids"].shape[1]
-    rows = chunks.padded_rows(len(batch["token_ids"]), job.mesh.size, parts)
-    shapes = {
-        key: jax.ShapeDtypeStruct(
-            (rows, *value.shape[1:]),
-            jax.dtypes.canonicalize_dtype(value.dtype),
-            sharding=devices.by_rows(job.mesh),
-        )
-        for key, value in batch.items()
-    }
+    began, shapes = time.perf_counter(), _shapes(job, batch, parts)
+    rows, length = shapes["token_ids"].shape
     lowered, needed, cause = step.lower(first_argument, shapes), 0, ""
     # A TPU's compiler refuses a step that is too large, in words that change between releases.
     # Any failure is therefore taken for that. The others compile it, and give its size.
@@ -132,6 +148,19 @@ def compile_step(
             rows,
         )
     return Compiled(time.perf_counter() - began, needed)
+
+
+def _shapes(job: Job, batch: Arrays, parts: int) -> dict[str, jax.ShapeDtypeStruct]:
+    """Of the batch as a step gets it."""
+    rows = chunks.padded_rows(len(batch["token_ids"]), job.mesh.size, parts)
+    return {
+        key: jax.ShapeDtypeStruct(
+            (rows, *value.shape[1:]),
+            jax.dtypes.canonicalize_dtype(value.dtype),
+            sharding=devices.by_rows(job.mesh),
+        )
+        for key, value in batch.items()
+    }
 
 
 def memory_bytes(compiled: jax.stages.Compiled) -> int:
