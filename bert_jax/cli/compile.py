@@ -11,7 +11,8 @@ from bert_jax.runtime import process
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", required=True, help="as for main; so is --config.KEY=VALUE")
     parser.add_argument("--topology", required=True, help="a slice, such as v5e-16 or v4-32")
-    parser.add_argument("--length", type=int, default=0, help="only the phase with these rows")
+    about = "only the phase with rows of this length; default: every phase"
+    parser.add_argument("--length", type=int, default=0, help=about)
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.set_defaults(keys=[])
 

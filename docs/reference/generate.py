@@ -110,7 +110,10 @@ def config_page():
         if own := ", ".join(f"`{key}` is {shown(value)}" for key, value in spec.defaults.items()):
             defaults.setdefault(own, []).append(task)
     yield table(("Tasks", "Defaults"), [(codes(tasks), own) for own, tasks in defaults.items()])
-    for tasks, keys in itertools.groupby(owners, owners.get):
+    sections = {}
+    for key, tasks in owners.items():
+        sections.setdefault(tuple(tasks), []).append(key)
+    for tasks, keys in sections.items():
         yield f"## Keys of {codes(tasks)}"
         yield key_table(keys)
 
@@ -185,6 +188,8 @@ def definition(name, value):
         return
     if doc := ast.get_docstring(node):
         yield doc
+    if issubclass(value, Result) and value.__base__ is not Result:
+        yield f"It also has the fields of `{value.__base__.__name__}`."
     rows = []
     for field in (each for each in node.body if isinstance(each, ast.AnnAssign)):
         if field.target.id.startswith("_"):
@@ -192,7 +197,7 @@ def definition(name, value):
         above = itertools.takewhile(re.compile(" *#").match, reversed(lines[: field.lineno - 1]))
         comment = " ".join(line.strip()[2:] for line in reversed(list(above)))
         default = f"`{ast.unparse(field.value)}`" if field.value else "required"
-        default = re.sub(r"dataclasses.field\(default_factory=(\w+)\)", r"\1()", default)
+        default = re.sub(r"dataclasses.field\(default_factory=(\w+).*\)", r"\1()", default)
         rows.append(
             (f"`{field.target.id}`", f"`{ast.unparse(field.annotation)}`", default, comment)
         )

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--language", default="en", metavar="CODE", help="for splitting sentences; default: en")
     add("--document", choices=DOCUMENT_RULES, default="auto", help="what a document is")
     add("--encoding", default="", metavar="CODEC", help="of all text files; default: UTF-8")
-    about = "reads only about so many, from the start of each file, as in 1e9"
+    about = "reads only about so many, from the start of each file, as in 1e9; default: all"
     add("--tokens", type=count, default=0, metavar="N", help=about)
     about = "keeps documents by a column, as in 'language_score>=0.9'; may be repeated"
     add("--keep", action="append", default=[], metavar="CONDITION", help=about)
