@@ -20,6 +20,7 @@ PLAIN = {
     "few-rows": (tuning, "_FEW_ROWS", 0),
     "narrow-gradient": (tuning, "_narrow_matmul", tuning._narrow_matmul.fun),
     "narrow-bias": (tuning, "NarrowDense", nn.Dense),
+    "one-row-norm": (tuning, "LayerNorm", nn.LayerNorm),
     "length-last": (tuning, "length_last", lambda _, x: jnp.moveaxis(x, -3, -1)),
     "mask": (tuning, "masked", lambda _, x, mask: jnp.where(mask, x, tuning._MASKED)),
     "long-barrier": (

@@ -44,7 +44,7 @@ def layer_norm(config: EncoderConfig, name: str) -> nn.LayerNorm | nn.RMSNorm:
     if config.rms_norm:
         return nn.RMSNorm(config.norm_epsilon, config.dtype, name=name)
     # Flax's fast variance cancels to nothing on a large, nearly constant input.
-    return nn.LayerNorm(
+    return (tuning.LayerNorm if tuning.on_cpu(config) else nn.LayerNorm)(
         config.norm_epsilon,
         config.dtype,
         use_bias=config.biases,

@@ -77,6 +77,15 @@ class NarrowDense(nn.Dense):
         return super().__call__(inputs).astype(self.dtype)
 
 
+class LayerNorm(nn.LayerNorm):
+    """For a CPU, which sums the scale's gradient many times slower with a leading axis of one."""
+
+    def __call__(self, x: jax.Array, *, mask: Any = None) -> jax.Array:
+        if x.ndim < 3 or len(x) > 1 or mask is not None:
+            return super().__call__(x, mask=mask)
+        return super().__call__(x.reshape(-1, x.shape[-1])).reshape(x.shape)
+
+
 def length_last(config: EncoderConfig, x_BxLxHxK: jax.Array) -> jax.Array:
     x_BxHxKxL = jnp.moveaxis(x_BxLxHxK, -3, -1)
     # Or a CPU would take its gradient from a transposed copy of all the attention weights.
